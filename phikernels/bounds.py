@@ -1,0 +1,24 @@
+"""Checks index arguments against their ranges, so that no kernel has to."""
+
+import math
+
+import numpy as np
+
+from phikernels.dtypes import is_integer
+from phikernels.errors import InvalidArgumentError, OutOfRangeError
+from phikernels.places import kind_of
+from phikernels.tensors import Tensor
+
+
+def check_range(name: str, index: Tensor, valid: range) -> None:
+    """A frozen index is read only once, whatever ranges it meets later."""
+    if not math.prod(index.data.shape):
+        return
+    if not is_integer(index.dtype):
+        raise InvalidArgumentError(f"{name} must be integers, got {index.dtype}")
+    least, greatest = index.cached(check_range, lambda: kind_of(index.place).extremes(index.data))
+    if least < valid.start or greatest >= valid.stop:
+        values = index.values.numpy()
+        position = tuple(np.argwhere((values < valid.start) | (values >= valid.stop))[0])
+        where = f"{name}[{', '.join(map(str, position))}]" if position else name
+        raise OutOfRangeError(f"{where} is {values[position]}, out of the range [{valid.start}, {valid.stop})")

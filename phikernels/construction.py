@@ -1,0 +1,163 @@
+"""Builds sparse and ragged tensors. Their structure is checked here, once, and frozen."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from phikernels import attributes
+from phikernels.devices import CPU, Place
+from phikernels.dtypes import INDEX_DTYPES, is_floating, is_integer
+from phikernels.errors import InvalidArgumentError, OutOfRangeError
+from phikernels.layouts import Layout
+from phikernels.limits import MAX_CELLS, MAX_EXTENT, MAX_ROWS, require_within
+from phikernels.tensors import Tensor, as_dense, assemble, tensor
+
+
+def sparse_coo(
+    indices: Any, values: Any, shape: Sequence[int], *, duplicates: str = "error", check: bool = True
+) -> Tensor:
+    """A sparse tensor with `values[i]` at the site `indices[:, i]`. Rows keep their order.
+
+    A repeated site is an error, or with `duplicates="sum"` is merged into its first row.
+    `check=False` is for kernels that made the sites themselves. Frozen `indices` are shared, with their rulebooks.
+    """
+    merge = attributes.choice("duplicates", duplicates, ("error", "sum")) == "sum"
+    sites, stored = _integers(indices, "indices"), as_dense(values, "values")
+    shape = _sparse_shape(shape, sites, stored)
+    grid, place = shape[: sites.shape[0]], _common_place(stored, [sites], "indices")
+    sites = sites.freeze()
+    if attributes.flag("check", check) or merge:
+        repeat = sites.cached((sparse_coo, grid), lambda: _find_repeat(sites.numpy(), grid))
+        if repeat and not merge:
+            raise InvalidArgumentError(f"indices: {repeat}; pass duplicates='sum' to merge them")
+        if repeat:
+            sites, stored = _merged(sites.numpy(), stored.numpy(), grid)
+    if sites.dtype not in INDEX_DTYPES:
+        sites = sites.astype(np.int64)
+    return assemble(stored.to(place).data, place, Layout.SPARSE_COO, (sites.to(place),), shape)
+
+
+def _integers(value: Any, name: str) -> Tensor:
+    integers = as_dense(value, name)
+    # An empty list reaches NumPy as float64.
+    if not is_integer(integers.dtype) and 0 not in integers.shape:
+        raise InvalidArgumentError(f"{name} must be integers, got {integers.dtype}")
+    return integers
+
+
+def _common_place(values: Tensor, structure: Sequence[Tensor], name: str) -> Place:
+    devices = {part.place for part in (values, *structure)} - {CPU}
+    if len(devices) > 1:
+        raise InvalidArgumentError(f"values and {name} are on different devices: {', '.join(sorted(devices))}")
+    return devices.pop() if devices else CPU
+
+
+def _sparse_shape(given: Any, sites: Tensor, values: Tensor) -> tuple[int, ...]:
+    if not np.iterable(given):
+        raise InvalidArgumentError(f"shape must be a sequence of integers, got {given!r}")
+    shape = tuple(attributes.integer("an extent of shape", extent, 0, MAX_EXTENT) for extent in given)
+    if sites.ndim != 2 or not 1 <= sites.shape[0] <= len(shape):
+        raise InvalidArgumentError(f"indices must be [sparse dims, nnz] for shape {shape}, got {sites.meta}")
+    sparse_dims, nnz = sites.shape
+    if values.shape != (wanted := (nnz, *shape[sparse_dims:])):
+        raise InvalidArgumentError(
+            f"values must have shape {wanted} to go with indices {sites.shape} and shape {shape}, got {values.shape}"
+        )
+    require_within("the number of sites in indices", nnz, MAX_ROWS)
+    require_within(f"the number of cells in shape {shape}", math.prod(shape[:sparse_dims]), MAX_CELLS)
+    return shape
+
+
+def _flatten(sites: NDArray[Any], grid: tuple[int, ...]) -> NDArray[np.int64]:
+    cells: NDArray[np.int64] = sites[0].astype(np.int64)
+    for coordinates, extent in zip(sites[1:], grid[1:], strict=True):
+        cells *= extent
+        np.add(cells, coordinates, out=cells, dtype=np.int64, casting="unsafe")
+    return cells
+
+
+def _find_repeat(sites: NDArray[Any], grid: tuple[int, ...]) -> str | None:
+    """Describe a site that occurs twice, if any does. A site outside the grid is an error."""
+    if not sites.size:
+        return None
+    if sites.min() < 0 or any(int(top) >= extent for top, extent in zip(sites.max(axis=1), grid, strict=True)):
+        row = int(((sites < 0) | (sites >= np.array(grid)[:, None])).any(axis=0).argmax())
+        raise OutOfRangeError(f"indices: row {row} has the site {sites[:, row].tolist()}, outside the grid {grid}")
+    cells = _flatten(sites, grid)
+    if (cells[1:] > cells[:-1]).all():
+        return None
+    ordered = np.sort(cells)
+    repeats = ordered[1:][ordered[1:] == ordered[:-1]]
+    if not repeats.size:
+        return None
+    first, second = np.flatnonzero(cells == repeats[0])[:2]
+    return f"rows {first} and {second} are duplicates of the site {sites[:, first].tolist()}"
+
+
+def _merged(sites: NDArray[Any], values: NDArray[Any], grid: tuple[int, ...]) -> tuple[Tensor, Tensor]:
+    _, first_rows, groups = np.unique(_flatten(sites, grid), return_index=True, return_inverse=True)
+    totals = np.zeros((len(first_rows), *values.shape[1:]), np.float64 if is_floating(values.dtype) else values.dtype)
+    np.add.at(totals, groups, values.astype(totals.dtype))
+    order = np.argsort(first_rows)
+    return tensor(sites[:, first_rows[order]]).freeze(), tensor(totals[order], dtype=values.dtype)
+
+
+def ragged(values: Any, *, offsets: Any = None, lengths: Any = None) -> Tensor:
+    """Sequences of rows of `values`, given by their `offsets` or by their `lengths`.
+
+    Either is one level, or a list of levels, outermost first, each of which groups the sequences of the next.
+    """
+    if (offsets is None) == (lengths is None):
+        raise InvalidArgumentError("ragged: give exactly one of offsets and lengths")
+    name, given = ("lengths", lengths) if offsets is None else ("offsets", offsets)
+    stored = as_dense(values, "values")
+    if not stored.ndim:
+        raise InvalidArgumentError("values must have at least one axis, got a scalar")
+    require_within("the number of rows in values", stored.shape[0], MAX_ROWS)
+    is_nested = isinstance(given, list | tuple) and len(given) > 0 and _is_level(given[0])
+    parts = [_integers(level, name) for level in (given if is_nested else [given])]
+    place = _common_place(stored, parts, name)
+    levels: list[Tensor] = []
+    for part in reversed(parts):
+        rows = levels[0].shape[0] - 1 if levels else stored.shape[0]
+        levels.insert(0, _level(part, name, rows).to(place))
+    return assemble(stored.to(place).data, place, Layout.RAGGED, tuple(levels))
+
+
+def _is_level(item: Any) -> bool:
+    return isinstance(item, list | tuple | range) or getattr(item, "ndim", 0) > 0
+
+
+def _level(given: Tensor, name: str, rows: int) -> Tensor:
+    """One level as frozen int64 offsets, which cover `rows` rows or inner sequences."""
+    if given.ndim != 1:
+        raise InvalidArgumentError(f"each level of {name} must have one axis, got {given.meta}")
+    require_within(f"the size of {name}", given.shape[0], MAX_ROWS)
+    level = (_offsets_from(given.numpy(), rows) if name == "lengths" else given).freeze()
+    level.cached((ragged, rows), lambda: _check_offsets(level.numpy(), rows))
+    return level.astype(np.int64)
+
+
+def _offsets_from(lengths: NDArray[Any], rows: int) -> Tensor:
+    # Each length is bounded first, so that their sum cannot wrap round to the right total.
+    if (wrong := np.flatnonzero((lengths < 0) | (lengths > rows))).size:
+        raise InvalidArgumentError(f"lengths[{wrong[0]}] is {lengths[wrong[0]]}, but must be from 0 to {rows}")
+    offsets = np.concatenate([[0], np.cumsum(lengths.astype(np.int64))])
+    if offsets[-1] != rows:
+        raise InvalidArgumentError(f"lengths must add up to {rows}, got {offsets[-1]}")
+    return tensor(offsets)
+
+
+def _check_offsets(offsets: NDArray[Any], rows: int) -> None:
+    if not offsets.size or offsets[0] != 0:
+        raise InvalidArgumentError(f"offsets must start at 0, got {offsets[0] if offsets.size else 'none'}")
+    if (drops := np.flatnonzero(offsets[1:] < offsets[:-1])).size:
+        at = drops[0] + 1
+        raise InvalidArgumentError(
+            f"offsets must not decrease: offsets[{at}] is {offsets[at]}, after {offsets[at - 1]}"
+        )
+    if offsets[-1] != rows:
+        raise InvalidArgumentError(f"offsets must end at {rows}, got {offsets[-1]}")

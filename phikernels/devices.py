@@ -1,0 +1,96 @@
+"""Places, and the interface through which the framework touches memory on a kind of place."""
+
+import abc
+import contextlib
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from phikernels.dtypes import DType
+from phikernels.errors import InvalidArgumentError
+
+
+class Place(str):
+    """Where a tensor lives: `cpu`, `gpu:0`, `opencl:0`. It equals its name."""
+
+    __slots__ = ()
+
+    @property
+    def kind(self) -> str:
+        return self.partition(":")[0]
+
+    @property
+    def device(self) -> int:
+        return int(self.partition(":")[2] or 0)
+
+
+CPU = Place("cpu")
+
+
+class PlaceKind(abc.ABC):
+    """A kind of device memory, returned by the `phikernels_places` hook.
+
+    Its arrays need `shape` and a NumPy `dtype`. A subclass sets `name` and writes the four abstract methods.
+    The others have defaults, mostly by way of the host, which a device can replace with faster ones.
+    """
+
+    name: str
+    aliases: tuple[str, ...] = ()
+    # The DLDeviceType codes that `from_dlpack` takes.
+    dlpack_devices: tuple[int, ...] = ()
+
+    @abc.abstractmethod
+    def device_of(self, array: object) -> int | None:
+        """The device that holds `array`, or None if it is not one of this kind's arrays. It must be cheap."""
+
+    @abc.abstractmethod
+    def empty(self, shape: tuple[int, ...], dtype: DType, device: int) -> Any:
+        """A new, uninitialised array."""
+
+    @abc.abstractmethod
+    def upload(self, host: NDArray[Any], device: int) -> Any:
+        """A device copy of a C-contiguous NumPy array."""
+
+    @abc.abstractmethod
+    def download(self, array: Any) -> NDArray[Any]:
+        """A NumPy copy of a device array, once the work that writes it is done."""
+
+    def zeros(self, shape: tuple[int, ...], dtype: DType, device: int) -> Any:
+        return self.upload(np.zeros(shape, dtype), device)
+
+    def copy(self, array: Any, dtype: DType, axes: tuple[int, ...] | None, device: int) -> Any:
+        """A new C-contiguous array: `array` cast to `dtype`, and transposed if there are `axes`."""
+        host = self.download(array)
+        return self.upload(np.array(host if axes is None else host.transpose(axes), dtype, order="C"), device)
+
+    def is_packed(self, array: Any) -> bool:
+        """Whether kernels can read `array` as it is: C-contiguous, and aligned to its elements."""
+        return True
+
+    def extremes(self, array: Any) -> tuple[int, int]:
+        """The least and the greatest element of a non-empty integer array."""
+        host = self.download(array)
+        return int(host.min()), int(host.max())
+
+    def synchronize(self, device: int) -> None:
+        """Wait for the work queued on a device."""
+        return
+
+    def stream(self, device: int) -> Any:
+        """The queue that kernels find as `ctx.stream`."""
+        return None
+
+    def activate(self, device: int) -> contextlib.AbstractContextManager[Any]:
+        """The context in which a kernel runs."""
+        return contextlib.nullcontext()
+
+    def from_dlpack(self, source: Any) -> Any:
+        """One of this kind's arrays over the memory of a DLPack producer."""
+        raise InvalidArgumentError(f"place {self.name} does not take DLPack")
+
+    def to_dlpack(self, array: Any, **request: Any) -> Any:
+        """Answer a `__dlpack__` request for `array`."""
+        if not self.dlpack_devices:
+            raise BufferError(f"place {self.name} does not export DLPack")
+        return array.__dlpack__(**request)

@@ -1,0 +1,170 @@
+"""Finds plugins by entry point and loads them, each as a transaction."""
+
+import contextlib
+import functools
+import os
+import sys
+import warnings
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from importlib import metadata
+
+import pluggy
+
+from phikernels import hooks, registry
+from phikernels.entries import Backend
+from phikernels.errors import (
+    BackendUnavailableError,
+    InvalidArgumentError,
+    PluginWarning,
+    UnknownOpError,
+    cause_of,
+    suggest,
+)
+from phikernels.schema import Op
+
+
+@dataclass(eq=False)
+class Plugin:
+    name: str
+    entry_point: metadata.EntryPoint
+    # Each plugin has a manager of its own, so that a hook's failure has one author.
+    manager: pluggy.PluginManager | None = None
+    # Why nothing of it is in the registry.
+    failure: str | None = None
+    declared_backends: list[str] = field(default_factory=list)
+    loaded_backends: set[str] = field(default_factory=set)
+
+
+# The plugins whose code is running, innermost last. Guarded by the registry's lock.
+_running: list[Plugin] = []
+
+
+@functools.cache
+def _installed() -> list[Plugin]:
+    """Our own plugins come first, so that in any collision the newcomer is the one that fails."""
+    disabled = {name.strip().lower() for name in os.environ.get("PHIKERNELS_DISABLE_PLUGINS", "").split(",")}
+    only_ours = not disabled.isdisjoint({"1", "true", "all"})
+    found: dict[str, Plugin] = {}
+    for point in sorted(metadata.entry_points(group="phikernels"), key=lambda p: (not _is_ours(p), p.name)):
+        plugin = Plugin(f"{point.name} ({point.value})" if point.name in found else point.name, point)
+        if point.name.lower() in disabled or (only_ours and not _is_ours(point)):
+            plugin.failure = "disabled by PHIKERNELS_DISABLE_PLUGINS"
+        found[plugin.name] = plugin
+    return list(found.values())
+
+
+def _is_ours(point: metadata.EntryPoint) -> bool:
+    return point.dist is not None and point.dist.name == "phikernels"
+
+
+def running_plugin() -> str | None:
+    """The plugin that is loading on this thread, which owns whatever is registered now."""
+    with registry.lock:
+        return _running[-1].name if _running else None
+
+
+@contextlib.contextmanager
+def _transaction(plugin: Plugin) -> Iterator[None]:
+    _running.append(plugin)
+    try:
+        yield
+    except (Exception, SystemExit) as error:
+        plugin.failure = plugin.failure or cause_of(error)
+        warnings.warn(f"the plugin {plugin.name} failed to load: {plugin.failure}", PluginWarning, stacklevel=1)
+    finally:
+        _running.pop()
+        if plugin.failure:
+            registry.remove_plugin(plugin.name)
+
+
+def _is_half_imported(plugin: Plugin) -> bool:
+    """Whether the program is importing the plugin's module itself, so that its hooks may not exist yet."""
+    spec = getattr(sys.modules.get(plugin.entry_point.module), "__spec__", None)
+    return getattr(spec, "_initializing", False)
+
+
+def _is_pending(plugin: Plugin) -> bool:
+    return plugin.manager is None and plugin.failure is None
+
+
+def plugins() -> list[Plugin]:
+    """Every installed plugin, with its backends, places and ops declared. Kernels wait for `load_kernels`."""
+    with registry.lock:
+        for plugin in _installed():
+            if _is_pending(plugin) and plugin not in _running and not _is_half_imported(plugin):
+                with _transaction(plugin):
+                    _declare(plugin)
+        return _installed()
+
+
+def all_declared() -> bool:
+    """False while some plugin is still being imported, and may yet declare a backend."""
+    return not any(map(_is_pending, plugins()))
+
+
+def _declare(plugin: Plugin) -> None:
+    manager = pluggy.PluginManager("phikernels")
+    manager.add_hookspecs(hooks)
+    manager.register(plugin.entry_point.load(), plugin.name)
+    manager.check_pending()
+    for backends in manager.hook.phikernels_backends():
+        for backend in backends:
+            if isinstance(backend, Backend):
+                plugin.declared_backends.append(backend.name)
+            registry.add_backend(backend, plugin.name)
+    for kinds in manager.hook.phikernels_places():
+        for kind in kinds:
+            registry.add_place_kind(kind, plugin.name)
+    manager.hook.phikernels_ops()
+    plugin.manager = manager
+
+
+def load_kernels(backend: str) -> None:
+    """Let each plugin register its kernels for a backend, once, starting with the backend's own."""
+    with registry.lock:
+        for plugin in sorted(plugins(), key=lambda plugin: backend not in plugin.declared_backends):
+            if plugin.manager is None or plugin.failure or backend in plugin.loaded_backends:
+                continue
+            # Marked first, because each `register_kernel` in the hook comes back here.
+            plugin.loaded_backends.add(backend)
+            try:
+                with _transaction(plugin):
+                    plugin.manager.hook.phikernels_load_kernels(backend=backend)
+            except KeyboardInterrupt:
+                plugin.loaded_backends.discard(backend)
+                raise
+
+
+def failed_backends() -> dict[str, Plugin]:
+    """The backends that failed plugins would have brought. One that got no further stands under its own name."""
+    failed = {}
+    for plugin in plugins():
+        if plugin.failure:
+            names = [name for name in plugin.declared_backends if name not in registry.backends]
+            failed.update(dict.fromkeys(names or [plugin.name], plugin))
+    return failed
+
+
+def find_op(name: str) -> Op:
+    if not isinstance(name, str):
+        raise UnknownOpError(f"an op's name must be a string, got {name!r}")
+    with registry.lock:
+        if name not in registry.ops:
+            plugins()
+        if name not in registry.ops:
+            raise UnknownOpError(f"unknown op {name!r}; {suggest(name, registry.ops)}")
+        return registry.ops[name]
+
+
+def find_backend(name: str) -> Backend:
+    """The named backend, with its kernels loaded."""
+    with registry.lock:
+        plugins()
+        if name in registry.backends:
+            load_kernels(name)
+        if name in registry.backends:
+            return registry.backends[name]
+        if plugin := failed_backends().get(name):
+            raise BackendUnavailableError(f"the backend {name} did not load: {plugin.failure}")
+        raise InvalidArgumentError(f"unknown backend {name!r}; {suggest(name, registry.backends)}")

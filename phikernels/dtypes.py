@@ -1,0 +1,34 @@
+"""Element types: NumPy's numeric dtypes, and bfloat16."""
+
+from typing import Any, TypeAlias
+
+import ml_dtypes
+import numpy as np
+
+from phikernels.errors import InvalidArgumentError
+
+DType: TypeAlias = np.dtype[Any]
+
+BFLOAT16: DType = np.dtype(ml_dtypes.bfloat16)
+INDEX_DTYPES: tuple[DType, ...] = (np.dtype(np.int32), np.dtype(np.int64))
+
+
+def as_dtype(value: Any, name: str = "dtype") -> DType:
+    """`value` as a numeric dtype in native byte order."""
+    try:
+        dtype: DType = np.dtype(value)
+    except (TypeError, ValueError, SyntaxError):
+        if isinstance(value, str) and value != value.lower():
+            return as_dtype(value.lower(), name)
+        raise InvalidArgumentError(f"{name} must be a numeric dtype, got {value!r}") from None
+    if dtype.kind not in "biufc" and dtype != BFLOAT16:
+        raise InvalidArgumentError(f"{name} must be numeric, got dtype {dtype}")
+    return dtype if dtype.isnative else dtype.newbyteorder()
+
+
+def is_integer(dtype: DType) -> bool:
+    return dtype.kind in "iu"
+
+
+def is_floating(dtype: DType) -> bool:
+    return dtype.kind == "f" or dtype == BFLOAT16

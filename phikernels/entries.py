@@ -1,0 +1,85 @@
+"""What the registry holds beside ops: backends and kernels."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import KW_ONLY, dataclass, field
+from typing import Any, NamedTuple
+
+from phikernels.dtypes import DType, as_dtype
+from phikernels.errors import InvalidArgumentError
+from phikernels.layouts import Layout, as_layout
+
+# The version of the plugin interface. It changes only if a plugin written for it would stop working.
+API_VERSION = 1
+
+
+@dataclass(frozen=True)
+class Backend:
+    """A way of computing on one kind of place. Among a place's backends, the highest `priority` is tried first.
+
+    `probe` returns None if the backend can run here, or else the reason why not. It is asked once.
+    """
+
+    name: str
+    _: KW_ONLY
+    place: str
+    priority: int = 0
+    probe: Callable[[], str | None] | None = None
+    api_version: int | None = None
+
+    def __post_init__(self) -> None:
+        for argument, kind in (("name", str), ("place", str), ("priority", int)):
+            if not isinstance(value := getattr(self, argument), kind) or value == "":
+                raise InvalidArgumentError(f"Backend: {argument} must be of type {kind.__name__}, got {value!r}")
+        if self.probe is not None and not callable(self.probe):
+            raise InvalidArgumentError(f"Backend: probe must be a function, got {self.probe!r}")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Arg:
+    """The form in which a kernel wants one tensor argument. The dispatcher converts it; None leaves it as it is."""
+
+    dtype: Any = None
+    layout: Layout | None = None
+    place: str | None = None
+
+    def __post_init__(self) -> None:
+        if self.dtype is not None:
+            object.__setattr__(self, "dtype", as_dtype(self.dtype))
+        if self.layout is not None:
+            object.__setattr__(self, "layout", as_layout(self.layout))
+
+
+class KernelKey(NamedTuple):
+    op: str
+    backend: str
+    layout: Layout
+    dtype: DType
+
+    def __str__(self) -> str:
+        return f"{self.op} ({self.backend}, {self.layout}, {self.dtype})"
+
+
+@dataclass(frozen=True, eq=False)
+class Kernel:
+    """A function registered under one key."""
+
+    key: KernelKey
+    function: Callable[..., Any]
+    inputs: Mapping[str, Arg] = field(repr=False)
+    supports: Callable[..., str | None] | None = field(repr=False)
+    # The plugin that was loading when it was registered.
+    plugin: str | None = field(repr=False)
+
+    def __str__(self) -> str:
+        return f"{qualified_name(self.function)} for {self.key}"
+
+
+def qualified_name(function: Callable[..., Any]) -> str:
+    name = getattr(function, "__qualname__", None)
+    return f"{function.__module__}.{name}" if name else repr(function)
+
+
+def same_definition(first: Callable[..., Any], second: Callable[..., Any]) -> bool:
+    """Whether one function is the other defined again, as by a notebook cell that is run twice."""
+    name = qualified_name(first)
+    return first is second or (name == qualified_name(second) and not name.endswith("<lambda>"))

@@ -1,0 +1,47 @@
+"""Checks on metadata that several families share."""
+
+import math
+from typing import Any
+
+from phikernels.dtypes import is_integer
+from phikernels.errors import InvalidArgumentError
+from phikernels.layouts import STRUCTURED
+from phikernels.metas import Meta
+
+
+def require_dense(name: str, meta: Meta) -> None:
+    if meta.layout in STRUCTURED:
+        raise InvalidArgumentError(f"{name} must be dense, got {meta}; pass its .values")
+
+
+def require_rows(name: str, meta: Meta) -> None:
+    if not meta.ndim:
+        raise InvalidArgumentError(f"{name} must have at least one axis, got a scalar")
+
+
+def require_same_dtype(name: str, meta: Meta, other_name: str, other: Meta) -> None:
+    if meta.dtype != other.dtype:
+        raise InvalidArgumentError(
+            f"{name} is {meta.dtype} but {other_name} is {other.dtype}; values are never cast silently, so cast one"
+        )
+
+
+def require_shape(name: str, meta: Meta, shape: tuple[Any, ...]) -> None:
+    """`meta` is dense and has `shape`, in which None stands for any extent."""
+    require_dense(name, meta)
+    if meta.ndim != len(shape) or any(b is not None and a != b for a, b in zip(meta.shape, shape, strict=False)):
+        wanted = ", ".join("any" if extent is None else str(extent) for extent in shape)
+        raise InvalidArgumentError(f"{name} must have shape [{wanted}], got {meta}")
+
+
+def require_values(name: str, meta: Meta, shape: tuple[Any, ...], x: Meta, x_name: str = "x") -> None:
+    """`meta` is dense, has `shape`, and has the dtype of `x`."""
+    require_shape(name, meta, shape)
+    require_same_dtype(name, meta, x_name, x)
+
+
+def require_index(name: str, meta: Meta, shape: tuple[Any, ...]) -> None:
+    require_shape(name, meta, shape)
+    # An empty list reaches NumPy as float64.
+    if not is_integer(meta.dtype) and math.prod(meta.shape):
+        raise InvalidArgumentError(f"{name} must be integers, got {meta.dtype}")

@@ -1,0 +1,154 @@
+"""Sparse 3-D convolution: regular, submanifold and inverse."""
+
+from typing import Any
+
+from phikernels import attributes
+from phikernels.errors import InvalidArgumentError
+from phikernels.geometry import Geometry
+from phikernels.layouts import Layout
+from phikernels.metas import Meta
+from phikernels.opdefs import windows
+from phikernels.opdefs.checks import require_dense, require_same_dtype, require_values
+from phikernels.opdefs.windows import PerAxis
+from phikernels.registration import define_op
+from phikernels.tensors import Tensor
+
+
+def _normalize_inverse(
+    x: Meta, kernel: Meta, *others: Meta | None, paddings: Any, dilations: Any, strides: Any, groups: Any
+) -> dict[str, Any]:
+    windows.require_voxels("x", x)
+    require_dense("kernel", kernel)
+    if kernel.ndim != 5 or 0 in kernel.shape[:3]:
+        raise InvalidArgumentError(f"kernel must be [kd, kh, kw, C / groups, OC] with at least one tap, got {kernel}")
+    return windows.normalize_window(paddings, dilations, strides) | {"groups": attributes.integer("groups", groups, 1)}
+
+
+def _normalize(x: Meta, kernel: Meta, *others: Meta | None, subm: Any, **rest: Any) -> dict[str, Any]:
+    attrs = _normalize_inverse(x, kernel, **rest)
+    attrs["subm"] = attributes.flag("subm", subm)
+    if attrs["subm"]:
+        sizes = kernel.shape[:3]
+        if any(size % 2 == 0 for size in sizes):
+            raise InvalidArgumentError(f"subm needs a kernel of odd sizes, so that it has a centre; got {sizes}")
+        if attrs["strides"] != (1, 1, 1):
+            raise InvalidArgumentError(f"subm keeps the input's sites, so strides must be 1; got {attrs['strides']}")
+        attrs["paddings"] = tuple(gap * (size // 2) for gap, size in zip(attrs["dilations"], sizes, strict=True))
+    return attrs
+
+
+def _out_channels(x: Meta, kernel: Meta, groups: int) -> int:
+    require_same_dtype("kernel", kernel, "x", x)
+    per_group, out_channels = kernel.shape[3:]
+    if per_group * groups != x.shape[4]:
+        raise InvalidArgumentError(
+            f"x has {x.shape[4]} channels, but kernel {kernel.shape} with groups={groups} takes {per_group * groups}"
+        )
+    if out_channels % groups or groups > max(x.shape[4], 1):
+        raise InvalidArgumentError(f"groups={groups} does not divide the channels of kernel {kernel.shape}")
+    return int(out_channels)
+
+
+@define_op(
+    "sparse_conv3d",
+    outputs=("out", "rulebook"),
+    grad="sparse_conv3d_grad",
+    normalize=_normalize,
+    samples="phikernels.testing.samples.conv:sparse_conv3d",
+)
+def sparse_conv3d(
+    x: Meta,
+    kernel: Meta,
+    *,
+    paddings: PerAxis = 0,
+    dilations: PerAxis = 1,
+    strides: PerAxis = 1,
+    groups: int = 1,
+    subm: bool = False,
+) -> tuple[Meta, Meta]:
+    """Cross-correlate a sparse `[N, D, H, W, C]` with a `[kd, kh, kw, C / groups, OC]` kernel, without bias.
+
+    An output site exists where its window holds a stored site, and the sites are sorted by (batch, z, y, x).
+    With `subm` they are the input's own, in its order: `paddings` is then ignored, the kernel's sizes must be odd
+    and `strides` 1. The rulebook is cached on the sites, so layers with one geometry share it.
+    """
+    grid = windows.output_grid("x", x, kernel.shape[:3], paddings, dilations, strides)
+    out = Meta((*grid, _out_channels(x, kernel, groups)), x.dtype, Layout.SPARSE_COO, nnz=x.nnz if subm else None)
+    return out, windows.RULEBOOK
+
+
+def _validate_grad(
+    x: Tensor, kernel: Tensor, rulebook: Tensor | None, out_grad: Tensor, *, groups: int, **window: Any
+) -> None:
+    windows.validate_rulebook(x, rulebook, Geometry(x.shape[:4], kernel.shape[:3], **window), out_grad=out_grad)
+
+
+@define_op("sparse_conv3d_grad", outputs=("x_grad", "kernel_grad"), normalize=_normalize, validate=_validate_grad)
+def sparse_conv3d_grad(
+    x: Meta,
+    kernel: Meta,
+    rulebook: Meta | None,
+    out_grad: Meta,
+    *,
+    paddings: PerAxis = 0,
+    dilations: PerAxis = 1,
+    strides: PerAxis = 1,
+    groups: int = 1,
+    subm: bool = False,
+) -> tuple[Meta, Meta]:
+    """The gradients of the values of `x` and of `kernel`.
+
+    `rulebook` is the one that the forward op returned, a plain `[3, n]` table, or None to look it up by geometry.
+    """
+    windows.output_grid("x", x, kernel.shape[:3], paddings, dilations, strides)
+    require_values("out_grad", out_grad, (x.nnz if subm else None, _out_channels(x, kernel, groups)), x)
+    windows.require_rulebook(rulebook, out_grad)
+    return x.values, kernel
+
+
+def _inverse_output(x: Meta, kernel: Meta, target: Meta, groups: int, *window: PerAxis) -> Meta:
+    grid = windows.output_grid("target", target, kernel.shape[:3], *window)
+    if grid != x.shape[:4]:
+        raise InvalidArgumentError(f"x has the grid {x.shape[:4]}, but this kernel and geometry take target to {grid}")
+    return Meta((*target.shape[:4], _out_channels(x, kernel, groups)), x.dtype, Layout.SPARSE_COO, nnz=target.nnz)
+
+
+@define_op(
+    "sparse_conv3d_inverse",
+    grad="sparse_conv3d_inverse_grad",
+    normalize=_normalize_inverse,
+    samples="phikernels.testing.samples.conv:sparse_conv3d_inverse",
+)
+def sparse_conv3d_inverse(
+    x: Meta,
+    kernel: Meta,
+    target: Meta,
+    *,
+    paddings: PerAxis = 0,
+    dilations: PerAxis = 1,
+    strides: PerAxis = 1,
+    groups: int = 1,
+) -> Meta:
+    """Return to the sites of `target`, from those of a convolution or pooling of it with this geometry.
+
+    Each pair (tap, i, o) of that rulebook adds `x[o] @ kernel[tap]` to `out[i]`. The values of `target` are not read.
+    """
+    return _inverse_output(x, kernel, target, groups, paddings, dilations, strides)
+
+
+@define_op("sparse_conv3d_inverse_grad", outputs=("x_grad", "kernel_grad"), normalize=_normalize_inverse)
+def sparse_conv3d_inverse_grad(
+    x: Meta,
+    kernel: Meta,
+    target: Meta,
+    out_grad: Meta,
+    *,
+    paddings: PerAxis = 0,
+    dilations: PerAxis = 1,
+    strides: PerAxis = 1,
+    groups: int = 1,
+) -> tuple[Meta, Meta]:
+    """The gradients of the values of `x` and of `kernel`."""
+    out = _inverse_output(x, kernel, target, groups, paddings, dilations, strides)
+    require_values("out_grad", out_grad, out.values.shape, x)
+    return x.values, kernel

@@ -1,0 +1,41 @@
+"""Ops on the stored values of dense, sparse and ragged tensors."""
+
+from phikernels.errors import InvalidArgumentError
+from phikernels.metas import Meta
+from phikernels.opdefs.checks import require_same_dtype, require_values
+from phikernels.registration import define_op
+from phikernels.tensors import Tensor, same_content
+
+
+@define_op("relu", grad="relu_grad", samples="phikernels.testing.samples.elementwise:relu")
+def relu(x: Meta) -> Meta:
+    """`max(x, 0)` of each stored value; NaN stays NaN. Sites and offsets are kept."""
+    return x
+
+
+@define_op("relu_grad", outputs=("x_grad",))
+def relu_grad(out: Meta, out_grad: Meta) -> Meta:
+    """`out_grad` where `out` is positive, and 0 elsewhere."""
+    require_values("out_grad", out_grad, out.values.shape, out, "out")
+    return out.values
+
+
+def _same_structure(x: Tensor, y: Tensor) -> None:
+    if not all(map(same_content, x._structure, y._structure)):
+        raise InvalidArgumentError("y must have the same sites or offsets as x, in the same order")
+
+
+@define_op("add", grad="add_grad", validate=_same_structure, samples="phikernels.testing.samples.elementwise:add")
+def add(x: Meta, y: Meta) -> Meta:
+    """`x + y`, for tensors with the same shape, dtype and layout, and the same sites or offsets."""
+    require_same_dtype("y", y, "x", x)
+    if x != y:
+        raise InvalidArgumentError(f"y must have the shape, layout and structure of x, {x}; got {y}")
+    return x
+
+
+@define_op("add_grad", outputs=("x_grad", "y_grad"))
+def add_grad(x: Meta, out_grad: Meta) -> tuple[Meta, Meta]:
+    """A copy of `out_grad` for each operand."""
+    require_values("out_grad", out_grad, x.values.shape, x)
+    return x.values, x.values

@@ -1,0 +1,56 @@
+"""The most frequent value along an axis."""
+
+from typing import Any
+
+from phikernels import attributes
+from phikernels.errors import InvalidArgumentError, OutOfRangeError
+from phikernels.limits import MAX_ROWS, require_within
+from phikernels.metas import Meta
+from phikernels.opdefs.checks import require_index, require_values
+from phikernels.registration import define_op
+
+
+def _normalize(x: Meta, *others: Meta, axis: Any, keepdim: Any) -> dict[str, Any]:
+    axis, rank = attributes.integer("axis", axis), max(x.ndim, 1)
+    if not -rank <= axis < rank:
+        raise OutOfRangeError(f"axis {axis} is out of range for x of shape {x.shape}")
+    return {"axis": axis % rank, "keepdim": attributes.flag("keepdim", keepdim)}
+
+
+def _reduced_shape(x: Meta, axis: int, keepdim: bool) -> tuple[int, ...]:
+    if not x.ndim:
+        return ()
+    if x.shape[axis] == 0:
+        raise InvalidArgumentError(f"axis {axis} of x, shape {x.shape}, is empty, so it has no mode")
+    require_within(f"the length of axis {axis} of x", x.shape[axis], MAX_ROWS)
+    return (*x.shape[:axis], *([1] if keepdim else []), *x.shape[axis + 1 :])
+
+
+@define_op(
+    "mode",
+    outputs=("values", "indices"),
+    grad="mode_grad",
+    normalize=_normalize,
+    samples="phikernels.testing.samples.mode:mode",
+)
+def mode(x: Meta, *, axis: int = -1, keepdim: bool = False) -> tuple[Meta, Meta]:
+    """The most frequent value along `axis` (the smallest, on a tie), and the int64 index of its last occurrence.
+
+    0.0 and -0.0 are one value. Each NaN counts once and loses ties, so NaN wins only a lane that is all NaN, with
+    index 0.
+    """
+    shape = _reduced_shape(x, axis, keepdim)
+    return Meta(shape, x.dtype), Meta(shape, "int64")
+
+
+def _index_range(x: Meta, *others: Meta, axis: int, keepdim: bool) -> dict[str, range]:
+    return {"indices": range(x.shape[axis] if x.ndim else 1)}
+
+
+@define_op("mode_grad", outputs=("x_grad",), normalize=_normalize, bounds=_index_range)
+def mode_grad(x: Meta, indices: Meta, out_grad: Meta, *, axis: int = -1, keepdim: bool = False) -> Meta:
+    """Zeros, with each gradient placed at the index that `mode` returned."""
+    shape = _reduced_shape(x, axis, keepdim)
+    require_index("indices", indices, shape)
+    require_values("out_grad", out_grad, shape, x)
+    return x.values

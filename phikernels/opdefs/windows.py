@@ -1,0 +1,91 @@
+"""What sparse convolution and pooling share: their geometry attributes, and the checks on a rulebook."""
+
+import functools
+import math
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from phikernels import attributes
+from phikernels.errors import InvalidArgumentError, OutOfRangeError
+from phikernels.geometry import Geometry
+from phikernels.layouts import Layout
+from phikernels.limits import MAX_CELLS, MAX_EXTENT, MAX_KERNEL_VOLUME, MAX_ROWS, require_within
+from phikernels.metas import Meta
+from phikernels.opdefs.checks import require_dense
+from phikernels.rulebooks import Rulebook
+from phikernels.tensors import Tensor, same_content
+
+PerAxis: TypeAlias = int | tuple[int, ...]
+
+RULEBOOK = Meta((3, None), "int32")
+
+
+def per_axis(name: str, value: Any, least: int) -> tuple[int, int, int]:
+    return attributes.triple(name, value, functools.partial(attributes.integer, low=least, high=MAX_EXTENT))
+
+
+def normalize_window(paddings: Any, dilations: Any, strides: Any) -> dict[str, Any]:
+    return {
+        "paddings": per_axis("paddings", paddings, 0),
+        "dilations": per_axis("dilations", dilations, 1),
+        "strides": per_axis("strides", strides, 1),
+    }
+
+
+def require_voxels(name: str, meta: Meta) -> None:
+    if meta.layout is not Layout.SPARSE_COO or meta.ndim != 5 or meta.sparse_dims != 4:
+        raise InvalidArgumentError(
+            f"{name} must be a sparse_coo tensor [N, D, H, W, C] with indices (batch, z, y, x), got {meta}"
+        )
+
+
+def output_grid(name: str, x: Meta, kernel_sizes: Any, paddings: Any, dilations: Any, strides: Any) -> tuple[int, ...]:
+    """The output's (batch, depth, height, width), if the windows fit the grid of `x` and the limits."""
+    require_voxels(name, x)
+    geometry = Geometry(x.shape[:4], kernel_sizes, paddings, dilations, strides)
+    require_within(f"the volume of a kernel with kernel_sizes {kernel_sizes}", geometry.volume, MAX_KERNEL_VOLUME)
+    padded = [extent + 2 * padding for extent, padding in zip(x.shape[1:4], paddings, strict=True)]
+    cause = f"{name} with paddings {paddings} and dilations {dilations}"
+    require_within(f"the longest axis of {cause}", max(padded), MAX_EXTENT)
+    require_within(f"the number of cells in {cause}", x.shape[0] * math.prod(padded), MAX_CELLS)
+    if min(geometry.out_grid[1:]) < 1:
+        raise InvalidArgumentError(
+            f"a kernel with kernel_sizes {kernel_sizes} is larger than the grid {x.shape[1:4]} of {cause}"
+        )
+    return geometry.out_grid
+
+
+def require_rulebook(rulebook: Meta | None, out_grad: Meta) -> None:
+    require_within("the number of rows in out_grad", out_grad.shape[0], MAX_ROWS)
+    if rulebook is not None:
+        require_dense("rulebook", rulebook)
+        if rulebook.ndim != 2 or rulebook.shape[0] != 3 or (rulebook.dtype.kind not in "iu" and rulebook.shape[1]):
+            raise InvalidArgumentError(f"rulebook must be integers of shape [3, n], got {rulebook}")
+
+
+def validate_rulebook(x: Tensor, rulebook: Tensor | None, geometry: Geometry, **outputs: Tensor) -> None:
+    """A returned rulebook must be the one for these sites and this geometry; a plain table must stay in bounds."""
+    if isinstance(rulebook, Rulebook):
+        for field, built, asked in zip(Geometry._fields, rulebook.geometry, geometry, strict=True):
+            if built != asked:
+                raise InvalidArgumentError(f"rulebook was built for {field}={built}, not {field}={asked}")
+        if not same_content(rulebook.sites, x.indices):
+            raise InvalidArgumentError("rulebook was built for other sites than those of x")
+        rulebook.check_outputs(**outputs)
+    elif rulebook is not None:
+        _check_table(rulebook.numpy(), geometry.volume, x.data.shape[0], outputs["out_grad"].shape[0])
+
+
+def _check_table(table: Any, taps: int, in_rows: int, out_rows: int) -> None:
+    for values, what, count in zip(table, ("tap", "input row", "output row"), (taps, in_rows, out_rows), strict=True):
+        if (wrong := np.flatnonzero((values < 0) | (values >= count))).size:
+            raise OutOfRangeError(
+                f"rulebook: column {wrong[0]} has {what} {values[wrong[0]]}, out of the range [0, {count})"
+            )
+        if what != "tap":
+            # Kernels rely on this to work on a tap's pairs all at once.
+            keys = np.sort(table[0].astype(np.int64) * count + values.astype(np.int64))
+            if (repeats := keys[1:][keys[1:] == keys[:-1]]).size:
+                tap, row = divmod(int(repeats[0]), count)
+                raise InvalidArgumentError(f"rulebook: {what} {row} occurs twice under tap {tap}")
