@@ -1,0 +1,47 @@
+"""How every reference kernel is registered, and the precision in which it computes."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+import phikernels as phi
+
+Array: TypeAlias = NDArray[Any]
+F = TypeVar("F", bound=Callable[..., Any])
+
+FLOATS = ("float16", "bfloat16", "float32", "float64")
+NUMBERS = (*FLOATS, "int32", "int64")
+
+
+def kernel(op: str, *layouts: phi.Layout, dtypes: Sequence[str] = FLOATS) -> Callable[[F], F]:
+    def register(function: F) -> F:
+        # NaN and overflow are results here, not accidents to warn about.
+        quiet = np.errstate(all="ignore")(function)
+        for layout in layouts or (phi.Layout.ANY,):
+            phi.register_kernel(op, backend="reference", layout=layout, dtypes=dtypes)(quiet)
+        return quiet
+
+    return register
+
+
+def wide(value: phi.Tensor) -> Array:
+    """A copy of the values in float64 or int64, so that the oracle's own rounding does not count against others."""
+    data: Array = value.data
+    return data.astype(np.int64 if data.dtype.kind in "iu" else np.float64)
+
+
+def rows_of(array: Array) -> Array:
+    """`array` with all axes but the first flattened into one."""
+    return array.reshape(len(array), math.prod(array.shape[1:]))
+
+
+def reduce_rows(reduction: np.ufunc, rows: Array, groups: Array, count: int) -> Array:
+    """For each of `count` groups, the reduction of its rows, or 0 if it has none."""
+    out = np.zeros((count, *rows.shape[1:]), rows.dtype)
+    order = np.argsort(groups, kind="stable")
+    present, starts = np.unique(groups[order], return_index=True)
+    out[present] = reduction.reduceat(rows[order], starts, axis=0)
+    return out

@@ -1,0 +1,80 @@
+"""Sparse convolution: for each tap, gather the input rows, multiply by its weights, and add to the output rows."""
+
+from typing import Any
+
+import numpy as np
+
+from phikernels import Context, Geometry, Layout, Rulebook, Tensor
+from phikernels_reference import common, windows
+from phikernels_reference.common import Array, wide
+
+# The order of a table's rows that swaps its inputs and outputs.
+INVERSE = [0, 2, 1]
+
+
+def _grouped(rows: Array, groups: int) -> Array:
+    """`[groups, rows, channels of one group]`."""
+    return rows.reshape(len(rows), groups, rows.shape[1] // groups).swapaxes(0, 1)
+
+
+def _joined(grouped: Array) -> Array:
+    return np.concatenate(list(grouped), axis=1)
+
+
+def _by_tap(kernel: Tensor) -> Array:
+    depth, height, width, *channels = kernel.shape
+    return wide(kernel).reshape(depth * height * width, *channels)
+
+
+def _convolve(x: Tensor, kernel: Tensor, table: Array, rows: int, groups: int) -> Array:
+    features, weights = wide(x), _by_tap(kernel)
+    out = np.zeros((rows, kernel.shape[4]))
+    for tap, sources, targets in windows.by_tap(table):
+        out[targets] += _joined(_grouped(features[sources], groups) @ _grouped(weights[tap], groups))
+    return out.astype(x.dtype)
+
+
+def _gradients(x: Tensor, kernel: Tensor, table: Array, out_grad: Tensor, groups: int) -> tuple[Array, Array]:
+    features, weights, grad = wide(x), _by_tap(kernel), wide(out_grad)
+    x_grad, kernel_grad = np.zeros_like(features), np.zeros_like(weights)
+    for tap, sources, targets in windows.by_tap(table):
+        arriving = _grouped(grad[targets], groups)
+        x_grad[sources] += _joined(arriving @ _grouped(weights[tap], groups).mT)
+        kernel_grad[tap] = _joined(_grouped(features[sources], groups).mT @ arriving)
+    return x_grad.astype(x.dtype), kernel_grad.astype(x.dtype).reshape(kernel.shape)
+
+
+@common.kernel("sparse_conv3d", Layout.SPARSE_COO)
+def sparse_conv3d(ctx: Context, x: Tensor, kernel: Tensor, *, groups: int, **window: Any) -> tuple[Tensor, Rulebook]:
+    rulebook = windows.rulebook_for(x, Geometry(x.shape[:4], kernel.shape[:3], **window))
+    out = _convolve(x, kernel, rulebook.data, rulebook.out_sites.shape[1], groups)
+    return windows.on_output_sites(rulebook, out), rulebook
+
+
+@common.kernel("sparse_conv3d_grad", Layout.SPARSE_COO)
+def sparse_conv3d_grad(
+    ctx: Context, x: Tensor, kernel: Tensor, rulebook: Tensor | None, out_grad: Tensor, *, groups: int, **window: Any
+) -> tuple[Array, Array]:
+    geometry = Geometry(x.shape[:4], kernel.shape[:3], **window)
+    return _gradients(x, kernel, windows.table_for_gradient(x, rulebook, geometry, out_grad=out_grad), out_grad, groups)
+
+
+def _inverse_table(x: Tensor, kernel: Tensor, target: Tensor, window: dict[str, Any]) -> Array:
+    rulebook = windows.rulebook_for(target, Geometry(target.shape[:4], kernel.shape[:3], **window))
+    rulebook.check_outputs(x=x)
+    return rulebook.numpy()[INVERSE]
+
+
+@common.kernel("sparse_conv3d_inverse", Layout.SPARSE_COO)
+def sparse_conv3d_inverse(
+    ctx: Context, x: Tensor, kernel: Tensor, target: Tensor, *, groups: int, **window: Any
+) -> Tensor:
+    table = _inverse_table(x, kernel, target, window)
+    return target.with_values(_convolve(x, kernel, table, len(target.data), groups))
+
+
+@common.kernel("sparse_conv3d_inverse_grad", Layout.SPARSE_COO)
+def sparse_conv3d_inverse_grad(
+    ctx: Context, x: Tensor, kernel: Tensor, target: Tensor, out_grad: Tensor, *, groups: int, **window: Any
+) -> tuple[Array, Array]:
+    return _gradients(x, kernel, _inverse_table(x, kernel, target, window), out_grad, groups)

@@ -1,0 +1,64 @@
+"""Rulebooks: which input row meets which output row under each tap."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+import phikernels as phi
+from phikernels import Geometry, Rulebook, Tensor
+from phikernels_reference.common import Array
+
+
+def rulebook_for(x: Tensor, geometry: Geometry) -> Rulebook:
+    sites = x.indices
+    table, new_sites = sites.cached(("reference", geometry), lambda: _build(sites, geometry))
+    return Rulebook(sites, geometry, new_sites or sites, lambda: table)
+
+
+def _build(sites: Tensor, geometry: Geometry) -> tuple[Array, Tensor | None]:
+    """The table, and the output sites unless they are the input's."""
+    # Sites that were built with check=False are checked now; for any others this is remembered.
+    phi.sparse_coo(sites, np.empty((sites.shape[1], 0)), (*geometry.grid, 0))
+    taps, in_rows, cells = np.concatenate([_hits(sites.data, geometry, tap) for tap in range(geometry.volume)], axis=1)
+    if not geometry.subm:
+        out_cells, out_rows = np.unique(cells, return_inverse=True)
+        out_sites = np.array(np.unravel_index(out_cells, _addressable(geometry)), sites.dtype)
+        return np.array([taps, in_rows, out_rows], np.int32), phi.tensor(out_sites).freeze()
+
+    own_cells = np.ravel_multi_index(tuple(sites.data), _addressable(geometry))
+    order = np.argsort(own_cells)
+    out_rows = order[np.searchsorted(own_cells, cells, sorter=order).clip(max=len(order) - 1)]
+    return np.array([taps, in_rows, out_rows], np.int32)[:, own_cells[out_rows] == cells], None
+
+
+def _addressable(geometry: Geometry) -> tuple[int, ...]:
+    """The output grid, with a batch of at least one, which NumPy needs even to flatten no sites."""
+    return tuple(max(extent, 1) for extent in geometry.out_grid)
+
+
+def _hits(sites: Array, geometry: Geometry, tap: int) -> Array:
+    """(tap, input row, flat output cell) for each site that some output reads through this tap."""
+    shift = np.array(geometry.paddings) - np.array(np.unravel_index(tap, geometry.kernel_sizes)) * geometry.dilations
+    zyx, remainders = np.divmod(sites[1:].T + shift, geometry.strides)
+    rows = np.flatnonzero(((remainders == 0) & (zyx >= 0) & (zyx < geometry.out_grid[1:])).all(axis=1))
+    cells = np.ravel_multi_index((sites[0, rows], *zyx[rows].T), _addressable(geometry))
+    return np.array([np.full(len(rows), tap), rows, cells], np.int64)
+
+
+def table_for_gradient(x: Tensor, rulebook: Tensor | None, geometry: Geometry, **outputs: Tensor) -> Array:
+    if rulebook is None:
+        rulebook = rulebook_for(x, geometry)
+        rulebook.check_outputs(**outputs)
+    return rulebook.numpy().astype(np.int64)
+
+
+def by_tap(table: Array) -> Iterator[tuple[int, Array, Array]]:
+    """Each tap, with its input rows and output rows. No row occurs twice under one tap."""
+    taps, in_rows, out_rows = table[:, np.argsort(table[0], kind="stable")]
+    present, starts, counts = np.unique(taps, return_index=True, return_counts=True)
+    for tap, start, stop in zip(present, starts, starts + counts, strict=True):
+        yield tap, in_rows[start:stop], out_rows[start:stop]
+
+
+def on_output_sites(rulebook: Rulebook, values: Array) -> Tensor:
+    return phi.sparse_coo(rulebook.out_sites, values, (*rulebook.geometry.out_grid, values.shape[1]), check=False)

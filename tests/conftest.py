@@ -1,0 +1,55 @@
+import os
+from pathlib import Path
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+import phikernels as phi
+from phikernels import discovery, listing, registry
+
+common = {"deadline": None, "database": None, "suppress_health_check": list(HealthCheck)}
+settings.register_profile("quick", derandomize=True, max_examples=40, **common)
+settings.register_profile("long", max_examples=3000, **common)
+settings.load_profile("quick")
+
+
+@pytest.fixture(params=["reference", "cpu"])
+def backend(request):
+    """Runs a test once on each backend, which alone may serve its calls."""
+    with phi.options(backends=[request.param]):
+        yield request.param
+
+
+@pytest.fixture
+def scratch_registry():
+    """Undoes whatever ops, backends, places and kernels a test registers."""
+    listing.load_everything()
+    tables = [registry.ops, registry.backends, registry.backend_plugins, registry.kernel_stacks]
+    tables += [registry.place_kinds, registry.place_plugins]
+    saved = [dict(table) for table in tables]
+    loaded = {plugin: set(plugin.loaded_backends) for plugin in discovery.plugins()}
+    yield
+    for table, content in zip(tables, saved, strict=True):
+        table.clear()
+        table.update(content)
+    for plugin, backends in loaded.items():
+        plugin.loaded_backends = backends
+    registry.derived.clear()
+
+
+def folder_from(variable):
+    if not os.environ.get(variable):
+        pytest.skip(f"{variable} is not set")
+    return Path(os.environ[variable]).resolve()
+
+
+@pytest.fixture(scope="session")
+def data_dir():
+    """Real scans and graphs, which are not part of the project."""
+    return folder_from("PHIKERNELS_DATA")
+
+
+@pytest.fixture(scope="session")
+def golden_dir():
+    """Cases computed by PaddlePaddle, which are not part of the project."""
+    return folder_from("PHIKERNELS_GOLDEN")
