@@ -85,6 +85,10 @@ class PlaceKind(abc.ABC):
         """The context in which a kernel runs."""
         return contextlib.nullcontext()
 
+    def using_stream(self, device: int, handle: int) -> contextlib.AbstractContextManager[Any]:
+        """The context in which another library's stream, given by its raw handle, is the current one."""
+        return contextlib.nullcontext()
+
     def from_dlpack(self, source: Any) -> Any:
         """One of this kind's arrays over the memory of a DLPack producer."""
         raise InvalidArgumentError(f"place {self.name} does not take DLPack")
