@@ -1,0 +1,90 @@
+"""`phikernels backends`."""
+
+import contextlib
+import platform
+import re
+import textwrap
+import warnings
+from collections.abc import Iterator
+from importlib import metadata
+
+import click
+
+import phikernels as phi
+from phikernels import discovery, registry, settings
+from phikernels.cli.catalogue import backend_names, why_unavailable
+from phikernels.cli.output import Cell, print_json, say
+from phikernels.devices import CPU
+from phikernels.errors import cause_of
+from phikernels.places import as_place, kind_of
+
+# The op that costs a backend least to compile.
+CHEAPEST_OP = "relu"
+
+
+@click.command()
+@click.option("--json", "as_json", is_flag=True, help="Print a list of {name, available, reason}, and run no kernel.")
+def command(as_json: bool) -> None:
+    """Show every backend, and whether it works here.
+
+    Loads every plugin, gives the reason for each backend that is unavailable, and runs one kernel on each of the rest.
+    """
+    with warnings.catch_warnings():
+        # The report itself gives each failure.
+        warnings.simplefilter("ignore", phi.PluginWarning)
+        reasons = {name: why_unavailable(name) for name in backend_names()}
+    if as_json:
+        print_json([{"name": name, "available": not reason, "reason": reason} for name, reason in reasons.items()])
+        return
+    for name, reason in reasons.items():
+        say((name, "bold"), "  ", ("unavailable", "yellow") if reason else ("available", "green"))
+        for label, fact in _facts(name, reason):
+            say((f"  {label:9}", "dim"), fact)
+        say()
+    say((textwrap.fill(", ".join(_versions()), 100, break_on_hyphens=False), "dim"))
+
+
+def _facts(name: str, reason: str | None) -> Iterator[tuple[str, Cell]]:
+    if reason:
+        yield "reason", reason
+    by_name = {plugin.name: plugin for plugin in discovery.plugins()}
+    if plugin := by_name.get(registry.backend_plugins.get(name) or "") or discovery.failed_backends().get(name):
+        package = plugin.entry_point.dist
+        yield "plugin", plugin.entry_point.value + (f", from {package.name} {package.version}" if package else "")
+    if backend := registry.backends.get(name):
+        yield "kernels", f"{len(phi.kernels(backend=name))} on {backend.place}, at priority {backend.priority}"
+        if not reason:
+            try:
+                yield from (("device", device) for device in _devices(as_place(backend.place)))
+                yield "test", _computed(name)
+            except Exception as error:
+                yield "test", (f"FAILED: {cause_of(error)}", "red")
+
+
+def _devices(place: phi.Place) -> list[str]:
+    if place == CPU:
+        return [f"cpu: {platform.machine()}, threads: {phi.Context(CPU, settings.current().threads).threads}"]
+    return [f"{place.kind}:{number}: {name}" for number, name in enumerate(kind_of(place).device_names())]
+
+
+def _computed(backend: str) -> str:
+    """Run one of an op's sample calls on the backend, and say what was done. A wrong result raises."""
+    keys = [kernel.key for kernel in phi.kernels(backend=backend)]
+    for key in sorted(keys, key=lambda key: (key.op != CHEAPEST_OP, key.dtype != "float32")):
+        has_oracle = backend != "reference" and bool(phi.kernels(key.op, "reference", dtype=key.dtype))
+        with phi.options(backends=[backend], verify=has_oracle):
+            for tensors, attrs in discovery.find_op(key.op).sample_calls(key.dtype):
+                if phi.explain(key.op, *tensors, **attrs).kernel:
+                    phi.dispatch(key.op, *tensors, **attrs)
+                    return f"ran {key.op} in {key.dtype}{', and agrees with reference' if has_oracle else ''}"
+    return "not run: it takes no op's sample calls"
+
+
+def _versions() -> Iterator[str]:
+    """Python, and each installed package that a plugin names as a requirement, optional ones included."""
+    yield f"python=={platform.python_version()}"
+    packages = filter(None, (plugin.entry_point.dist for plugin in discovery.plugins()))
+    names = {re.split(r"[^\w.-]", requirement)[0] for package in packages for requirement in package.requires or ()}
+    for name in sorted(names):
+        with contextlib.suppress(metadata.PackageNotFoundError):
+            yield f"{name}=={metadata.version(name)}"
