@@ -2,6 +2,7 @@
 
 import abc
 import contextlib
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -55,6 +56,10 @@ class PlaceKind(abc.ABC):
     @abc.abstractmethod
     def download(self, array: Any) -> NDArray[Any]:
         """A NumPy copy of a device array, once the work that writes it is done."""
+
+    def device_names(self) -> Sequence[str]:
+        """A description of each device, in order, for `phikernels backends`."""
+        return ()
 
     def zeros(self, shape: tuple[int, ...], dtype: DType, device: int) -> Any:
         return self.upload(np.zeros(shape, dtype), device)
