@@ -4,6 +4,7 @@ import json
 from collections.abc import Collection, Iterable, Sequence
 from typing import Any, TypeAlias
 
+import click
 from rich.console import Console
 from rich.text import Text
 
@@ -17,7 +18,7 @@ def say(*pieces: Cell | Text) -> None:
 
 
 def print_json(value: Any) -> None:
-    say(json.dumps(value, indent=2))
+    click.echo(json.dumps(value, indent=2))
 
 
 def print_table(headings: Sequence[str], rows: Iterable[Sequence[Cell]], right: Collection[str] = ()) -> None:

@@ -128,7 +128,10 @@ def _read_npy(file: Path) -> NDArray[Any]:
     try:
         # Mapped, so that a damaged header cannot make us allocate what the file does not hold.
         return np.lib.format.open_memmap(file, "r")
-    except ValueError as error:
+    except OSError:
+        raise
+    # NumPy parses the header as Python, so damage to it raises anything from TokenError to OverflowError.
+    except Exception as error:
         raise ValueError(f"it is truncated, or is not a NumPy array of numbers ({error})") from error
 
 

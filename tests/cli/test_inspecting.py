@@ -1,0 +1,154 @@
+import json
+import re
+
+import numpy as np
+import pytest
+
+import phikernels as phi
+from phikernels import registry
+
+
+def right_relu(ctx, x):
+    return np.maximum(x.data, 0)
+
+
+def wrong_relu(ctx, x):
+    return np.maximum(x.data, 0) + 1
+
+
+def rows(result):
+    return [line.split() for line in result.stdout.splitlines()]
+
+
+def section(result, backend):
+    return next(part for part in result.stdout.split("\n\n") if part.startswith(f"{backend} "))
+
+
+def test_version_is_the_packages(cli):
+    assert cli("--version").stdout == f"phikernels {phi.__version__}\n"
+
+
+def test_help_names_every_command(cli):
+    listed = [row[0] for row in rows(cli("--help"))[-8:]]
+    assert listed == ["list", "show", "explain", "backends", "demo", "check", "bench", "new-backend"]
+
+
+def test_list_json_has_one_record_for_each_kernel(cli):
+    records = json.loads(cli("list", "--json").stdout)
+    assert len(records) == len(phi.kernels())
+    assert {"op": "mode", "backend": "reference", "layout": "any", "dtype": "int32", "available": True} in records
+    assert {record["backend"] for record in records} >= {"reference", "cpu", "cuda"}
+
+
+def test_list_filters_combine(cli):
+    filters = ["--backend", "reference", "--layout", "RAGGED", "--dtype", "Float64"]
+    records = json.loads(cli("list", "*_grad", *filters, "--json").stdout)
+    assert [record["op"] for record in records] == ["add_grad", "relu_grad", "sequence_pool_grad"]
+
+
+def test_list_says_when_nothing_matches(cli):
+    assert cli("list", "mode", "--layout", "ragged").stdout == "No kernel matches.\n"
+    assert json.loads(cli("list", "nothing*", "--json").stdout) == []
+
+
+def test_list_marks_a_backend_that_cannot_run(cli, acme):
+    acme("relu", right_relu, probe=lambda: "no [bold]widget[/] found")
+    result = cli("list", "relu")
+    assert ["relu", "acme", "any", "float32", "unavailable"] in rows(result)
+    assert "acme is unavailable: no [bold]widget[/] found" in result.stdout
+    assert [record["available"] for record in json.loads(cli("list", "--backend", "acme", "--json").stdout)] == [False]
+
+
+def test_show_gives_signature_docstring_gradient_support_and_source(cli, acme):
+    acme("relu", right_relu)
+    result = cli("show", "relu")
+    assert result.stdout.startswith("relu(x) -> out\n\n`max(x, 0)`")
+    assert "Gradient op: relu_grad" in result.stdout
+    headings = next(row for row in rows(result) if row[:2] == ["backend", "layout"])
+    marks = next(row for row in rows(result) if row[:2] == ["acme", "any"])
+    assert [dtype for dtype, mark in zip(headings, marks, strict=True) if mark == "yes"] == ["float32"]
+    assert f"{__file__}:{right_relu.__code__.co_firstlineno}" in result.stdout
+
+
+def test_an_op_with_no_kernel_can_be_shown_and_explained(cli, scratch_registry):
+    phi.define_op("bare")(lambda x, *, size: x)
+    assert cli("show", "bare").stdout.startswith("bare(x, *, size) -> out")
+    assert cli("explain", "bare").stdout.startswith("bare has no kernel for (cpu, dense, float32)")
+
+
+def test_every_op_is_shown_and_has_a_winner_by_default(cli):
+    for op in {kernel.key.op for kernel in phi.kernels(backend="reference")}:
+        assert cli("show", op).stdout.startswith(f"{op}(")
+        assert re.match(rf"{op} for \(cpu, \w+, float32\) runs on ", cli("explain", op).stdout)
+
+
+def test_explain_prints_the_decision_of_a_real_call(cli):
+    assert cli("explain", "mode", "--dtype", "int64").stdout.startswith(str(phi.explain("mode", np.arange(3))))
+
+
+def test_explain_picks_a_dtype_that_the_op_takes(cli, scratch_registry):
+    phi.define_op("parity")(lambda x: x)
+    phi.register_kernel("parity", backend="reference", dtypes=["uint8"])(lambda ctx, x: x.data % 2)
+    assert cli("explain", "parity").stdout.startswith("parity for (cpu, dense, uint8) runs on reference")
+
+
+def test_explain_says_why_nothing_takes_a_dtype(cli):
+    result = cli("explain", "sparse_maxpool", "--dtype", "int8")
+    assert result.stdout.startswith("sparse_maxpool has no kernel for (cpu, sparse_coo, int8)")
+    assert re.search("reference +takes .*float32", result.stdout)
+
+
+def test_explain_warns_that_a_kernel_may_decline(cli, acme):
+    acme("relu", right_relu, supports=lambda x: "never")
+    assert "acme may decline" in cli("explain", "relu").stdout
+
+
+@pytest.mark.parametrize("place", ["gpu", "cuda:0"])
+def test_explain_needs_no_device(cli, place):
+    reason = registry.unavailable(registry.backends["cuda"]) if phi.kernels(backend="cuda") else "no cuda kernels"
+    result = cli("explain", "mode", "--place", place)
+    assert result.stdout.startswith("mode for (gpu:0, dense, float32) runs on ")
+    assert (reason or "wins") in result.stdout
+
+
+def test_backends_json_gives_name_available_and_reason(cli, acme):
+    acme("relu", right_relu, probe=lambda: "no widget found")
+    records = json.loads(cli("backends", "--json").stdout)
+    assert {"name": "reference", "available": True, "reason": None} in records
+    assert {"name": "acme", "available": False, "reason": "no widget found"} in records
+
+
+def test_backends_gives_versions_and_devices_and_computes_on_each(cli):
+    result = cli("backends")
+    assert f"numpy=={np.__version__}" in result.stdout
+    for fact in (f"phikernels {phi.__version__}", "threads: ", "ran relu in float32, and agrees with reference"):
+        assert fact in section(result, "cpu")
+
+
+def test_backends_reports_a_backend_that_computes_wrongly(cli, acme):
+    acme("relu", wrong_relu)
+    assert re.search("FAILED.*wrong_relu.*disagrees with reference", section(cli("backends"), "acme"))
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("lst", "unknown command 'lst'; did you mean list?"),
+        ("list mdoe", "unknown op 'mdoe'; did you mean mode"),
+        ("list --backend refrence", "unknown backend 'refrence'; did you mean reference?"),
+        ("list --layout csr", "unknown layout 'csr'"),
+        ("list --dtype float33", "dtype must be a numeric dtype, got 'float33'"),
+        ("list --colour", "--colour"),
+        ("show", "Missing argument 'OP'"),
+        ("show mode*", "unknown op 'mode*'"),
+        ("explain Mode", "unknown op 'Mode'; did you mean mode"),
+        ("explain mode --place tpu", "unknown place 'tpu'"),
+        ("explain mode --place gpu:x", "place must look like cpu or gpu:0"),
+        ("explain mode --layout csr", "unknown layout 'csr'"),
+        ("explain mode --dtype str", "dtype must be numeric"),
+        ("demo --place tpu", "unknown place 'tpu'"),
+        ("demo --steps 1", "--steps"),
+    ],
+)
+def test_a_usage_mistake_is_one_line_and_status_2(mistake, arguments, message):
+    assert message in mistake(*arguments.split())

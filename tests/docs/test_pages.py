@@ -1,0 +1,91 @@
+import re
+import runpy
+import subprocess
+import sys
+from pathlib import Path
+from urllib.parse import unquote, urlsplit
+
+import click
+import pytest
+from markdown_it import MarkdownIt
+
+from docs import snippet_runner
+from phikernels.cli import main
+
+ROOT = Path(__file__).parents[2]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def run_snippets(page, folder):
+    command = [sys.executable, "-P", snippet_runner.__file__, page]
+    return subprocess.run(command, cwd=folder, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
+
+
+def parse(page):
+    return MarkdownIt().enable("table").parse(page.read_text(encoding="utf-8"))
+
+
+def anchors(page):
+    tokens = parse(page)
+    headings = [tokens[at + 1].content for at, token in enumerate(tokens) if token.type == "heading_open"]
+    return {re.sub(r"[^\w\- ]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+def broken_links(page):
+    spans = [child for token in parse(page) for child in token.children or ()]
+    for link in filter(None, (span.attrs.get("href") or span.attrs.get("src") for span in spans)):
+        url = urlsplit(link)
+        target = page.parent / unquote(url.path) if url.path else page
+        if url.scheme:
+            continue
+        if not target.exists() or (url.fragment and target.suffix == ".md" and url.fragment not in anchors(target)):
+            yield link
+
+
+@pytest.mark.parametrize("page", list(filter(snippet_runner.python_blocks, PAGES)), ids=lambda page: page.name)
+def test_snippets_run_as_they_stand(page, tmp_path):
+    result = run_snippets(page, tmp_path)
+    if result.returncode == snippet_runner.SKIPPED:
+        pytest.skip(result.stdout.splitlines()[-1])
+    assert result.returncode == 0, result.stdout
+
+
+def test_a_failing_snippet_is_reported_at_its_line_on_the_page(tmp_path):
+    page = tmp_path / "page.md"
+    page.write_text("```python\ngpu = 1\n```\n\n- A list:\n\n  ```python\n  assert gpu == 2\n  ```\n")
+    result = run_snippets(page, tmp_path)
+    assert result.returncode == 1
+    assert 'page.md", line 8' in result.stdout
+    assert "AssertionError" in result.stdout
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_relative_links_resolve(page):
+    assert list(broken_links(page)) == []
+
+
+def test_a_missing_file_or_heading_is_a_broken_link(tmp_path):
+    page = tmp_path / "page.md"
+    page.write_text("# The `top`\n\n[a](#the-top) [b](page.md#bottom) ![c](gone.png) `[d](code)`\n")
+    assert list(broken_links(page)) == ["page.md#bottom", "gone.png"]
+
+
+def test_the_operators_page_is_up_to_date():
+    tool = runpy.run_path(str(ROOT / "tools" / "operators_page.py"))
+    assert tool["PAGE"].read_text(encoding="utf-8") == tool["render"](), "run python tools/operators_page.py"
+
+
+@pytest.mark.parametrize("name", main.list_commands(None))
+def test_the_command_line_page_gives_every_option(name):
+    page = (ROOT / "docs" / "command-line.md").read_text(encoding="utf-8")
+    section = page.partition(f"\n## {name}\n")[2].partition("\n## ")[0]
+    options = [each.opts[0] for each in main.get_command(None, name).params if isinstance(each, click.Option)]
+    assert f"phikernels {name}" in section
+    assert [option for option in options if option not in section] == []
+
+
+def test_the_command_line_page_gives_every_environment_variable():
+    sources = [*(ROOT / "phikernels").glob("*.py"), *(ROOT / "plugins").glob("phikernels_*/**/*.py")]
+    named = {name for source in sources for name in re.findall(r"PHIKERNELS_[A-Z_]+", source.read_text("utf-8"))}
+    page = (ROOT / "docs" / "command-line.md").read_text(encoding="utf-8")
+    assert [name for name in sorted(named) if name not in page] == []

@@ -1,0 +1,72 @@
+"""Rewrites the generated part of docs/operators.md from the op schemas and the limits.
+
+Run `python tools/operators_page.py` after changing either.
+"""
+
+import inspect
+from collections.abc import Iterator
+from pathlib import Path
+
+import phikernels as phi
+from phikernels import limits, registry
+from phikernels.cli.catalogue import dtype_names, signature_of
+from phikernels.schema import Op
+
+PAGE = Path(__file__).parents[1] / "docs" / "operators.md"
+MARKER = "<!-- tools/operators_page.py writes the rest of this page. -->"
+
+LIMITS = {
+    "MAX_ROWS": "Sites, points, nodes, edges or sequence rows in one tensor; the length of `mode`'s axis",
+    "MAX_EXTENT": "One axis of a sparse grid, padding included",
+    "MAX_CELLS": "Cells in a sparse grid, stored or not, batch and padding included",
+    "MAX_KERNEL_VOLUME": "Taps in a convolution or pooling window",
+    "MAX_OUTPUT_ELEMENTS": "Elements in one output",
+    "MAX_THREADS": "The `threads` option",
+}
+
+
+def render() -> str:
+    written, marker, _ = PAGE.read_text(encoding="utf-8").partition(MARKER)
+    return "\n\n".join([written + marker, *_limits(), *_reference()]) + "\n"
+
+
+def _limits() -> Iterator[str]:
+    yield "## Limits"
+    yield "A call past a limit is refused with an `InvalidArgumentError` that names it."
+    rows = [f"| {LIMITS[name]} | {_power(value)} |" for name, value in vars(limits).items() if name.startswith("MAX_")]
+    yield "\n".join(["| What | At most |", "|---|---|", *rows])
+
+
+def _power(value: int) -> str:
+    powers = {2**bits - less: f"2^{bits}{' - 1' * less}" for bits in range(20, 64) for less in (0, 1)}
+    return powers.get(value, f"{value:,}")
+
+
+def _reference() -> Iterator[str]:
+    built_in = [op for op in registry.ops.values() if op.body.__module__.startswith("phikernels.opdefs.")]
+    gradients = {op.grad for op in built_in}
+    forward = sorted((op for op in built_in if op.name not in gradients), key=lambda op: op.name)
+    yield "## The ops"
+    yield "The layout and dtype are those of the first tensor. `phikernels list` shows what each backend takes."
+    yield "\n".join(["| Op | Layouts | Dtypes | Gradient op |", "|---|---|---|---|", *map(_summary, forward)])
+    for op in forward:
+        yield f"### {op.name}"
+        yield from _description(op)
+        if op.grad:
+            yield from _description(registry.ops[op.grad])
+
+
+def _summary(op: Op) -> str:
+    kernels = phi.kernels(op.name, backend="reference")
+    layouts = sorted({"dense" if each.key.layout is phi.Layout.ANY else str(each.key.layout) for each in kernels})
+    gradient = f"`{op.grad}`" if op.grad else "none"
+    return f"| [`{op.name}`](#{op.name}) | {', '.join(layouts)} | {', '.join(dtype_names(kernels))} | {gradient} |"
+
+
+def _description(op: Op) -> Iterator[str]:
+    yield f"```text\n{signature_of(op)}\n```"
+    yield inspect.getdoc(op.body) or ""
+
+
+if __name__ == "__main__":
+    PAGE.write_text(render(), encoding="utf-8")
