@@ -1,0 +1,42 @@
+"""Samples of the ops that work on stored values, in every layout."""
+
+from collections.abc import Iterator
+
+import phikernels as phi
+from phikernels.dtypes import DType
+from phikernels.layouts import LABELLED
+from phikernels.schema import Sample
+from phikernels.tensors import Tensor
+from phikernels.testing.samples.draws import LONG, Draws
+from phikernels.testing.samples.windows import scattered
+
+
+def _operands(draws: Draws) -> Iterator[Tensor]:
+    for shape in ((), (1,), (LONG,), (3, 17), (2, 0, 3), (2, 3, 33), (2, 3, 1, 5), (2, 1, 3, 2, 3)):
+        yield phi.tensor(draws.values(*shape))
+    for layout in sorted(LABELLED, key=str):
+        yield phi.tensor(draws.values(*range(2, 2 + len(layout.value))), layout=layout)
+    for draw, rows, width in ((draws.values, 20, 70), (draws.tied, 9, 3), (draws.extreme, 9, 4), (draws.values, 0, 3)):
+        yield phi.tensor(draw(rows, width))
+        yield scattered(draws, rows).holding(draw(rows, width))
+        yield phi.ragged(draw(rows, width), lengths=[0, rows // 2, rows - rows // 2])
+    yield phi.sparse_coo(draws.distinct(7, (4, 5)), draws.values(7), (4, 5))
+    yield phi.ragged(draws.values(6, 2, 3), lengths=[[2, 1], [4, 0, 2]])
+
+
+def relu(dtype: DType) -> Iterator[Sample]:
+    for x in _operands(Draws(dtype)):
+        yield (x,), {}
+
+
+def add(dtype: DType) -> Iterator[Sample]:
+    for x, other in zip(_operands(Draws(dtype)), _operands(Draws(dtype, seed=1)), strict=True):
+        yield (x, x.with_values(other.data)), {}
+
+
+def relu_workloads(dtype: DType) -> Iterator[tuple[str, Sample]]:
+    yield "100,000 x 64", ((Draws(dtype).values(100_000, 64),), {})
+
+
+def add_workloads(dtype: DType) -> Iterator[tuple[str, Sample]]:
+    yield "100,000 x 64", (tuple(Draws(dtype).values(2, 100_000, 64)), {})

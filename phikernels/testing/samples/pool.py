@@ -1,0 +1,28 @@
+"""Samples of sparse max pooling."""
+
+import itertools
+from collections.abc import Iterator
+
+import numpy as np
+
+from phikernels.dtypes import DType
+from phikernels.schema import Sample
+from phikernels.testing.samples.draws import WIDTHS, Draws
+from phikernels.testing.samples.windows import scattered, street_voxels, strided_windows
+
+
+def sparse_maxpool(dtype: DType) -> Iterator[Sample]:
+    draws = Draws(dtype)
+    for (sites, sizes, window), width in zip(strided_windows(draws), itertools.cycle(WIDTHS)):
+        yield (sites.holding(draws.values(sites.nnz, width)),), window | {"kernel_sizes": sizes}
+
+    sites = scattered(draws, 80)
+    yield (sites.holding(draws.one_signed(-1, sites.nnz, 3)),), {"kernel_sizes": 2}
+    yield (sites.holding(draws.tied(sites.nnz, 3)),), {"kernel_sizes": 3, "paddings": 1, "strides": 2}
+    yield (sites.holding(draws.extreme(sites.nnz, 17)),), {"kernel_sizes": (2, 3, 2), "strides": 2}
+    yield (sites.holding(np.full((sites.nnz, 1), -np.inf).astype(dtype)),), {"kernel_sizes": 2}
+    yield (sites.holding(draws.values(sites.nnz, 0)),), {"kernel_sizes": 2}
+
+
+def sparse_maxpool_workloads(dtype: DType) -> Iterator[tuple[str, Sample]]:
+    yield "stride 2, 32 channels", ((street_voxels(dtype, 32),), {"kernel_sizes": 2})

@@ -1,0 +1,66 @@
+"""The sparse tensors and the windows that convolution and pooling are tried on."""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+
+import phikernels as phi
+from phikernels.dtypes import DType
+from phikernels.tensors import Tensor
+from phikernels.testing.samples.draws import Array, Draws
+from phikernels.testing.scenes import street_scene
+
+GRID = (2, 5, 6, 7)
+
+
+class Sites(NamedTuple):
+    indices: Array
+    grid: tuple[int, ...]
+
+    @property
+    def nnz(self) -> int:
+        return int(self.indices.shape[1])
+
+    def holding(self, values: Array) -> Tensor:
+        return phi.sparse_coo(self.indices, values, (*self.grid, values.shape[1]))
+
+
+def scattered(draws: Draws, count: int, grid: tuple[int, ...] = GRID, *, ordered: bool = False) -> Sites:
+    indices = draws.distinct(count, grid).astype(draws.index_dtype())
+    return Sites(indices[:, np.lexsort(indices[::-1])] if ordered else indices, grid)
+
+
+def far_apart(draws: Draws, grid: tuple[int, ...]) -> Sites:
+    """Clusters at both ends of a huge grid and half way down it, where 32-bit flat coordinates wrap round."""
+    cluster = (1, 2, 2, 3)
+    corners = [(0, 0, 0, 0), (0, grid[1] // 2, 0, 0), tuple(np.subtract(grid, cluster))]
+    indices = np.concatenate([draws.distinct(7, cluster) + np.array(corner)[:, None] for corner in corners], axis=1)
+    return Sites(draws.rng.permutation(indices, axis=1).astype(draws.index_dtype()), grid)
+
+
+def strided_windows(draws: Draws) -> Iterator[tuple[Sites, tuple[int, int, int], dict[str, Any]]]:
+    """Sites, kernel sizes and geometry attributes, for every op that makes new sites."""
+    yield scattered(draws, 30, ordered=True), (3, 3, 3), {"paddings": 1, "strides": 2}
+    yield scattered(draws, 12), (3, 3, 3), {"strides": 1}
+    yield scattered(draws, 40), (2, 2, 2), {"strides": 2}
+    yield scattered(draws, 25), (1, 2, 3), {"paddings": (0, 1, 2), "dilations": (1, 3, 2), "strides": (2, 1, 3)}
+    yield scattered(draws, 20), (3, 1, 2), {"paddings": (2, 0, 1), "dilations": 2, "strides": 2}
+    # Strides that skip some sites, and padding that no window can cross.
+    yield scattered(draws, 60), (1, 1, 1), {"paddings": 2, "strides": (1, 2, 3)}
+    yield scattered(draws, 27, (1, 3, 3, 3)), (3, 3, 3), {"strides": 1}
+    yield scattered(draws, 0), (3, 3, 3), {"paddings": 1, "strides": 2}
+    # One site, which no window reaches.
+    yield Sites(np.array([[0], [0], [0], [4]], np.int32), (1, 1, 1, 5)), (1, 1, 2), {"strides": (1, 1, 2)}
+    yield far_apart(draws, (1, 2048, 2048, 2048)), (1, 1, 3), {"paddings": (0, 0, 1), "strides": 1}
+    yield far_apart(draws, (3, 2**19, 2**19, 2**19)), (3, 3, 3), {"paddings": 1, "strides": 2}
+    yield scattered(draws, 1300, (3, 2, 16, 24)), (1, 2, 2), {"strides": (1, 2, 2)}
+
+
+def street_voxels(dtype: DType, channels: int) -> Tensor:
+    """A generated street scan in 10 cm voxels, with random features."""
+    points, _ = street_scene(points=120_000)
+    with phi.options(backends=["reference"], verify=False):
+        voxels, _ = phi.dispatch("voxelize", points, voxel_size=0.1, origin=points.min(axis=0), grid=(128, 2048, 2048))
+    filled: Tensor = voxels.with_values(Draws(dtype).values(len(voxels.data), channels))
+    return filled
