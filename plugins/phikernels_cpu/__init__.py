@@ -1,1 +1,31 @@
-"""The `cpu` backend."""
+"""The `cpu` backend: Numba, with explicit vectors and threads.
+
+The modules here register kernels and plan their work, and import no Numba. The arithmetic is in `loops`, written in
+the vector language of `simd`.
+"""
+
+import importlib
+import pkgutil
+
+import phikernels as phi
+
+
+def _probe() -> str | None:
+    try:
+        import numba
+    except Exception as error:
+        return f"Numba does not load ({type(error).__name__}: {error}); try `pip install --upgrade numba`"
+    return "NUMBA_DISABLE_JIT is set" if vars(numba.config)["DISABLE_JIT"] else None
+
+
+@phi.hookimpl
+def phikernels_backends() -> list[phi.Backend]:
+    return [phi.Backend("cpu", place="cpu", priority=10, probe=_probe, api_version=1)]
+
+
+@phi.hookimpl
+def phikernels_load_kernels(backend: str) -> None:
+    if backend == "cpu":
+        for module in pkgutil.iter_modules(__path__):
+            if not module.ispkg:
+                importlib.import_module(f"{__name__}.{module.name}")

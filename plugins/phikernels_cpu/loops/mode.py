@@ -1,0 +1,96 @@
+"""Counts each lane's values in a hash table. The values arrive as their bit patterns, in signed integers."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from phikernels_cpu.common import Array
+from phikernels_cpu.simd.compiler import Loop, inlined
+
+# 2**64 divided by the golden ratio: its multiples spread both counting numbers and floats evenly.
+SPREAD = np.uint64(0x9E3779B97F4A7C15)
+
+
+class Lanes(NamedTuple):
+    """An array seen as `[outer, length, inner]`. `infinity` is its dtype's bit pattern for that, or 0 for integers."""
+
+    bits: Array
+    length: int
+    inner: int
+    magnitude_mask: int
+    infinity: int
+
+
+class Scratch(NamedTuple):
+    """`keys` holds `batch` lanes, each after one spare entry. `slots` has `2**slot_bits` entries."""
+
+    keys: Array
+    batch: int
+    counts: Array
+    slots: Array
+    slot_bits: int
+
+
+@inlined
+def _key(lanes: Lanes, bits: int) -> int:
+    """An integer that orders like the value. Both zeros give 0, and a NaN gives more than `infinity`."""
+    magnitude = bits & lanes.magnitude_mask
+    signed = -magnitude if (bits < 0) & (magnitude <= lanes.infinity) else magnitude
+    return signed if lanes.infinity else bits
+
+
+@inlined
+def _most_frequent(scratch: Scratch, base: int, length: int, greatest: int) -> int:
+    """The last position, from 0, of the mode of the keys up to `greatest` in the lane that follows `base`."""
+    keys, counts, slots = scratch.keys, scratch.counts, scratch.slots
+    size, shift = 1 << scratch.slot_bits, np.uint64(64 - scratch.slot_bits)
+    for slot in range(size):
+        slots[slot] = 0
+    counts[0] = 0
+    best_count, best_key, best_position = 0, 0, 1
+    for position in range(1, length + 1):
+        key = keys[base + position]
+        if key > greatest:
+            continue
+        # A slot holds its key's latest position. An empty one holds 0, the spare entry, which is made to match
+        # so that one test ends the search either way.
+        keys[base] = key
+        slot = int(np.int64(np.uint64(key) * SPREAD >> shift))
+        while keys[base + slots[slot]] != key:
+            slot = (slot + 1) & (size - 1)
+        count = counts[slots[slot]] + 1
+        counts[position], slots[slot] = count, position
+        if (count > best_count) | ((count == best_count) & (key < best_key)):
+            best_count, best_key, best_position = count, key, position
+    return best_position - 1
+
+
+@Loop
+def find_modes(lanes: Lanes, scratch: Scratch, values: Array, indices: Array, first: int, last: int) -> None:
+    bits, length, inner, keys = lanes.bits, lanes.length, lanes.inner, scratch.keys
+    greatest = lanes.infinity if lanes.infinity else lanes.magnitude_mask
+    lane = first
+    while lane < last:
+        # Lanes that lie side by side are read together, so that each cache line is fetched once.
+        outer, column = divmod(lane, inner)
+        start, batch = outer * length * inner + column, min(scratch.batch, inner - column, last - lane)
+        if inner == 1:
+            for position in range(length):
+                keys[1 + position] = _key(lanes, bits[start + position])
+        else:
+            for position in range(length):
+                for each in range(batch):
+                    keys[each * (length + 1) + 1 + position] = _key(lanes, bits[start + position * inner + each])
+        for each in range(batch):
+            index = _most_frequent(scratch, each * (length + 1), length, greatest)
+            indices[lane + each], values[lane + each] = index, bits[start + index * inner + each]
+        lane += batch
+
+
+@Loop
+def place_gradients(
+    out_grad: Array, indices: Array, x_grad: Array, length: int, inner: int, first: int, last: int
+) -> None:
+    for lane in range(first, last):
+        outer, column = divmod(lane, inner)
+        x_grad[(outer * length + indices[lane]) * inner + column] = out_grad[lane]

@@ -1,0 +1,72 @@
+"""Walks a rulebook channel by channel: max pooling, its gradient, and depthwise convolution."""
+
+import enum
+
+import numpy as np
+
+from phikernels_cpu.common import Array
+from phikernels_cpu.loops.segments import propagating_max
+from phikernels_cpu.loops.windows import seek
+from phikernels_cpu.pairs import Pairs
+from phikernels_cpu.simd.compiler import Loop
+from phikernels_cpu.simd.kinds import Strip
+from phikernels_cpu.simd.vectors import filled, lanes_of, leading, load, store, where
+
+
+class Fold(enum.IntEnum):
+    """What a target gathers from its sources."""
+
+    # The greatest `x[source]`.
+    MAX = enum.auto()
+    # The sum of `x[source] * by_tap[tap]`.
+    WEIGHTED = enum.auto()
+    # The sum of `x[source]` wherever `by_source[source] == by_target[target]`.
+    WHERE_EQUAL = enum.auto()
+
+
+@Loop
+def fold_pairs(
+    fold: Fold,
+    x: Array,
+    by_tap: Array,
+    by_source: Array,
+    by_target: Array,
+    out: Array,
+    pairs: Pairs,
+    width: int,
+    padded: int,
+    partial: Array,
+    block: int,
+    strip: Strip,
+    first: int,
+    last: int,
+) -> None:
+    """`partial` holds a `padded` row for each target in a block, in the cache, while all the taps visit it."""
+    lanes, whole = lanes_of(strip), leading(strip, lanes_of(strip))
+    zero = filled(0, whole)
+    for start in range(first, last, block):
+        stop = min(start + block, last)
+        for at in range(0, (stop - start) * padded, lanes):
+            store(partial, at, filled(-np.inf, whole) if fold == Fold.MAX else zero, whole)
+        for tap in range(pairs.taps):
+            begin, end = seek(pairs, tap, start), seek(pairs, tap, stop)
+            sources, targets = pairs.source_starts[tap], pairs.target_starts[tap]
+            for column in range(0, width, lanes):
+                columns = leading(strip, width - column)
+                weights = load(by_tap, tap * width + column, columns) if fold == Fold.WEIGHTED else zero
+                for pair in range(begin, end):
+                    source, rank = pairs.rows[sources + pair] * width + column, pairs.ranks[targets + pair]
+                    at = (rank - start) * padded + column
+                    result, value = load(partial, at, whole), load(x, source, columns)
+                    if fold == Fold.MAX:
+                        result = propagating_max(result, value)
+                    elif fold == Fold.WEIGHTED:
+                        result += value * weights
+                    else:
+                        own = load(by_target, pairs.order[rank] * width + column, columns)
+                        result += where(load(by_source, source, columns) == own, value, zero)
+                    store(partial, at, result, whole)
+        for rank in range(start, stop):
+            for column in range(0, width, lanes):
+                result = load(partial, (rank - start) * padded + column, whole)
+                store(out, pairs.order[rank] * width + column, result, leading(strip, width - column))

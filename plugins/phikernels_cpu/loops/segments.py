@@ -1,0 +1,141 @@
+"""Reduces segments of rows, keeping the result in registers. It serves graphs, sequences, softmax and voxels."""
+
+import enum
+import math
+from typing import Any
+
+from phikernels_cpu.common import Array
+from phikernels_cpu.simd.compiler import Loop, inlined
+from phikernels_cpu.simd.kinds import Strip
+from phikernels_cpu.simd.vectors import filled, lanes_of, leading, load, load_repeated, prefetch, store, where
+
+# How many members ahead a gather asks for its row. A list of members ends with this many spare entries.
+LOOKAHEAD = 16
+# A long sum is taken in runs, so that its rounding error grows with the number of runs and not of rows.
+RUN = 1024
+
+
+class Reduction(enum.IntEnum):
+    SUM = enum.auto()
+    MEAN = enum.auto()
+    SQRT = enum.auto()
+    MIN = enum.auto()
+    MAX = enum.auto()
+
+
+@Loop
+def count_keys(keys: Array, counts: Array, first: int, last: int) -> None:
+    for position in range(first, last):
+        counts[keys[position]] += 1
+
+
+@Loop
+def start_cursors(cursors: Array, parts: int, count: int, offsets: Array) -> None:
+    """Turn each part's count of each key into the place where its first member goes."""
+    place = 0
+    for key in range(count):
+        offsets[key] = place
+        for part in range(parts):
+            cursors[part * count + key], place = place, place + cursors[part * count + key]
+    offsets[count] = place
+
+
+@Loop
+def place_members(keys: Array, payload: Array | None, cursors: Array, members: Array, first: int, last: int) -> None:
+    for position in range(first, last):
+        key = keys[position]
+        place = cursors[key]
+        cursors[key] = place + 1
+        members[place] = position if payload is None else payload[position]
+
+
+@Loop
+def balance(offsets: Array, count: int, cuts: Array, parts: int) -> None:
+    """Cut the segments into parts of equal cost, where a segment costs one more than its length."""
+    for part in range(parts + 1):
+        goal = (offsets[count] + count) * part // parts
+        low, high = 0, count
+        while low < high:
+            middle = (low + high) >> 1
+            if offsets[middle] + middle < goal:
+                low = middle + 1
+            else:
+                high = middle
+        cuts[part] = low
+
+
+@inlined
+def propagating_max(best: Any, value: Any) -> Any:
+    return where((value > best) | (value != value), value, best)
+
+
+@inlined
+def scaled(reduction: Reduction, total: Any, length: int, columns: Any) -> Any:
+    if reduction == Reduction.MEAN:
+        return total / filled(max(length, 1), columns)
+    if reduction == Reduction.SQRT:
+        return total / filled(math.sqrt(max(length, 1)), columns)
+    return total
+
+
+@inlined
+def _message(terms: Any, rows: Array | None, weights: Any, divisors: Array | None, at: int, spot: Any) -> Any:
+    x, width, edges, heads = terms
+    head, column, columns = spot
+    row = at
+    if rows is not None:
+        row = rows[at]
+        prefetch(x, rows[at + LOOKAHEAD] * width + column, columns)
+    value = load(x, row * width + column, columns)
+    if divisors is not None:
+        value = value / filled(max(divisors[row], 1), columns)
+    if weights is not None:
+        value = value * load_repeated(weights, edges[at] * heads + head, columns)
+    return value
+
+
+@Loop
+def reduce_segments(
+    reduction: Reduction,
+    x: Array,
+    out: Array,
+    offsets: Array,
+    rows: Array | None,
+    divisors: Array | None,
+    weights: Array | None,
+    edges: Array | None,
+    heads: int,
+    head_width: int,
+    strip: Strip,
+    first: int,
+    last: int,
+) -> None:
+    """`out[s]` reduces the messages `offsets[s]:offsets[s + 1]`, and is 0 if there are none.
+
+    Message `p` is `x[rows[p]] / divisors[rows[p]] * weights[edges[p]]`, less whichever parts are None.
+    """
+    width = heads * head_width
+    terms = (x, width, edges, heads)
+    for segment in range(first, last):
+        start, stop = offsets[segment], offsets[segment + 1]
+        for head in range(1 if weights is None else heads):
+            for column in range(0, head_width, lanes_of(strip)):
+                columns = leading(strip, head_width - column)
+                spot = (head, head * head_width + column, columns)
+                result = filled(0, columns)
+                if reduction < Reduction.MIN:
+                    for run in range(start, stop, RUN):
+                        subtotal = filled(0, columns)
+                        for at in range(run, min(run + RUN, stop)):
+                            subtotal += _message(terms, rows, weights, divisors, at, spot)
+                        result += subtotal
+                    result = scaled(reduction, result, stop - start, columns)
+                elif start < stop:
+                    result = _message(terms, rows, weights, divisors, start, spot)
+                    for at in range(start + 1, stop):
+                        value = _message(terms, rows, weights, divisors, at, spot)
+                        if reduction == Reduction.MAX:
+                            result = propagating_max(result, value)
+                        else:
+                            result = where((value < result) | (value != value), value, result)
+                store(out, segment * width + spot[1], result, columns)

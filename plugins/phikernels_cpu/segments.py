@@ -1,0 +1,107 @@
+"""Groups rows into segments by an index, and reduces the segments."""
+
+import itertools
+import weakref
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from phikernels import Context, Tensor
+from phikernels_cpu import loops, threads
+from phikernels_cpu.common import Array, row_width
+
+# A counting sort moves one scattered index in about the time that a stream moves this many elements.
+SORT_COST = 8
+
+
+class Segments(NamedTuple):
+    """Segment `s` has the members `offsets[s]:offsets[s + 1]`. If `members` is None, they are those rows."""
+
+    offsets: Array
+    members: Array | None = None
+
+
+class Weights(NamedTuple):
+    """Member `p` of a Segments is multiplied by `values[edges[p]]`, which has one number for each head."""
+
+    values: Array
+    edges: Array | None
+
+
+def new_members(count: int) -> Array:
+    members = np.empty(count + loops.segments.LOOKAHEAD, np.int32)
+    members[count:] = 0
+    return members
+
+
+def group(ctx: Context, keys: Tensor, count: int, payload: Tensor | None = None) -> Segments:
+    """A segment for each of `count` keys, listing in order the positions that have it, or `payload` at them.
+
+    It is kept for as long as both tensors live, if both are frozen.
+    """
+    if payload is None:
+        return keys.cached((group, count), lambda: _counting_sort(ctx, keys.data, count, None))
+    if not (keys.frozen and payload.frozen):
+        return _counting_sort(ctx, keys.data, count, payload.data)
+    by_payload: weakref.WeakKeyDictionary[Tensor, Segments]
+    by_payload = keys.cached((group, count, "by payload"), weakref.WeakKeyDictionary)
+    if payload not in by_payload:
+        by_payload[payload] = _counting_sort(ctx, keys.data, count, payload.data)
+    return by_payload[payload]
+
+
+def _counting_sort(ctx: Context, keys: Array, count: int, payload: Array | None) -> Segments:
+    """Each thread counts and then places its own stretch of the keys, so the order is that of a single pass."""
+    # A thread's counts cost as much as `count` keys do.
+    parts = max(min(threads.thread_count(ctx, SORT_COST * len(keys)), len(keys) // max(count, 1) // 2), 1)
+    cursors, offsets = np.zeros((parts, count), np.int32), np.empty(count + 1, np.int64)
+    members = new_members(len(keys))
+    cuts = [len(keys) * part // parts for part in range(parts + 1)]
+    stretches = list(zip(cursors, cuts[:-1], cuts[1:], strict=True))
+
+    def place(own: Array, first: int, last: int) -> None:
+        loops.segments.place_members(keys, payload, own, members, first, last)
+
+    threads.run_jobs(ctx, parts, lambda *stretch: loops.segments.count_keys(keys, *stretch), stretches)
+    loops.segments.start_cursors(cursors, parts, count, offsets)
+    threads.run_jobs(ctx, parts, place, stretches)
+    return Segments(offsets, members)
+
+
+def run_segments(ctx: Context, job: Callable[[int, int], Any], offsets: Array, width: int) -> None:
+    """`job(first, last)` over the segments, cut by their lengths, so that skewed lengths do not idle a thread."""
+    count = len(offsets) - 1
+    thread_count = threads.thread_count(ctx, (int(offsets[-1]) + count) * max(width, SORT_COST))
+    if thread_count == 1:
+        job(0, count)
+        return
+    cuts = np.empty(threads.job_count(thread_count) + 1, np.int64)
+    loops.segments.balance(offsets, count, cuts, len(cuts) - 1)
+    threads.run_jobs(ctx, thread_count, job, itertools.pairwise(cuts.tolist()))
+
+
+def split_heads(x: Array, weights: Array | None) -> tuple[int, int]:
+    """The number of heads, and the width of each."""
+    heads = 1 if weights is None else row_width(weights)
+    return heads, row_width(x) // max(heads, 1)
+
+
+def reduce(
+    ctx: Context,
+    reduction: str,
+    x: Array,
+    segments: Segments,
+    weights: Weights | None = None,
+    divisors: Array | None = None,
+) -> Array:
+    """The SUM, MEAN, SQRT, MIN or MAX of each segment's rows of `x`, each divided first by its own divisor."""
+    out: Array = ctx.empty((len(segments.offsets) - 1, *x.shape[1:]), x.dtype)
+    values, edges = weights or (None, None)
+    heads, head_width = split_heads(x, values)
+    strip = loops.strips.for_rows(x.dtype, head_width)
+    job = loops.segments.reduce_segments.over_range(
+        loops.segments.Reduction[reduction], x, out, *segments, divisors, values, edges, heads, head_width, strip
+    )
+    run_segments(ctx, job, segments.offsets, heads * head_width)
+    return out

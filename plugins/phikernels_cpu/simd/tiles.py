@@ -1,0 +1,87 @@
+"""The heart of a matrix product: a tile of sums that stays in registers while outer products are added to it.
+
+A tile's rows are scattered in memory, so each is named by an offset. Where fewer rows remain than a tile has, the
+last is repeated: it is computed twice, to the same value, and there is no separate code for the remainder.
+"""
+
+from typing import Any
+
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+
+from phikernels_cpu.simd.kinds import Tile, Vector
+from phikernels_cpu.simd.vectors import FUSE, address, broadcast, instruction
+
+I64 = ir.IntType(64)
+
+
+def _positions(builder: Any, rows: int, first: Any, stop: Any) -> list[Any]:
+    last = builder.sub(stop, I64(1))
+    wanted = [builder.add(first, I64(row)) for row in range(rows)]
+    return [builder.select(builder.icmp_signed("<", position, last), position, last) for position in wanted]
+
+
+@instruction
+def rows_of(strip: Any) -> Any:
+    return types.int64, lambda context, builder, _: I64(strip.rows)
+
+
+@instruction
+def row_offsets(strip: Any, first: Any, stop: Any, stride: Any) -> Any:
+    """Where the rows from `first` on start."""
+
+    def emit(context: Any, builder: Any, _: Any, start: Any, end: Any, step: Any) -> Any:
+        return cgutils.pack_array(builder, [builder.mul(p, step) for p in _positions(builder, strip.rows, start, end)])
+
+    return types.UniTuple(types.int64, strip.rows), emit
+
+
+@instruction
+def listed_offsets(strip: Any, listed: Any, first: Any, stop: Any, stride: Any) -> Any:
+    """Where the rows `listed[first]`, `listed[first + 1]`, ... start."""
+
+    def emit(context: Any, builder: Any, _: Any, pointer: Any, start: Any, end: Any, step: Any) -> Any:
+        rows = (builder.load(builder.gep(pointer, [p])) for p in _positions(builder, strip.rows, start, end))
+        return cgutils.pack_array(builder, [builder.mul(builder.sext(row, I64), step) for row in rows])
+
+    return types.UniTuple(types.int64, strip.rows), emit
+
+
+@instruction
+def zero_tile(strip: Any) -> Any:
+    tile = Tile(Vector(strip.dtype, strip.lanes), strip.rows)
+    return tile, lambda context, builder, _: context.get_value_type(tile)(None)
+
+
+@instruction
+def add_outer(tile: Any, array: Any, offsets: Any, at: Any, vector: Any) -> Any:
+    """`tile[r] + array[offsets[r] + at] * vector`, for each row `r`."""
+
+    def emit(context: Any, builder: Any, sums: Any, pointer: Any, starts: Any, index: Any, factor: Any) -> Any:
+        for row, start in enumerate(cgutils.unpack_tuple(builder, starts)):
+            scalar = builder.load(builder.gep(builder.gep(pointer, [start]), [index]))
+            product = builder.fmul(broadcast(builder, scalar, vector.lanes), factor, flags=FUSE)
+            sums = builder.insert_value(sums, builder.fadd(builder.extract_value(sums, row), product, flags=FUSE), row)
+        return sums
+
+    return tile, emit
+
+
+@instruction
+def accumulate(array: Any, offsets: Any, at: Any, tile: Any) -> Any:
+    """Add each row of a tile to the whole vector at `array[offsets[r] + at]`."""
+
+    def emit(context: Any, builder: Any, pointer: Any, starts: Any, index: Any, sums: Any) -> Any:
+        element = context.get_value_type(array.dtype)
+        places = [
+            address(builder, pointer, builder.add(start, index), tile.vector.lanes, element)
+            for start in cgutils.unpack_tuple(builder, starts)
+        ]
+        # Every load comes before every store, so that a repeated row is added only once.
+        totals = [builder.fadd(builder.load(p, align=1), builder.extract_value(sums, r)) for r, p in enumerate(places)]
+        for place, value in zip(places, totals, strict=True):
+            builder.store(value, place, align=1)
+        return context.get_dummy_value()
+
+    return types.none, emit

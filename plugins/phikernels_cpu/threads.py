@@ -1,0 +1,86 @@
+"""Shares a kernel's work among threads.
+
+Every output element is computed by one job, in an order that does not depend on how the work was cut. That is what
+gives the same bits at any thread count.
+"""
+
+import collections
+import contextlib
+import functools
+import itertools
+import os
+import threading
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any
+
+from phikernels import Context
+
+# A hand-off costs tens of microseconds, so each thread should get at least this many elements to read or write.
+WORK_PER_THREAD = 400_000
+# Several jobs for each thread even out jobs of unequal cost, and processors that are also busy elsewhere.
+JOBS_PER_THREAD = 4
+
+# Held while loops are imported or compiled.
+compile_lock = threading.RLock()
+
+
+@functools.lru_cache(maxsize=4)
+def _pool(workers: int) -> ThreadPoolExecutor:
+    return ThreadPoolExecutor(workers, "phikernels")
+
+
+if hasattr(os, "register_at_fork"):
+    # A child has none of its parent's threads: not the workers, nor one that was halfway through compiling.
+    os.register_at_fork(after_in_child=_pool.cache_clear)
+    os.register_at_fork(
+        before=compile_lock.acquire, after_in_parent=compile_lock.release, after_in_child=compile_lock.release
+    )
+
+
+def thread_count(ctx: Context, work: int) -> int:
+    """How many threads are worth using on `work` elements."""
+    return 1 if work < 2 * WORK_PER_THREAD else min(ctx.threads, work // WORK_PER_THREAD)
+
+
+def job_count(threads: int) -> int:
+    return 1 if threads == 1 else threads * JOBS_PER_THREAD
+
+
+def even_cuts(count: int, parts: int) -> list[int]:
+    parts = max(min(parts, count), 1)
+    return [count * part // parts for part in range(parts + 1)]
+
+
+def run_jobs(ctx: Context, threads: int, job: Callable[..., Any], arguments: Iterable[Sequence[Any]]) -> None:
+    """`job(*each)` for each of `arguments`. The caller works too, and all threads pull from one queue."""
+    waiting = iter(list(arguments))
+
+    def work() -> None:
+        for each in waiting:
+            job(*each)
+
+    if threads == 1:
+        return work()
+    helpers: list[Future[None]] = []
+    try:
+        # The pool refuses work once the interpreter is shutting down, and then the caller does it all.
+        with contextlib.suppress(RuntimeError):
+            pool = _pool(max(ctx.threads, threads) - 1)
+            helpers.extend(pool.submit(work) for _ in range(threads - 1))
+        work()
+    finally:
+        # After an error or Ctrl-C, this leaves the helpers nothing more to start.
+        collections.deque(waiting, maxlen=0)
+        for helper in helpers:
+            if not helper.cancel():
+                helper.result()
+
+
+def run_range(ctx: Context, job: Callable[[int, int], Any], count: int, work: int) -> None:
+    """`job(first, last)` over even pieces of `range(count)`, which together touch about `work` elements."""
+    threads = thread_count(ctx, work)
+    if threads == 1:
+        job(0, count)
+    else:
+        run_jobs(ctx, threads, job, itertools.pairwise(even_cuts(count, job_count(threads))))

@@ -1,0 +1,36 @@
+"""From a point cloud to a sparse tensor."""
+
+import math
+
+import numpy as np
+
+import phikernels as phi
+from phikernels import Context, Tensor
+from phikernels_cpu import loops, segments, sites
+from phikernels_cpu.common import Array, accumulator, kernel
+from phikernels_cpu.elementwise import cast
+from phikernels_cpu.threads import run_range
+
+# Three float64 divisions take about as long as streaming this many elements.
+LOCATE_COST = 16
+
+
+@kernel("voxelize")
+def voxelize(
+    ctx: Context, points: Tensor, *, voxel_size: tuple[float, ...], origin: tuple[float, ...], grid: tuple[int, ...]
+) -> tuple[Tensor, Array]:
+    (count, width), outside = points.shape, math.prod(grid)
+    cells, wide = np.empty(count, np.int64), cast(ctx, points.data, accumulator(points.dtype))
+    job = loops.sites.locate_points.over_range(wide, width, origin, voxel_size, grid, cells)
+    run_range(ctx, job, count, LOCATE_COST * count)
+    order = sites.sort_cells(ctx, cells, outside)
+    kept = int(np.searchsorted(cells, outside))
+
+    point_rows = ctx.empty(count, np.int32)
+    point_rows[order[kept:count]] = -1
+    voxels = loops.sites.rank_cells(cells, order, kept, point_rows)
+    offsets = np.zeros(voxels + 1, np.int64)
+    np.cumsum(np.bincount(point_rows + 1, minlength=1)[1:], out=offsets[1:])
+    means = segments.reduce(ctx, "MEAN", points.data, segments.Segments(offsets, order))
+    indices = sites.sites_of(ctx, cells[:voxels], (1, *grid), np.int32)
+    return phi.sparse_coo(indices, means, (1, *grid, width), check=False), point_rows
