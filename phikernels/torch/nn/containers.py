@@ -1,0 +1,48 @@
+"""Modules that hold sparse layers."""
+
+from collections import OrderedDict
+from typing import Any
+
+import torch
+
+from phikernels.errors import InvalidArgumentError
+from phikernels.torch.nn.voxels import SparseConvTensor
+
+
+class SparseModule(torch.nn.Module):
+    """A module to which SparseSequential passes the whole SparseConvTensor, and not just its features."""
+
+    def __init__(self, name: str | None = None) -> None:
+        super().__init__()
+        self.name = name
+
+
+class SparseSequential(SparseModule):
+    """Runs modules in order, given by position, by keyword or as one OrderedDict. Dense ones see only the features."""
+
+    def __init__(self, *args: Any, **kwargs: torch.nn.Module) -> None:
+        super().__init__()
+        named = args[0].items() if len(args) == 1 and isinstance(args[0], OrderedDict) else enumerate(args)
+        for name, module in (*named, *kwargs.items()):
+            self.add(module, str(name))
+
+    def add(self, module: torch.nn.Module, name: str | None = None) -> None:
+        name = str(len(self)) if name is None else name
+        if name in self._modules:
+            raise InvalidArgumentError(f"name {name!r} is already taken by another module")
+        self.add_module(name, module)
+
+    def __len__(self) -> int:
+        return len(self._modules)
+
+    def __getitem__(self, idx: int) -> Any:
+        return list(self._modules.values())[idx]
+
+    def forward(self, input: Any) -> Any:
+        modules: Any = self._modules.values()
+        for module in modules:
+            if isinstance(module, SparseModule) or not isinstance(input, SparseConvTensor):
+                input = module(input)
+            else:
+                input = input.replace_feature(module(input.features))
+        return input

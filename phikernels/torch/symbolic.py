@@ -1,0 +1,132 @@
+"""Runs an op's own inference on sizes that torch knows only as symbols."""
+
+import dataclasses
+import functools
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch.fx.experimental.symbolic_shapes import guard_or_false, guard_or_true
+
+from phikernels.layouts import Layout
+from phikernels.metas import Meta
+from phikernels.planning import analyse
+from phikernels.rulebooks import Rulebook
+from phikernels.schema import Attrs, Metas, Op
+from phikernels.torch.crossing import phi_dtype
+from phikernels.torch.indexes import unwrap
+from phikernels.torch.operands import Operand
+
+# What a size that depends on the data is taken for: neither degenerate nor past any limit.
+TYPICAL_SIZE = 2**14
+
+
+def _arithmetic(apply: Callable[[Any, Any], Any]) -> tuple[Any, Any]:
+    return (
+        lambda self, other: as_extent(apply(self.size, as_size(other))),
+        lambda self, other: as_extent(apply(as_size(other), self.size)),
+    )
+
+
+def _comparison(holds: Callable[[Any, Any], Any]) -> Any:
+    def compare(self: "Extent", other: Any) -> Any:
+        if not isinstance(other, int | Extent):
+            return NotImplemented
+        is_alike = isinstance(other, Extent) or (holds in (operator.eq, operator.ne) and other > 1)
+        presumed = holds(TYPICAL_SIZE, TYPICAL_SIZE if is_alike else other)
+        return (guard_or_true if presumed else guard_or_false)(holds(self.size, as_size(other)))
+
+    return compare
+
+
+class Extent:
+    """A symbolic size that can always be compared.
+
+    torch cannot say whether a size that depends on the data, such as a strided convolution's number of sites, is
+    within a limit or equal to another. It is presumed to be: the op checks again when it runs.
+    """
+
+    def __init__(self, size: torch.SymInt) -> None:
+        self.size = size
+
+    __add__, __radd__ = _arithmetic(operator.add)
+    __sub__, __rsub__ = _arithmetic(operator.sub)
+    __mul__, __rmul__ = _arithmetic(operator.mul)
+    __floordiv__, __rfloordiv__ = _arithmetic(operator.floordiv)
+    __mod__, __rmod__ = _arithmetic(operator.mod)
+    __pow__, __rpow__ = _arithmetic(operator.pow)
+    __truediv__, __rtruediv__ = _arithmetic(operator.truediv)
+    __eq__, __ne__ = _comparison(operator.eq), _comparison(operator.ne)
+    __lt__, __le__ = _comparison(operator.lt), _comparison(operator.le)
+    __gt__, __ge__ = _comparison(operator.gt), _comparison(operator.ge)
+
+    def __neg__(self) -> Any:
+        return as_extent(-self.size)
+
+    def __bool__(self) -> bool:
+        return bool(self != 0)
+
+    def __index__(self) -> int:
+        """Ties the compiled graph to the present value."""
+        return int(self.size)
+
+    def __hash__(self) -> int:
+        return hash(int(self))
+
+    def __repr__(self) -> str:
+        return str(self.size)
+
+    def __format__(self, specification: str) -> str:
+        return repr(self)
+
+
+def as_extent(size: Any) -> Any:
+    return Extent(size) if isinstance(size, torch.SymInt) else size
+
+
+def as_size(value: Any) -> Any:
+    """An extent, or a tuple of them, as torch takes it."""
+    if type(value) is tuple:
+        return tuple(map(as_size, value))
+    return value.size if isinstance(value, Extent) else value
+
+
+def meta_of(operand: Operand) -> Meta | None:
+    values = unwrap(operand.values)
+    if values is None or isinstance(values, Rulebook):
+        return values and values.meta
+    shape, dtype = tuple(map(as_extent, values.shape)), phi_dtype(values.dtype)
+    if operand.grid is not None:
+        whole = (*map(as_extent, operand.grid), *shape[1:])
+        return Meta(whole, dtype, Layout.SPARSE_COO, nnz=shape[0], sparse_dims=len(operand.grid))
+    sequences = [as_extent(level.shape[0] - 1) for level in operand.parts[1:]]
+    return Meta(shape, dtype, Layout.RAGGED if sequences else Layout.DENSE, sequences=sequences)
+
+
+def canonical(op: Op, *metas: Meta | None, **attrs: Any) -> Attrs:
+    """`op.canonical`, keeping a symbolic attribute such as `out_size` symbolic unless normalising changes it."""
+    symbols = {name: value for name, value in attrs.items() if isinstance(value, torch.SymInt)}
+    examples = {name: TYPICAL_SIZE if size.node.hint is None else int(size.node.hint) for name, size in symbols.items()}
+    result = op.canonical(metas, {name: _specialized(value) for name, value in (attrs | examples).items()})
+    for name, size in symbols.items():
+        if result[name] == examples[name]:
+            result[name] = Extent(size)
+        else:
+            _specialized(size)
+    return result
+
+
+def _specialized(value: Any) -> Any:
+    """`value` without symbols. The compiled graph is then valid only for these numbers."""
+    if type(value) in (list, tuple):
+        return type(value)(map(_specialized, value))
+    if isinstance(value, torch.SymFloat):
+        return float(value)
+    return int(value) if isinstance(value, torch.SymInt) else value
+
+
+def infer(op: Op, operands: Sequence[Operand], attrs: Attrs) -> Metas:
+    # Bounds concern the data, and a `range` would tie the graph to one size.
+    shapes_only = dataclasses.replace(op, bounds=None, normalize=functools.partial(canonical, op))
+    return analyse(shapes_only, [meta_of(operand) for operand in operands], attrs).outputs
