@@ -3,7 +3,7 @@
 import contextlib
 import numbers
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Sequence, Sized
 from typing import Any, TypeVar
 
 import numpy as np
@@ -28,7 +28,8 @@ def integer(name: str, value: Any, low: int | None = None, high: int | None = No
 
 
 def real(name: str, value: Any) -> float:
-    if isinstance(value, numbers.Real) or (isinstance(value, np.generic) and np.can_cast(value.dtype, float)):
+    is_numpy_scalar = isinstance(value, np.generic | np.ndarray) and not value.ndim
+    if isinstance(value, numbers.Real) or (is_numpy_scalar and np.can_cast(value.dtype, float)):
         with contextlib.suppress(OverflowError):
             return float(value)
     raise InvalidArgumentError(f"{name} must be a real number, got {value!r}")
@@ -50,7 +51,7 @@ def choice(name: str, value: Any, choices: Sequence[str]) -> str:
 
 def triple(name: str, value: Any, convert: Callable[[str, Any], T]) -> tuple[T, T, T]:
     """One value for each of three axes, from one value or three."""
-    several = isinstance(value, list | tuple) or getattr(value, "ndim", 0) == 1
+    several = isinstance(value, list | tuple | range) or (isinstance(value, Sized) and getattr(value, "ndim", 0) == 1)
     if several and len(value) != 3:
         raise InvalidArgumentError(f"{name} must be one number or three, got {value!r}")
     first, second, third = value if several else (value,) * 3

@@ -9,10 +9,11 @@ from numpy.typing import NDArray
 
 from phikernels import attributes
 from phikernels.devices import CPU, Place
-from phikernels.dtypes import INDEX_DTYPES, is_floating, is_integer
-from phikernels.errors import InvalidArgumentError, OutOfRangeError
+from phikernels.dtypes import INDEX_DTYPES, is_integer
+from phikernels.errors import InvalidArgumentError
 from phikernels.layouts import Layout
 from phikernels.limits import MAX_CELLS, MAX_EXTENT, MAX_ROWS, require_within
+from phikernels.sites import find_repeat, merge_repeats
 from phikernels.tensors import Tensor, as_dense, assemble, tensor
 
 
@@ -30,11 +31,12 @@ def sparse_coo(
     grid, place = shape[: sites.shape[0]], _common_place(stored, [sites], "indices")
     sites = sites.freeze()
     if attributes.flag("check", check) or merge:
-        repeat = sites.cached((sparse_coo, grid), lambda: _find_repeat(sites.numpy(), grid))
+        repeat = sites.cached((sparse_coo, grid), lambda: find_repeat(sites.numpy(), grid))
         if repeat and not merge:
             raise InvalidArgumentError(f"indices: {repeat}; pass duplicates='sum' to merge them")
         if repeat:
-            sites, stored = _merged(sites.numpy(), stored.numpy(), grid)
+            unique, totals = merge_repeats(sites.numpy(), stored.numpy(), grid)
+            sites, stored = tensor(unique).freeze(), tensor(totals)
     if sites.dtype not in INDEX_DTYPES:
         sites = sites.astype(np.int64)
     return assemble(stored.to(place).data, place, Layout.SPARSE_COO, (sites.to(place),), shape)
@@ -69,40 +71,6 @@ def _sparse_shape(given: Any, sites: Tensor, values: Tensor) -> tuple[int, ...]:
     require_within("the number of sites in indices", nnz, MAX_ROWS)
     require_within(f"the number of cells in shape {shape}", math.prod(shape[:sparse_dims]), MAX_CELLS)
     return shape
-
-
-def _flatten(sites: NDArray[Any], grid: tuple[int, ...]) -> NDArray[np.int64]:
-    cells: NDArray[np.int64] = sites[0].astype(np.int64)
-    for coordinates, extent in zip(sites[1:], grid[1:], strict=True):
-        cells *= extent
-        np.add(cells, coordinates, out=cells, dtype=np.int64, casting="unsafe")
-    return cells
-
-
-def _find_repeat(sites: NDArray[Any], grid: tuple[int, ...]) -> str | None:
-    """Describe a site that occurs twice, if any does. A site outside the grid is an error."""
-    if not sites.size:
-        return None
-    if sites.min() < 0 or any(int(top) >= extent for top, extent in zip(sites.max(axis=1), grid, strict=True)):
-        row = int(((sites < 0) | (sites >= np.array(grid)[:, None])).any(axis=0).argmax())
-        raise OutOfRangeError(f"indices: row {row} has the site {sites[:, row].tolist()}, outside the grid {grid}")
-    cells = _flatten(sites, grid)
-    if (cells[1:] > cells[:-1]).all():
-        return None
-    ordered = np.sort(cells)
-    repeats = ordered[1:][ordered[1:] == ordered[:-1]]
-    if not repeats.size:
-        return None
-    first, second = np.flatnonzero(cells == repeats[0])[:2]
-    return f"rows {first} and {second} are duplicates of the site {sites[:, first].tolist()}"
-
-
-def _merged(sites: NDArray[Any], values: NDArray[Any], grid: tuple[int, ...]) -> tuple[Tensor, Tensor]:
-    _, first_rows, groups = np.unique(_flatten(sites, grid), return_index=True, return_inverse=True)
-    totals = np.zeros((len(first_rows), *values.shape[1:]), np.float64 if is_floating(values.dtype) else values.dtype)
-    np.add.at(totals, groups, values.astype(totals.dtype))
-    order = np.argsort(first_rows)
-    return tensor(sites[:, first_rows[order]]).freeze(), tensor(totals[order], dtype=values.dtype)
 
 
 def ragged(values: Any, *, offsets: Any = None, lengths: Any = None) -> Tensor:

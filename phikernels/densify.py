@@ -7,10 +7,15 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from phikernels.errors import InvalidArgumentError
 from phikernels.limits import MAX_OUTPUT_ELEMENTS, require_within
+from phikernels.sites import find_repeat
 
 
 def scatter_sites(values: NDArray[Any], sites: NDArray[Any], shape: tuple[int, ...]) -> NDArray[Any]:
+    # They may have been built with check=False, and NumPy would wrap a negative coordinate.
+    if repeat := find_repeat(sites, shape[: len(sites)]):
+        raise InvalidArgumentError(f"indices: {repeat}")
     dense = _zeros(shape, values)
     dense[tuple(sites)] = values
     return dense

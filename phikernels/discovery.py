@@ -36,8 +36,11 @@ class Plugin:
     loaded_backends: set[str] = field(default_factory=set)
 
 
-# The plugins whose code is running, innermost last. Guarded by the registry's lock.
+# Guarded by the registry's lock: the plugins whose code is running, innermost last, the backends whose kernels are
+# being loaded, and the failures that nobody has been told of yet.
 _running: list[Plugin] = []
+_loading: set[str] = set()
+_unannounced: list[Plugin] = []
 
 
 @functools.cache
@@ -71,11 +74,15 @@ def _transaction(plugin: Plugin) -> Iterator[None]:
         yield
     except (Exception, SystemExit) as error:
         plugin.failure = plugin.failure or cause_of(error)
-        warnings.warn(f"the plugin {plugin.name} failed to load: {plugin.failure}", PluginWarning, stacklevel=1)
+        _unannounced.append(plugin)
     finally:
         _running.pop()
         if plugin.failure:
             registry.remove_plugin(plugin.name)
+    # Never inside another plugin's transaction, which a warning turned into an error would fail too.
+    while _unannounced and not _running:
+        failed = _unannounced.pop(0)
+        warnings.warn(f"the plugin {failed.name} failed to load: {failed.failure}", PluginWarning, stacklevel=1)
 
 
 def _is_half_imported(plugin: Plugin) -> bool:
@@ -103,11 +110,18 @@ def all_declared() -> bool:
     return not any(map(_is_pending, plugins()))
 
 
+def is_settled() -> bool:
+    """Whether a decision made now may be kept: no plugin is part of the way through adding to the registry."""
+    with registry.lock:
+        return all_declared() and not _running
+
+
 def _declare(plugin: Plugin) -> None:
     manager = pluggy.PluginManager("phikernels")
     manager.add_hookspecs(hooks)
     manager.register(plugin.entry_point.load(), plugin.name)
     manager.check_pending()
+    plugin.declared_backends.clear()
     for backends in manager.hook.phikernels_backends():
         for backend in backends:
             if isinstance(backend, Backend):
@@ -123,17 +137,19 @@ def _declare(plugin: Plugin) -> None:
 def load_kernels(backend: str) -> None:
     """Let each plugin register its kernels for a backend, once, starting with the backend's own."""
     with registry.lock:
-        for plugin in sorted(plugins(), key=lambda plugin: backend not in plugin.declared_backends):
-            if plugin.manager is None or plugin.failure or backend in plugin.loaded_backends:
-                continue
-            # Marked first, because each `register_kernel` in the hook comes back here.
-            plugin.loaded_backends.add(backend)
-            try:
-                with _transaction(plugin):
-                    plugin.manager.hook.phikernels_load_kernels(backend=backend)
-            except KeyboardInterrupt:
-                plugin.loaded_backends.discard(backend)
-                raise
+        # Each `register_kernel` in a hook comes back here, and must not start the next plugin ahead of its turn.
+        if backend in _loading:
+            return
+        try:
+            _loading.add(backend)
+            for plugin in sorted(plugins(), key=lambda plugin: backend not in plugin.declared_backends):
+                if plugin.manager is not None and not plugin.failure and backend not in plugin.loaded_backends:
+                    with _transaction(plugin):
+                        plugin.manager.hook.phikernels_load_kernels(backend=backend)
+                        # Only now, so that a load that Ctrl-C cut short is taken up again.
+                        plugin.loaded_backends.add(backend)
+        finally:
+            _loading.discard(backend)
 
 
 def failed_backends() -> dict[str, Plugin]:

@@ -16,6 +16,9 @@ INDEX_DTYPES: tuple[DType, ...] = (np.dtype(np.int32), np.dtype(np.int64))
 def as_dtype(value: Any, name: str = "dtype") -> DType:
     """`value` as a numeric dtype in native byte order."""
     try:
+        # NumPy would read None as float64.
+        if value is None:
+            raise TypeError
         dtype: DType = np.dtype(value)
     except (TypeError, ValueError, SyntaxError):
         if isinstance(value, str) and value != value.lower():

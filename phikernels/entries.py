@@ -76,10 +76,13 @@ class Kernel:
 
 def qualified_name(function: Callable[..., Any]) -> str:
     name = getattr(function, "__qualname__", None)
-    return f"{function.__module__}.{name}" if name else repr(function)
+    return f"{getattr(function, '__module__', None)}.{name}" if name else repr(function)
 
 
 def same_definition(first: Callable[..., Any], second: Callable[..., Any]) -> bool:
     """Whether one function is the other defined again, as by a notebook cell that is run twice."""
     name = qualified_name(first)
-    return first is second or (name == qualified_name(second) and not name.endswith("<lambda>"))
+    if first is second or name != qualified_name(second):
+        return first is second
+    # All lambdas share one name, so it takes the same code to make them the same.
+    return not name.endswith("<lambda>") or getattr(first, "__code__", first) == getattr(second, "__code__", second)

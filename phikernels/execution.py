@@ -24,6 +24,8 @@ def execute(plan: Plan, tensors: Sequence[Any]) -> Any:
     try:
         returned = plan.call(*tensors)
     except Exception as error:
+        if isinstance(error, InvalidArgumentError):
+            open_with(plan.analysis.op.name, error)
         error.add_note(f"raised in the kernel {plan.kernel}")
         raise
     form = plan.simple_output

@@ -43,7 +43,7 @@ class Explanation:
     runs_on: Place = CPU
     transforms: tuple[Transform, ...] = ()
     fallback: bool = False
-    # False if a kernel's `supports` had a say, since it may answer differently next time.
+    # False if the next call may be decided differently: a kernel's `supports` had a say, or a plugin is loading.
     repeatable: bool = field(default=True, repr=False)
 
     @property

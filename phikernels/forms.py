@@ -29,4 +29,6 @@ def form_of(
     sequences: tuple[int, ...] = (),
 ) -> Form:
     """Equal tensors share one Form, so their calls share one plan. An eviction costs only a second plan."""
+    # 3.0 and NumPy's 3 find the same entry as 3, so whichever comes first must not become everybody's shape.
+    shape = tuple(None if extent is None else int(extent) for extent in shape)
     return Form(Meta(shape, dtype, layout, nnz=nnz, sparse_dims=sparse_dims, sequences=sequences), place, packed)

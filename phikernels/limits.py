@@ -13,6 +13,6 @@ MAX_OUTPUT_ELEMENTS = 2**36
 MAX_THREADS = 4096
 
 
-def require_within(what: str, size: int, limit: int) -> None:
-    if size > limit:
+def require_within(what: str, size: int | None, limit: int) -> None:
+    if size is not None and size > limit:
         raise InvalidArgumentError(f"{what} is {size:,}, past the limit of {limit:,}")

@@ -17,6 +17,7 @@ from phikernels.limits import MAX_OUTPUT_ELEMENTS, require_within
 from phikernels.metas import Meta
 from phikernels.places import kind_of
 from phikernels.resolution import Arguments, resolve
+from phikernels.rulebooks import Rulebook
 from phikernels.schema import Attrs, Metas, Op
 from phikernels.settings import Settings
 from phikernels.signatures import accepted
@@ -52,14 +53,19 @@ def bind(op: Op, arguments: Sequence[Any], keywords: Attrs) -> tuple[tuple[Any, 
     """A Tensor or None for each of the op's inputs, and the attributes that were given. Metas pass through."""
     try:
         values, attrs = op.bind(arguments, keywords)
-        tensors = tuple(
-            value if value is None or isinstance(value, Meta) else as_tensor(value, name)
-            for name, value in zip(op.inputs, values, strict=True)
-        )
+        tensors = tuple(map(_argument, op.inputs, values))
     except InvalidArgumentError as error:
         open_with(op.name, error)
         raise
     return tensors, attrs
+
+
+def _argument(name: str, value: Any) -> Any:
+    if value is None or isinstance(value, Meta):
+        return value
+    # A Rulebook's length is unknown until its table is built, so no other argument's shape checks could trust it.
+    is_misplaced = isinstance(value, Rulebook) and "rulebook" not in name
+    return as_tensor(value.data if is_misplaced else value, name)
 
 
 def analyse(op: Op, tensors: Sequence[Any], given: Attrs) -> Analysis:
@@ -75,7 +81,9 @@ def analyse(op: Op, tensors: Sequence[Any], given: Attrs) -> Analysis:
             if meta is not None:
                 size = math.prod(extent for extent in meta.values.shape if extent is not None)
                 require_within(f"the size of the output {name}, {meta},", size, MAX_OUTPUT_ELEMENTS)
-        return Analysis(op, forms, attrs, outputs, op.bounds(*metas, **attrs) if op.bounds else {})
+        # A Meta of unknown size gives no range, and stands for a tensor only where no index is read.
+        is_known = not any(isinstance(t, Meta) and None in t.shape for t in tensors)
+        return Analysis(op, forms, attrs, outputs, op.ranges(metas, attrs) if is_known else {})
     except InvalidArgumentError as error:
         open_with(op.name, error)
         raise

@@ -5,13 +5,15 @@ import inspect
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, TypeVar
 
+import numpy as np
+
 from phikernels import discovery, registry
 from phikernels.dispatcher import dispatch
 from phikernels.dtypes import as_dtype
 from phikernels.entries import Arg, Backend, Kernel, KernelKey, qualified_name
 from phikernels.errors import InvalidArgumentError
 from phikernels.layouts import Layout, as_layout
-from phikernels.schema import Op, Samples
+from phikernels.schema import REQUIRED, Op, Samples
 from phikernels.signatures import check_kernel
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -66,6 +68,12 @@ def _check_schema(op: Op) -> None:
         raise InvalidArgumentError(f"{op.name}: an op names each of its parameters, so it cannot take * or **")
     if not op.inputs or not op.outputs:
         raise InvalidArgumentError(f"{op.name}: an op needs at least one tensor argument and one output")
+    for name in op.inputs:
+        if (default := op.signature.parameters[name].default) is not None and default is not REQUIRED:
+            raise InvalidArgumentError(
+                f"{op.name}: {name} is positional, so it is a tensor and can default only to None; "
+                "put attributes after a *"
+            )
     if op.key is not None and op.key not in op.inputs:
         raise InvalidArgumentError(f"{op.name}: key must be one of {', '.join(op.inputs)}, got {op.key!r}")
 
@@ -93,7 +101,8 @@ def register_kernel(
     supports: `(*metas, **attrs)` to None, or to the reason for declining a call.
     override: take the place of another function's kernel, until `unregister_kernel`.
     """
-    listed = [as_dtype(dtype, "dtypes") for dtype in ([dtypes] if isinstance(dtypes, str | type) else dtypes)]
+    is_one = isinstance(dtypes, str | type | np.dtype) or not isinstance(dtypes, Iterable)
+    listed = [as_dtype(dtype, "dtypes") for dtype in ([dtypes] if is_one else dtypes)]
     if not listed:
         raise InvalidArgumentError(f"{op}: dtypes must name at least one dtype")
     keys = [KernelKey(op, backend, as_layout(layout), dtype) for dtype in listed]

@@ -69,19 +69,20 @@ def resolve(
         runs_on=winner.place,
         transforms=needed,
         fallback=winner.is_fallback,
-        repeatable=not asked_supports,
+        repeatable=not asked_supports and discovery.is_settled(),
     )
 
 
 def _order(op: Op, place: Place, layout: Layout, dtype: DType, settings: Settings) -> list[Candidate | Rejection]:
     """Every backend's kernels for a key, best first; for a backend with none, the reason."""
     key = (_order, op, place, layout, dtype, settings.backends)
-    discovery.plugins()
-    if key not in registry.derived:
+    is_settled = discovery.is_settled()
+    order: list[Candidate | Rejection] | None = registry.derived.get(key)
+    if order is None:
         order = list(_candidates(op, place, layout, dtype, settings.backends))
-        registry.derived[key] = order
-    cached: list[Candidate | Rejection] = registry.derived[key]
-    return cached
+        if is_settled:
+            registry.derived[key] = order
+    return order
 
 
 def _candidates(
@@ -89,18 +90,23 @@ def _candidates(
 ) -> Iterator[Candidate | Rejection]:
     ranked = sorted(registry.backends.values(), key=lambda b: (not _is_at(b, place), -b.priority, b.name))
     names = chosen or [backend.name for backend in ranked if _is_at(backend, place) or _is_at(backend, CPU)]
+    # All are loaded before any is read, since a plugin may add to one backend while loading another, or fail there.
+    for name in names:
+        discovery.load_kernels(name)
     for name in names:
         try:
             backend = discovery.find_backend(name)
-        except BackendUnavailableError as error:
+            home = place if _is_at(backend, place) else as_place(backend.place)
+        except (BackendUnavailableError, InvalidArgumentError) as error:
             yield Rejection(name, str(error), Cause.UNAVAILABLE)
             continue
         stacks = [registry.kernel_stacks.get(KernelKey(op.name, name, each, dtype)) for each in serving(layout)]
-        is_here = _is_at(backend, place)
         for stack in filter(None, stacks):
-            yield Candidate(stack[-1], backend, place if is_here else as_place(backend.place), not (is_here or chosen))
+            yield Candidate(stack[-1], backend, home, home != place and not chosen)
         if not any(stacks):
-            yield Rejection(name, _on_offer(op, name, layout), Cause.NO_KERNEL)
+            # Whoever asks for a backend by name needs to know first that it cannot run at all.
+            unusable = _unusable(backend) if chosen else None
+            yield unusable or Rejection(name, _on_offer(op, name, layout), Cause.NO_KERNEL)
     for backend in ranked:
         if backend.name not in names:
             reason = "is not among the chosen backends" if chosen else f"runs on {backend.place}, not on {place}"
@@ -141,11 +147,16 @@ def _objection(op: Op, candidate: Candidate, settings: Settings, arguments: Argu
     name = candidate.backend.name
     if candidate.is_fallback and settings.fallback == "error":
         return Rejection(name, "would need a copy to the host, and fallback is off", Cause.FALLBACK_OFF)
-    if reason := registry.unavailable(candidate.backend):
-        return Rejection(name, f"cannot run here: {reason}", Cause.UNAVAILABLE)
+    if unusable := _unusable(candidate.backend):
+        return unusable
     if arguments and (reason := _declined(op, candidate.kernel, arguments)):
         return Rejection(name, f"declines: {reason}", Cause.DECLINED)
     return None
+
+
+def _unusable(backend: Backend) -> Rejection | None:
+    reason = registry.unavailable(backend)
+    return Rejection(backend.name, f"cannot run here: {reason}", Cause.UNAVAILABLE) if reason else None
 
 
 def _declined(op: Op, kernel: Kernel, arguments: Arguments) -> str | None:

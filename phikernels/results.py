@@ -13,7 +13,8 @@ def collect(plan: Plan, returned: Any) -> Any:
     """A Tensor for an op with one output, or else a tuple."""
     names, inferred = plan.analysis.op.outputs, plan.analysis.outputs
     if len(names) == 1:
-        return _output(plan, names[0], returned, inferred[0])
+        is_wrapped = isinstance(returned, tuple) and len(returned) == 1
+        return _output(plan, names[0], returned[0] if is_wrapped else returned, inferred[0])
     if not isinstance(returned, tuple | list) or len(returned) != len(names):
         found = f"{len(returned)} outputs" if isinstance(returned, tuple | list) else type(returned).__name__
         raise _contradiction(plan, found, f"({', '.join(names)})")

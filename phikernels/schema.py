@@ -86,7 +86,10 @@ class Op:
         for name, value in attrs.items():
             if value is REQUIRED:
                 raise InvalidArgumentError(f"the attribute {name} is missing")
-        return attrs | dict(self.normalize(*metas, **attrs)) if self.normalize else attrs
+        changed = self.normalize(*metas, **attrs) if self.normalize else {}
+        if not isinstance(changed, Mapping) or not changed.keys() <= attrs.keys():
+            raise InvalidArgumentError(f"its normalize must return a dict of some of {tuple(attrs)}, got {changed!r}")
+        return attrs | dict(changed)
 
     def infer(self, metas: Metas, attrs: Attrs) -> Metas:
         """Each output's metadata, from canonical attributes."""
@@ -97,6 +100,15 @@ class Op:
                 f"its definition must return a Meta or None for each of {self.outputs}, got {inferred!r}"
             )
         return outputs
+
+    def ranges(self, metas: Metas, attrs: Attrs) -> Mapping[str, range]:
+        """The valid values of each index argument."""
+        ranges = self.bounds(*metas, **attrs) if self.bounds else {}
+        if not isinstance(ranges, Mapping) or not all(
+            name in self.inputs and isinstance(valid, range) and valid.step == 1 for name, valid in ranges.items()
+        ):
+            raise InvalidArgumentError(f"its bounds must map some of {self.inputs} to a range, got {ranges!r}")
+        return ranges
 
     def sample_calls(self, dtype: DType) -> Iterable[Sample]:
         samples = pkgutil.resolve_name(self.samples) if isinstance(self.samples, str) else self.samples

@@ -19,6 +19,8 @@ def accepted(function: Callable[..., Any], attrs: Attrs) -> Attrs:
 
 def check_kernel(op: Op, function: Callable[..., Any]) -> None:
     """A kernel takes a context, then the op's tensors by their names, then at least the attributes with no default."""
+    if not callable(function):
+        raise InvalidArgumentError(f"{op.name}: a kernel must be a function, got {function!r}")
     signature = inspect.signature(function)
     positional = [p.name for p in signature.parameters.values() if p.kind <= p.POSITIONAL_OR_KEYWORD]
     taken = accepted(function, op.defaults)

@@ -1,5 +1,6 @@
 """The Tensor: a place's own array, with the structure that makes it dense, sparse or ragged."""
 
+import weakref
 from collections.abc import Callable, Hashable
 from typing import Any, TypeVar
 
@@ -104,7 +105,16 @@ class Tensor:
         target = as_place(place)
         if target == self.place:
             return self
-        return self.cached((Tensor.to, target), lambda: self._moved(target))
+        if self._cache is None:
+            return self._moved(target)
+        # A round trip ends on the original, where its rulebooks are. The way back is weak, so as to make no cycle.
+        way_back = self._cache.get((weakref.ref, target))
+        original: Tensor | None = way_back() if way_back else None
+        if original is not None:
+            return original
+        moved = self.cached((Tensor.to, target), lambda: self._moved(target))
+        moved.cached((weakref.ref, self.place), lambda: weakref.ref(self))
+        return moved
 
     def _moved(self, target: Place) -> "Tensor":
         host = np.asarray(kind_of(self.place).download(self.data), order="C")

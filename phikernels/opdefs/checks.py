@@ -40,6 +40,14 @@ def require_values(name: str, meta: Meta, shape: tuple[Any, ...], x: Meta, x_nam
     require_same_dtype(name, meta, x_name, x)
 
 
+def narrowed(name: str, meta: Meta | None) -> dict[str, range]:
+    """The bounds of an argument that is int32 when an op returns it, and so need not be read in that case.
+
+    In any other integer type it counts as an index: it reaches the kernel as int32 or int64, and fits in int32.
+    """
+    return {} if meta is None or meta.dtype == "int32" else {name: range(-(2**31), 2**31)}
+
+
 def require_index(name: str, meta: Meta, shape: tuple[Any, ...]) -> None:
     require_shape(name, meta, shape)
     # An empty list reaches NumPy as float64.

@@ -8,7 +8,7 @@ from phikernels.geometry import Geometry
 from phikernels.layouts import Layout
 from phikernels.metas import Meta
 from phikernels.opdefs import windows
-from phikernels.opdefs.checks import require_dense, require_same_dtype, require_values
+from phikernels.opdefs.checks import narrowed, require_dense, require_same_dtype, require_values
 from phikernels.opdefs.windows import PerAxis
 from phikernels.registration import define_op
 from phikernels.tensors import Tensor
@@ -72,9 +72,13 @@ def sparse_conv3d(
     With `subm` they are the input's own, in its order: `paddings` is then ignored, the kernel's sizes must be odd
     and `strides` 1. The rulebook is cached on the sites, so layers with one geometry share it.
     """
-    grid = windows.output_grid("x", x, kernel.shape[:3], paddings, dilations, strides)
+    grid = windows.output_grid("x", x, kernel.shape[:3], paddings, dilations, strides, subm=subm)
     out = Meta((*grid, _out_channels(x, kernel, groups)), x.dtype, Layout.SPARSE_COO, nnz=x.nnz if subm else None)
     return out, windows.RULEBOOK
+
+
+def _table_range(x: Meta, kernel: Meta, rulebook: Meta | None, out_grad: Meta, **attrs: Any) -> dict[str, range]:
+    return narrowed("rulebook", rulebook)
 
 
 def _validate_grad(
@@ -83,7 +87,13 @@ def _validate_grad(
     windows.validate_rulebook(x, rulebook, Geometry(x.shape[:4], kernel.shape[:3], **window), out_grad=out_grad)
 
 
-@define_op("sparse_conv3d_grad", outputs=("x_grad", "kernel_grad"), normalize=_normalize, validate=_validate_grad)
+@define_op(
+    "sparse_conv3d_grad",
+    outputs=("x_grad", "kernel_grad"),
+    normalize=_normalize,
+    bounds=_table_range,
+    validate=_validate_grad,
+)
 def sparse_conv3d_grad(
     x: Meta,
     kernel: Meta,
@@ -100,7 +110,7 @@ def sparse_conv3d_grad(
 
     `rulebook` is the one that the forward op returned, a plain `[3, n]` table, or None to look it up by geometry.
     """
-    windows.output_grid("x", x, kernel.shape[:3], paddings, dilations, strides)
+    windows.output_grid("x", x, kernel.shape[:3], paddings, dilations, strides, subm=subm)
     require_values("out_grad", out_grad, (x.nnz if subm else None, _out_channels(x, kernel, groups)), x)
     windows.require_rulebook(rulebook, out_grad)
     return x.values, kernel

@@ -6,7 +6,14 @@ from phikernels import attributes
 from phikernels.errors import InvalidArgumentError
 from phikernels.limits import MAX_ROWS, require_within
 from phikernels.metas import Meta
-from phikernels.opdefs.checks import require_dense, require_index, require_rows, require_same_dtype, require_values
+from phikernels.opdefs.checks import (
+    narrowed,
+    require_dense,
+    require_index,
+    require_rows,
+    require_same_dtype,
+    require_values,
+)
 from phikernels.registration import define_op
 
 POOL_TYPES = ("SUM", "MEAN", "MIN", "MAX")
@@ -64,7 +71,7 @@ def _ranges(x: Meta, *others: Meta, out_size: int, pool_type: str) -> dict[str, 
 
 
 def _grad_ranges(out_grad: Meta, x: Meta, *others: Meta | None, pool_type: str) -> dict[str, range]:
-    return _ranges(x, out_size=out_grad.shape[0], pool_type=pool_type)
+    return _ranges(x, out_size=out_grad.shape[0], pool_type=pool_type) | narrowed("dst_count", others[-1])
 
 
 @define_op(

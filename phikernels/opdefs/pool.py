@@ -7,7 +7,7 @@ from phikernels.geometry import Geometry
 from phikernels.layouts import Layout
 from phikernels.metas import Meta
 from phikernels.opdefs import windows
-from phikernels.opdefs.checks import require_values
+from phikernels.opdefs.checks import narrowed, require_values
 from phikernels.opdefs.windows import PerAxis
 from phikernels.registration import define_op
 from phikernels.tensors import Tensor
@@ -38,11 +38,21 @@ def sparse_maxpool(
     return Meta((*grid, x.shape[4]), x.dtype, Layout.SPARSE_COO), windows.RULEBOOK
 
 
+def _table_range(x: Meta, rulebook: Meta | None, *others: Meta, **window: Any) -> dict[str, range]:
+    return narrowed("rulebook", rulebook)
+
+
 def _validate_grad(x: Tensor, rulebook: Tensor | None, out: Tensor, out_grad: Tensor, **window: Any) -> None:
     windows.validate_rulebook(x, rulebook, Geometry(x.shape[:4], **window), out_grad=out_grad, out=out)
 
 
-@define_op("sparse_maxpool_grad", outputs=("x_grad",), normalize=_normalize, validate=_validate_grad)
+@define_op(
+    "sparse_maxpool_grad",
+    outputs=("x_grad",),
+    normalize=_normalize,
+    bounds=_table_range,
+    validate=_validate_grad,
+)
 def sparse_maxpool_grad(
     x: Meta,
     rulebook: Meta | None,

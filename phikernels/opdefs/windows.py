@@ -40,7 +40,9 @@ def require_voxels(name: str, meta: Meta) -> None:
         )
 
 
-def output_grid(name: str, x: Meta, kernel_sizes: Any, paddings: Any, dilations: Any, strides: Any) -> tuple[int, ...]:
+def output_grid(
+    name: str, x: Meta, kernel_sizes: Any, paddings: Any, dilations: Any, strides: Any, *, subm: bool = False
+) -> tuple[int, ...]:
     """The output's (batch, depth, height, width), if the windows fit the grid of `x` and the limits."""
     require_voxels(name, x)
     geometry = Geometry(x.shape[:4], kernel_sizes, paddings, dilations, strides)
@@ -53,7 +55,17 @@ def output_grid(name: str, x: Meta, kernel_sizes: Any, paddings: Any, dilations:
         raise InvalidArgumentError(
             f"a kernel with kernel_sizes {kernel_sizes} is larger than the grid {x.shape[1:4]} of {cause}"
         )
+    # A symbolic count is left alone: comparing it would pin a traced graph to its size.
+    if type(x.nnz) is int and not subm:
+        reach = min(x.nnz * _outputs_per_site(geometry), math.prod(geometry.out_grid))
+        require_within(f"the number of output sites that {cause} may reach", reach, MAX_ROWS)
     return geometry.out_grid
+
+
+def _outputs_per_site(geometry: Geometry) -> int:
+    """At most. On each axis, only one tap in every `stride / gcd(stride, dilation)` lands on an output."""
+    axes = zip(geometry.kernel_sizes, geometry.strides, geometry.dilations, strict=True)
+    return math.prod(math.ceil(size / (stride // math.gcd(stride, gap))) for size, stride, gap in axes)
 
 
 def require_rulebook(rulebook: Meta | None, out_grad: Meta) -> None:

@@ -6,17 +6,18 @@ from phikernels import Context, Tensor
 from phikernels_reference.common import Array, kernel, reduce_rows, wide
 
 
-def _of_own_segment(reduction: np.ufunc, rows: Array, segment_ids: Tensor, num_segments: int) -> Array:
+def _of_own_segment(reduction: np.ufunc, rows: Array, segment_ids: Tensor) -> Array:
     """For each row, the reduction over its segment."""
-    per_row: Array = reduce_rows(reduction, rows, segment_ids.data, num_segments)[segment_ids.data]
+    present, segments = np.unique(segment_ids.data, return_inverse=True)
+    per_row: Array = reduce_rows(reduction, rows, segments, len(present))[segments]
     return per_row
 
 
 @kernel("segment_softmax")
 def segment_softmax(ctx: Context, x: Tensor, segment_ids: Tensor, *, num_segments: int) -> Array:
     scores = wide(x)
-    weights: Array = np.exp(scores - _of_own_segment(np.maximum, scores, segment_ids, num_segments))
-    weights /= _of_own_segment(np.add, weights, segment_ids, num_segments)
+    weights: Array = np.exp(scores - _of_own_segment(np.maximum, scores, segment_ids))
+    weights /= _of_own_segment(np.add, weights, segment_ids)
     return weights.astype(x.dtype)
 
 
@@ -25,6 +26,6 @@ def segment_softmax_grad(
     ctx: Context, out: Tensor, segment_ids: Tensor, out_grad: Tensor, *, num_segments: int
 ) -> Array:
     weights, grad = wide(out), wide(out_grad)
-    grad -= _of_own_segment(np.add, weights * grad, segment_ids, num_segments)
+    grad -= _of_own_segment(np.add, weights * grad, segment_ids)
     grad *= weights
     return grad.astype(out.dtype)
