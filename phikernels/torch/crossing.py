@@ -2,21 +2,30 @@
 
 import contextlib
 import functools
-from collections.abc import Iterable, Iterator
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, TypeVar
 
 import torch
 from torch.utils._python_dispatch import is_in_torch_dispatch_mode
+from torch.utils.dlpack import from_dlpack
 
 from phikernels import places, settings
 from phikernels.devices import CPU
 from phikernels.dtypes import DType, as_dtype
 from phikernels.tensors import Tensor, as_tensor, packed
 
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+def uncompiled(function: F) -> F:
+    """Keeps torch.compile out of a function that touches memory or plans."""
+    disabled: F = torch.compiler.disable(function)  # type: ignore[no-untyped-call]
+    return disabled
+
 
 def is_traced(tensors: Iterable[Any]) -> bool:
     """Whether torch has to see each op: it is recording them, or a tensor has no ordinary memory to share."""
-    if torch.compiler.is_compiling() or is_in_torch_dispatch_mode() or torch.jit.is_tracing():
+    if torch.compiler.is_compiling() or is_in_torch_dispatch_mode() or torch._C._is_tracing():
         return True
     return any(
         isinstance(tensor, torch.Tensor) and (type(tensor) not in (torch.Tensor, torch.nn.Parameter) or tensor.is_meta)
@@ -48,7 +57,7 @@ def to_torch(values: Tensor) -> torch.Tensor:
     if values.place is CPU and not values.data.flags.writeable:
         values = values.freeze()
     # A frozen tensor exports a copy.
-    return torch.from_dlpack(packed(values))
+    return from_dlpack(packed(values))
 
 
 def torch_threads() -> contextlib.AbstractContextManager[None]:

@@ -8,11 +8,11 @@ import torch
 from phikernels import settings
 from phikernels.schema import Attrs, Op
 from phikernels.torch import kernel_calls, pullbacks
-from phikernels.torch.crossing import torch_threads
+from phikernels.torch.crossing import torch_threads, uncompiled
 from phikernels.torch.operands import Operand
 
 
-@torch.compiler.disable
+@uncompiled
 def call(op: Op, operands: Sequence[Operand], attrs: Attrs) -> list[Operand]:
     inputs = kernel_calls.freeze_indexes(op, operands)
     values = [operand.values for operand in inputs]
@@ -20,7 +20,7 @@ def call(op: Op, operands: Sequence[Operand], attrs: Attrs) -> list[Operand]:
         if not torch.is_grad_enabled() or not any(getattr(each, "requires_grad", False) for each in values):
             return kernel_calls.run(op, inputs, attrs)
         outputs: list[Operand] = []
-        tracked = _Differentiable.apply(op, inputs, attrs, outputs, *values)
+        tracked = _Differentiable.apply(op, inputs, attrs, outputs, *values)  # type: ignore[no-untyped-call]
     return [output.with_values(each) for output, each in zip(outputs, tracked, strict=True)]
 
 

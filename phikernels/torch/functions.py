@@ -1,6 +1,6 @@
 """Makes a torch function of any op, from its schema.
 
-torch.compile traces this file and what it calls, unless that is marked `torch.compiler.disable`. It cannot evaluate
+torch.compile traces this file and what it calls, unless that is marked `uncompiled`. It cannot evaluate
 `A | B` on types, which is why the package gives `isinstance` tuples.
 """
 
@@ -15,7 +15,7 @@ from phikernels import listing, registry
 from phikernels.errors import InvalidArgumentError, open_with
 from phikernels.schema import Op
 from phikernels.torch import eager, library
-from phikernels.torch.crossing import is_traced, phi_dtype
+from phikernels.torch.crossing import is_traced, phi_dtype, uncompiled
 from phikernels.torch.operands import Operand, parse, present, tensors_of
 
 AUTOCAST_DTYPES = (torch.float16, torch.bfloat16, torch.float32)
@@ -66,8 +66,8 @@ def _is_autocast(values: Any) -> bool:
     )
 
 
-@torch.compiler.assume_constant_result
-@torch.compiler.disable
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+@uncompiled
 def _has_kernel(op: str, dtype: torch.dtype) -> bool:
     key = _has_kernel, op, dtype
     if (found := registry.derived.get(key)) is None:

@@ -11,11 +11,12 @@ from dataclasses import dataclass, field
 from typing import Any, TypeAlias, TypeVar
 
 import torch
+from torch.utils.dlpack import from_dlpack
 
 from phikernels.errors import InvalidArgumentError
 from phikernels.places import kind_of
 from phikernels.tensors import Tensor
-from phikernels.torch.crossing import is_integral, is_traced, to_phi, torch_stream
+from phikernels.torch.crossing import is_integral, is_traced, to_phi, torch_stream, uncompiled
 
 T = TypeVar("T")
 
@@ -70,7 +71,7 @@ def unwrap(part: Any) -> Any:
     return part._tensor if isinstance(part, FrozenIndex) else part
 
 
-@torch.compiler.disable
+@uncompiled
 def _frozen_copy(index: torch.Tensor) -> FrozenIndex:
     with torch_stream(index.device):
         return wrap(to_phi(index, "an index").freeze(), index.dtype)
@@ -82,7 +83,7 @@ def wrap(frozen: Tensor, dtype: torch.dtype, grid: tuple[int, ...] | None = None
     def view() -> torch.Tensor:
         # It outlives the call, and autograd refuses tensors that were made in inference mode.
         with torch.inference_mode(False):
-            return torch.from_dlpack(_Memory(frozen)).to(dtype)
+            return from_dlpack(_Memory(frozen)).to(dtype)
 
     return FrozenIndex(frozen.cached((wrap, dtype), view), frozen, grid)
 
@@ -109,7 +110,7 @@ def derived(index: FrozenIndex, key: Hashable, build: Callable[[torch.Tensor], T
     return _kept(index._frozen, (key, index._tensor.dtype), lambda: build(index._tensor))
 
 
-_kept = torch.compiler.disable(Tensor.cached)
+_kept = uncompiled(Tensor.cached)
 
 
 @dataclass(eq=False)
@@ -124,7 +125,7 @@ _entries: dict[tuple[int, torch.dtype], _Entry] = {}
 _clock = itertools.count(1)
 
 
-@torch.compiler.disable
+@uncompiled
 def look_up(index: Index) -> FrozenIndex:
     """`snapshot`, for an index that is known to have memory."""
     if isinstance(index, FrozenIndex) and index._frozen is not None:
@@ -157,7 +158,7 @@ def hand_out(index: FrozenIndex) -> torch.Tensor:
     return copy
 
 
-@torch.compiler.disable
+@uncompiled
 def _note(index: FrozenIndex, tensor: torch.Tensor) -> None:
     key = id(index._frozen), index._tensor.dtype
     known = _entries.get(key)

@@ -132,7 +132,7 @@ def _fake_output(meta: Meta, inputs: Sequence[Operand]) -> Operand:
     return Operand((values, *(values.new_empty(count + 1, dtype=torch.int64) for count in sequences)))
 
 
-@torch.compiler.disable
+@crossing.uncompiled
 def _save(op: Op, ctx: Any, inputs: Sequence[Any], output: Sequence[Any]) -> None:
     operands, attrs = _decode(inputs)
     *outputs, ctx.options = output

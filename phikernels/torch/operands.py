@@ -67,7 +67,7 @@ def parse(name: str, argument: Any) -> Operand:
     if isinstance(argument, Sparse):
         return _parse_sparse(name, argument)
     if isinstance(argument, Ragged):
-        offsets = argument.offsets
+        offsets: Any = argument.offsets
         is_nested = isinstance(offsets, (list, tuple)) and len(offsets) > 0 and not isinstance(offsets[0], int)
         levels = [as_part(f"{name}.offsets", level) for level in (offsets if is_nested else [offsets])]
         return Operand((as_part(f"{name}.values", argument.values), *levels))

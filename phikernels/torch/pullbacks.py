@@ -98,7 +98,8 @@ def pull(ctx: Any, out_grad: torch.Tensor | None, route: Route) -> list[torch.Te
         found = dict(zip(recipe.outputs, route(recipe.op, operands, recipe.attrs), strict=True))
     gradients = [found.get(f"{name}_grad", Operand()).values for name in op.inputs]
     if torch.is_grad_enabled():
-        return [None if grad is None else _Final.apply(op.name, grad, out_grad, *saved) for grad in gradients]
+        finalize: Any = _Final.apply
+        return [None if grad is None else finalize(op.name, grad, out_grad, *saved) for grad in gradients]
     return gradients
 
 

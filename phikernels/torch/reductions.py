@@ -67,7 +67,7 @@ def segment_csr(src: torch.Tensor, indptr: Index, out: torch.Tensor | None = Non
     rows = src.shape[0]
     offsets = derived(pointers, ("offsets", rows), lambda given: _spanning(given, rows))
     if not src.is_floating_point():
-        ids = derived(offsets, "ids", lambda spans: freeze(spans.diff().repeat_interleave(output_size=rows)))
+        ids = derived(offsets, "ids", lambda spans: freeze(torch.repeat_interleave(spans.diff(), output_size=rows)))
         pooled, _ = _reduce(src, ids, pool_type, offsets.shape[0] - 1)
     elif pool_type == "MIN":
         # Subtracted from 0, since negating would leave -0.0 in the empty segments.

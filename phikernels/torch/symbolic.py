@@ -95,7 +95,7 @@ def as_size(value: Any) -> Any:
 def meta_of(operand: Operand) -> Meta | None:
     values = unwrap(operand.values)
     if values is None or isinstance(values, Rulebook):
-        return values and values.meta
+        return None if values is None else values.meta
     shape, dtype = tuple(map(as_extent, values.shape)), phi_dtype(values.dtype)
     if operand.grid is not None:
         whole = (*map(as_extent, operand.grid), *shape[1:])
