@@ -60,7 +60,7 @@ def against_differences(case: Case, outputs: Outputs) -> Verdict:
             continue
         claimed, measured = gradient.data.astype(np.float64) * direction, (upstream * central)[smooth]
         tolerance = max(2 * TOLERANCES.get(gradient.dtype.name, 0), 1000 * step**2)
-        allowed = rounding + tolerance * max(np.linalg.norm(claimed), np.linalg.norm(measured), 1.0)
+        allowed = rounding + tolerance * np.max([np.linalg.norm(claimed), np.linalg.norm(measured), 1])
         if not abs(claimed.sum() - measured.sum()) <= allowed:
             return Verdict(
                 compared=True,

@@ -1,6 +1,7 @@
 """Tries one case on one kernel."""
 
 import enum
+import itertools
 import traceback
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
@@ -95,12 +96,10 @@ class Attempt:
             self.case = (
                 replace(self.case, gradients=expected) if self.is_backward else replace(self.case, outputs=expected)
             )
-        if fault := next(faults(first, backend, expected, repeat=True), None):
-            return self._failure(fault)
-        for self.call in variants(self.case, first, backend) if self.is_backward else ():
-            if not self._refusal(self.call) and (
-                fault := next(faults(self.call, backend, expected, repeat=False), None)
-            ):
+        others = variants(self.case, first, backend) if self.is_backward else ()
+        for call in itertools.chain([first], (other for other in others if not self._refusal(other))):
+            self.call = call
+            if fault := next(faults(call, backend, expected, repeat=call is first), None):
                 return self._failure(fault)
         self.call = first
         return None

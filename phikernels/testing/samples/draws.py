@@ -41,7 +41,7 @@ class Draws:
     def extreme(self, *shape: int) -> Array:
         """Floats with NaN and both infinities among them; or integers too large to survive a trip through floats."""
         if not is_floating(self.dtype):
-            return self.values(*shape) + np.asarray(2 ** (8 * self.dtype.itemsize - 7)).astype(self.dtype)
+            return np.asarray(self.values(*shape) + 2 ** (8 * self.dtype.itemsize - 7), self.dtype)
         values = self.values(*shape)
         count = max(1, values.size // 4)
         values.flat[self.rng.permutation(values.size)[:count]] = np.resize([np.nan, np.inf, -np.inf], count)
