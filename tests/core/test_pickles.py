@@ -1,0 +1,75 @@
+import copy
+import pickle
+import threading
+from pathlib import Path
+
+import numpy as np
+import pytest
+from core.mocks import X
+from ops.support import K3, bits, column, line, on_reference
+
+import phikernels as phi
+
+
+def samples():
+    """What `format-1.pickle` holds. That file stands for the pickles on users' disks, so it is never rewritten."""
+    with on_reference():
+        _, rulebook = phi.ops.sparse_conv3d(line(4, {3: 1, 0: 2}), K3)
+    images = np.arange(6, dtype=np.float32).reshape(1, 1, 2, 3)
+    return {
+        "dense": phi.tensor([1.5, -2], dtype="bfloat16"),
+        "frozen": phi.tensor([3, 1], dtype="int32").freeze(),
+        **{layout: phi.tensor(images, layout=layout) for layout in ("nchw", "nhwc")},
+        **{layout: phi.tensor(images[None], layout=layout) for layout in ("ncdhw", "ndhwc")},
+        "sparse_coo": line(4, {3: 1, 0: 2}),
+        "ragged": phi.ragged(column([1, 2, 3]), lengths=[[2, 1], [2, 0, 1]]),
+        "rulebook": rulebook,
+    }
+
+
+def described(tensors):
+    return {name: (type(x), x.frozen, [part.frozen for part in x._structure], bits(x)) for name, x in tensors.items()}
+
+
+@pytest.mark.parametrize("protocol", range(pickle.HIGHEST_PROTOCOL + 1))
+def test_every_layout_survives_a_round_trip(protocol):
+    assert described(pickle.loads(pickle.dumps(samples(), protocol))) == described(samples())
+
+
+def test_a_stored_pickle_of_format_1_still_opens_and_works():
+    stored = pickle.loads((Path(__file__).parent / "format-1.pickle").read_bytes())
+    assert described(stored) == described(samples())
+    with on_reference():
+        x_grad, _ = phi.ops.sparse_conv3d_grad(stored["sparse_coo"], K3, stored["rulebook"], column([1, 2]))
+    assert x_grad.numpy().tolist() == [[200], [1]]
+
+
+def test_a_newer_format_asks_for_an_upgrade(monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr("phikernels.tensors.PICKLE_FORMAT", 2)
+        stored = pickle.dumps(phi.tensor(X))
+    with pytest.raises(phi.InvalidArgumentError, match="format 2; upgrade phikernels"):
+        pickle.loads(stored)
+
+
+def test_a_cache_is_never_pickled_and_frozen_stays_read_only():
+    frozen = phi.tensor(X).freeze()
+    frozen.cached("key", threading.Lock)
+    back = pickle.loads(pickle.dumps(frozen))
+    assert back.cached("key", lambda: "built again") == "built again"
+    assert not back.data.flags.writeable
+
+
+def test_tensors_pickled_together_still_share_their_sites():
+    x = line(4, {0: 1})
+    first, second = pickle.loads(pickle.dumps([x, x.with_values(column([2]))]))
+    assert first.indices is second.indices
+
+
+def test_a_device_tensor_returns_to_its_place(device):
+    back = pickle.loads(pickle.dumps(line(4, {0: 1}).to("mock:1")))
+    assert (back.place, back.indices.place, back.values.numpy().tolist()) == ("mock:1", "mock:1", [[1]])
+
+
+def test_a_deep_copy_has_its_own_values():
+    assert not np.shares_memory(copy.deepcopy(phi.tensor(X)).data, X)
