@@ -3,7 +3,6 @@
 import itertools
 import json
 import zipfile
-import zlib
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -14,7 +13,7 @@ from numpy.typing import NDArray
 from phikernels.construction import ragged, sparse_coo
 from phikernels.discovery import find_op
 from phikernels.dtypes import BFLOAT16
-from phikernels.errors import InvalidArgumentError, PhiError
+from phikernels.errors import InvalidArgumentError
 from phikernels.gradients import gradient_op
 from phikernels.layouts import LABELLED, Layout
 from phikernels.planning import analyse, bind
@@ -100,7 +99,8 @@ def load_case(path: Path) -> Case:
         with zipfile.ZipFile(path), np.load(path, allow_pickle=False) as archive:
             arrays = {name: np.asarray(archive[name]) for name in archive.files}
         return _parse(_meta(arrays), arrays)
-    except (PhiError, OSError, EOFError, ValueError, NotImplementedError, zipfile.BadZipFile, zlib.error) as error:
+    # Damage surfaces in zipfile, zlib, tokenize, json or NumPy, each with errors of its own.
+    except Exception as error:
         raise InvalidArgumentError(f"{path} is not a usable case file: {error}") from error
 
 

@@ -1,0 +1,122 @@
+import importlib
+import json
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import phikernels as phi
+from phikernels import registry
+
+
+def relu(ctx, x):
+    return np.maximum(x.data, 0)
+
+
+def row_of(output, op):
+    return next(re.split(r"\s{2,}", line)[1:] for line in output.splitlines() if line.startswith(f"{op} "))
+
+
+def test_the_matrix_tells_every_outcome_apart(acme, cli):
+    acme("relu", ["float32", "int16"])(relu)
+    acme("relu", ["float16"], supports=lambda x: "too coarse")(relu)
+    acme("relu", ["float64"], supports=lambda x: None if x.ndim == 1 else "only vectors")(relu)
+    acme("add")(lambda ctx, x, y: x.data - y.data)
+    result = cli("check", "--backend", "acme")
+    assert result.exit_code == 1
+    assert row_of(result.output, "acme") == ["float16", "float32", "float64", "int16"]
+    assert row_of(result.output, "add") == ["not registered", "failed", "not registered", "not registered"]
+    assert re.fullmatch(r"declined;passed;passed \d+, declined \d+;unchecked", ";".join(row_of(result.output, "relu")))
+    assert "too coarse" in result.output
+
+
+def test_a_cell_is_not_passed_while_one_of_its_layouts_is_unchecked(acme, cli, on_reference):
+    for layout in ("any", "ndhwc"):
+        acme("mode", layout=layout)(lambda ctx, x, **attrs: on_reference("mode", x, **attrs))
+    assert row_of(cli("check", "--backend", "acme").output, "mode") == ["unchecked"]
+
+
+def test_a_failure_is_saved_and_replays_until_it_is_mended(acme, cli):
+    broken = acme("relu", ["bfloat16"])(lambda ctx, x: np.abs(x.data))
+    assert cli("check", "--backend", "acme").exit_code == 1
+    assert [path.name for path in Path("phikernels-failures").iterdir()] == ["relu-acme-any-bfloat16.npz"]
+    assert cli("check", "--backend", "acme", "--cases", "phikernels-failures").exit_code == 1
+
+    phi.unregister_kernel(broken)
+    acme("relu", ["bfloat16"])(lambda ctx, x: relu(ctx, x).astype(x.dtype))
+    assert cli("check", "--backend", "acme", "--cases", "phikernels-failures").exit_code == 0
+
+
+def test_a_failure_is_reported_even_if_it_cannot_be_saved(acme, cli):
+    acme("relu")(lambda ctx, x: np.abs(x.data))
+    Path("file").touch()
+    result = cli("check", "--backend", "acme", "--save", "file")
+    assert result.exit_code == 1
+    assert "expected 0.0" in result.output
+    assert "could not be saved" in result.output
+
+
+def test_by_default_every_backend_that_can_run_is_checked_and_nothing_is_written(acme, cli):
+    phi.register_backend(phi.Backend("away", place="cpu", probe=lambda: "no licence"))
+    acme("relu")(relu)
+    result = cli("check", "--op", "relu")
+    assert result.exit_code == 0
+    for line in ("acme: 1 kernel, 1 passed", "reference: 12 kernels, 12 passed", "away is unavailable: no licence"):
+        assert line in result.output
+    assert not list(Path().iterdir())
+
+
+@pytest.mark.parametrize(
+    ("arguments", "status", "message"),
+    [
+        ("check --backend away", 1, "away is unavailable: no licence"),
+        ("check --backend acme", 1, "Nothing was checked on acme"),
+        ("check --backend acme --backend reference --op relu", 1, "Nothing was checked on acme"),
+        ("check --backend empty", 1, "Nothing was checked on empty"),
+        ("check --op nothing", 1, "Nothing was checked for the ops that match 'nothing'"),
+        ("check --cases .", 1, "Nothing was checked from ."),
+        ("check --cases nowhere", 2, "nowhere does not exist"),
+        ("check --backend acne", 2, "did you mean acme"),
+        ("bench --backend acne", 2, "did you mean acme"),
+        ("bench --backend away", 2, "away is unavailable: no licence"),
+        ("bench --op nothing", 2, "nothing to time"),
+        ("bench --dtype text", 2, "--dtype must be a numeric dtype"),
+    ],
+)
+def test_doing_nothing_is_never_a_success(arguments, status, message, acme, cli):
+    phi.register_backend(phi.Backend("away", place="cpu", probe=lambda: "no licence"))
+    phi.register_backend(phi.Backend("empty", place="cpu"))
+    acme("relu", supports=lambda x: "never")(relu)
+    result = cli(*arguments.split())
+    assert (result.exit_code, message in result.output) == (status, True), result.output
+
+
+def test_bench_times_each_backend_on_its_own_kernel(acme, cli):
+    shapes = []
+    acme("relu")(lambda ctx, x: shapes.append(x.shape) or relu(ctx, x))
+    rows = json.loads(cli("bench", "--op", "relu*", "--backend", "acme", "--backend", "reference", "--json").output)
+    assert [(row["op"], row["backend"]) for row in rows] == [
+        ("relu", "acme"),
+        ("relu", "reference"),
+        ("relu_grad", "reference"),
+    ]
+    assert all(row["seconds"] > 0 for row in rows)
+    assert len(shapes) > rows[0]["calls"] >= 3
+
+
+@pytest.mark.parametrize("op", [op for op in registry.ops.values() if op.samples], ids=lambda op: op.name)
+def test_every_built_in_op_has_large_valid_workloads(op):
+    module, _, name = op.samples.partition(":")
+    workloads = list(getattr(importlib.import_module(module), f"{name}_workloads")(np.dtype("float32")))
+    assert workloads
+    for _, (tensors, attrs) in workloads:
+        assert phi.explain(op.name, *tensors, **attrs).kernel
+        assert phi.tensor(tensors[0]).data.size > 100_000
+
+
+def test_the_kit_imports_without_pytest():
+    code = "import sys, phikernels.testing; sys.exit('pytest' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", code]).returncode == 0
