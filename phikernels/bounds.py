@@ -1,10 +1,8 @@
 """Checks index arguments against their ranges, so that no kernel has to."""
 
-import math
-
 import numpy as np
 
-from phikernels.dtypes import is_integer
+from phikernels.dtypes import can_index
 from phikernels.errors import InvalidArgumentError, OutOfRangeError
 from phikernels.places import kind_of
 from phikernels.tensors import Tensor
@@ -12,10 +10,11 @@ from phikernels.tensors import Tensor
 
 def check_range(name: str, index: Tensor, valid: range) -> None:
     """A frozen index is read only once, whatever ranges it meets later."""
-    if not math.prod(index.data.shape):
-        return
-    if not is_integer(index.dtype):
+    shape = index.data.shape
+    if not can_index(index.dtype, shape):
         raise InvalidArgumentError(f"{name} must be integers, got {index.dtype}")
+    if 0 in shape:
+        return
     least, greatest = index.cached(check_range, lambda: kind_of(index.place).extremes(index.data))
     if least < valid.start or greatest >= valid.stop:
         values = index.values.numpy()

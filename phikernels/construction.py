@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from phikernels import attributes
 from phikernels.devices import CPU, Place
-from phikernels.dtypes import INDEX_DTYPES, is_integer
+from phikernels.dtypes import INDEX_DTYPES, can_index
 from phikernels.errors import InvalidArgumentError
 from phikernels.layouts import Layout
 from phikernels.limits import MAX_CELLS, MAX_EXTENT, MAX_ROWS, require_within
@@ -44,8 +44,7 @@ def sparse_coo(
 
 def _integers(value: Any, name: str) -> Tensor:
     integers = as_dense(value, name)
-    # An empty list reaches NumPy as float64.
-    if not is_integer(integers.dtype) and 0 not in integers.shape:
+    if not can_index(integers.dtype, integers.shape):
         raise InvalidArgumentError(f"{name} must be integers, got {integers.dtype}")
     return integers
 

@@ -33,5 +33,10 @@ def is_integer(dtype: DType) -> bool:
     return dtype.kind in "iu"
 
 
+def can_index(dtype: DType, shape: tuple[Any, ...]) -> bool:
+    """Integers, or no elements at all, since an empty list becomes an array of floats."""
+    return is_integer(dtype) or (is_floating(dtype) and 0 in shape)
+
+
 def is_floating(dtype: DType) -> bool:
     return dtype.kind == "f" or dtype == BFLOAT16

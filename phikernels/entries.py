@@ -1,5 +1,6 @@
 """What the registry holds beside ops: backends and kernels."""
 
+import inspect
 from collections.abc import Callable, Mapping
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Any, NamedTuple
@@ -82,7 +83,8 @@ def qualified_name(function: Callable[..., Any]) -> str:
 def same_definition(first: Callable[..., Any], second: Callable[..., Any]) -> bool:
     """Whether one function is the other defined again, as by a notebook cell that is run twice."""
     name = qualified_name(first)
-    if first is second or name != qualified_name(second):
+    # A wrapper borrows the name of the function that it wraps, and is still another function.
+    if name != qualified_name(second) or inspect.unwrap(second, stop=lambda inner: inner is first) is first:
         return first is second
     # All lambdas share one name, so it takes the same code to make them the same.
     return not name.endswith("<lambda>") or getattr(first, "__code__", first) == getattr(second, "__code__", second)

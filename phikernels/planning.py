@@ -20,7 +20,7 @@ from phikernels.resolution import Arguments, resolve
 from phikernels.rulebooks import Rulebook
 from phikernels.schema import Attrs, Metas, Op
 from phikernels.settings import Settings
-from phikernels.signatures import accepted
+from phikernels.signatures import accepted_by
 from phikernels.tensors import as_tensor
 
 
@@ -80,7 +80,7 @@ def analyse(op: Op, tensors: Sequence[Any], given: Attrs) -> Analysis:
         for name, meta in zip(op.outputs, outputs, strict=True):
             if meta is not None:
                 size = math.prod(extent for extent in meta.values.shape if extent is not None)
-                require_within(f"the size of the output {name}, {meta},", size, MAX_OUTPUT_ELEMENTS)
+                require_within(f"the size of the output {name}, of shape {meta.shape},", size, MAX_OUTPUT_ELEMENTS)
         # A Meta of unknown size gives no range, and stands for a tensor only where no index is read.
         is_known = not any(isinstance(t, Meta) and None in t.shape for t in tensors)
         return Analysis(op, forms, attrs, outputs, op.ranges(metas, attrs) if is_known else {})
@@ -112,7 +112,8 @@ def make_plan(
     if (kernel := decision.kernel) is None:
         raise decision.error()
     context = new_context(decision.runs_on, settings.threads)
-    call: Callable[..., Any] = functools.partial(kernel.function, context, **accepted(kernel.function, analysis.attrs))
+    attrs = accepted_by(kernel, analysis.op, analysis.attrs)
+    call: Callable[..., Any] = functools.partial(kernel.function, context, **attrs)
     if decision.runs_on is not CPU:
         call = functools.partial(_on_device, decision.runs_on, call)
     needs_preparing = bool(analysis.ranges or analysis.op.validate or decision.transforms)

@@ -17,7 +17,7 @@ from phikernels.layouts import Layout, serving
 from phikernels.places import as_place
 from phikernels.schema import Attrs, Metas, Op
 from phikernels.settings import Settings
-from phikernels.signatures import accepted
+from phikernels.signatures import accepted, accepted_by
 
 
 @dataclass(frozen=True)
@@ -161,7 +161,7 @@ def _unusable(backend: Backend) -> Rejection | None:
 
 def _declined(op: Op, kernel: Kernel, arguments: Arguments) -> str | None:
     attrs, metas = arguments.attrs, arguments.metas
-    taken = accepted(kernel.function, attrs)
+    taken = accepted_by(kernel, op, attrs)
     for name in attrs:
         if name not in taken and not _is_default(op, metas, attrs, name):
             return f"it has no attribute {name}, so it cannot honour {name}={attrs[name]!r}"

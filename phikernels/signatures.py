@@ -1,10 +1,11 @@
 """Matches a kernel's parameters to its op's."""
 
+import functools
 import inspect
 from collections.abc import Callable
 from typing import Any
 
-from phikernels.entries import qualified_name
+from phikernels.entries import Kernel, qualified_name
 from phikernels.errors import InvalidArgumentError
 from phikernels.schema import REQUIRED, Attrs, Op
 
@@ -15,6 +16,16 @@ def accepted(function: Callable[..., Any], attrs: Attrs) -> Attrs:
     if any(p.kind is p.VAR_KEYWORD for p in parameters.values()):
         return attrs
     return {name: value for name, value in attrs.items() if name in parameters}
+
+
+def accepted_by(kernel: Kernel, op: Op, attrs: Attrs) -> Attrs:
+    """`accepted`, with the signature read only once: a sparse network plans afresh for each new set of sites."""
+    return {name: attrs[name] for name in _attribute_names(kernel, op)}
+
+
+@functools.lru_cache(maxsize=1024)
+def _attribute_names(kernel: Kernel, op: Op) -> tuple[str, ...]:
+    return tuple(accepted(kernel.function, op.defaults))
 
 
 def check_kernel(op: Op, function: Callable[..., Any]) -> None:

@@ -1,9 +1,8 @@
 """Checks on metadata that several families share."""
 
-import math
 from typing import Any
 
-from phikernels.dtypes import is_integer
+from phikernels.dtypes import can_index
 from phikernels.errors import InvalidArgumentError
 from phikernels.layouts import STRUCTURED
 from phikernels.metas import Meta
@@ -50,6 +49,5 @@ def narrowed(name: str, meta: Meta | None) -> dict[str, range]:
 
 def require_index(name: str, meta: Meta, shape: tuple[Any, ...]) -> None:
     require_shape(name, meta, shape)
-    # An empty list reaches NumPy as float64.
-    if not is_integer(meta.dtype) and math.prod(meta.shape):
+    if not can_index(meta.dtype, meta.shape):
         raise InvalidArgumentError(f"{name} must be integers, got {meta.dtype}")

@@ -7,6 +7,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from phikernels import attributes
+from phikernels.dtypes import can_index
 from phikernels.errors import InvalidArgumentError, OutOfRangeError
 from phikernels.geometry import Geometry
 from phikernels.layouts import Layout
@@ -72,7 +73,7 @@ def require_rulebook(rulebook: Meta | None, out_grad: Meta) -> None:
     require_within("the number of rows in out_grad", out_grad.shape[0], MAX_ROWS)
     if rulebook is not None:
         require_dense("rulebook", rulebook)
-        if rulebook.ndim != 2 or rulebook.shape[0] != 3 or (rulebook.dtype.kind not in "iu" and rulebook.shape[1]):
+        if rulebook.ndim != 2 or rulebook.shape[0] != 3 or not can_index(rulebook.dtype, rulebook.shape):
             raise InvalidArgumentError(f"rulebook must be integers of shape [3, n], got {rulebook}")
 
 
