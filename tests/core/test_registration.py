@@ -1,3 +1,4 @@
+import functools
 import inspect
 
 import numpy as np
@@ -72,6 +73,17 @@ def test_a_kernel_beneath_an_override_can_be_renewed_or_removed():
     phi.unregister_kernel(scale_kernel)
     phi.unregister_kernel(zeros_kernel)
     assert phi.kernels("scale") == []
+
+
+def test_a_wrapper_that_borrows_a_kernels_name_does_not_replace_it():
+    @functools.wraps(register(scale_kernel))
+    def negated(*arguments, **attrs):
+        return -scale_kernel(*arguments, **attrs)
+
+    register(negated, override=True)
+    assert result() == [-2, -4]
+    phi.unregister_kernel(negated)
+    assert result() == [2, 4]
 
 
 def test_a_notebook_cell_can_be_edited_and_run_again():

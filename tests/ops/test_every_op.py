@@ -15,7 +15,7 @@ from phikernels.metas import fits
 
 
 def test_every_built_in_op_has_its_random_calls():
-    assert {kernel.key.op for kernel in phi.kernels(backend="reference")} == set(EVERY_OP)
+    assert {op for op in dir(phi.ops) if getattr(phi.ops, op).__module__.startswith("phikernels.")} == set(EVERY_OP)
 
 
 @pytest.mark.parametrize("op", EVERY_OP)
