@@ -1,11 +1,14 @@
+import importlib
 import os
 from pathlib import Path
 
+import cuda_shim
 import pytest
 from hypothesis import HealthCheck, settings
 
 import phikernels as phi
 from phikernels import discovery, listing, registry
+from phikernels_cuda import runtime
 
 common = {"deadline": None, "database": None, "suppress_health_check": list(HealthCheck)}
 settings.register_profile("quick", derandomize=True, max_examples=40, **common)
@@ -13,9 +16,23 @@ settings.register_profile("long", max_examples=3000, **common)
 settings.load_profile("quick")
 
 
-@pytest.fixture(params=["reference", "cpu"])
+@pytest.fixture
+def cupy():
+    """Makes the place `gpu` work for one test: on a real GPU if there is one, and otherwise on the host shim."""
+    if not runtime.problem():
+        yield importlib.import_module("cupy")
+    elif os.environ.get("PHIKERNELS_REQUIRE_GPU"):
+        pytest.fail(f"PHIKERNELS_REQUIRE_GPU is set, but {runtime.problem()}")
+    else:
+        with cuda_shim.installed() as module:
+            yield module
+
+
+@pytest.fixture(params=["reference", "cpu", "cuda"])
 def backend(request):
     """Runs a test once on each backend, which alone may serve its calls."""
+    if request.param == "cuda":
+        request.getfixturevalue("cupy")
     with phi.options(backends=[request.param]):
         yield request.param
 

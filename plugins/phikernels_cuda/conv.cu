@@ -1,0 +1,142 @@
+// Sparse convolution as an implicit GEMM. With the weights transposed, it is also the gradient of the input.
+#include "tiles.cuh"
+
+// The channels that a warp takes at a time: on tensor cores each member of a quad loads 16 bytes of its own.
+constexpr int STEP = TENSOR_CORES ? 4 * PER_16_BYTES : PER_16_BYTES;
+
+// The kernel as the caller holds it, seen through strides.
+struct Weights {
+  const T* data;
+  i64 group_stride, depth_stride, width_stride;
+
+  DEVICE T at(const Channels& channels, i64 tap, i64 group, i64 k, i64 column) const {
+    i64 per_tap = channels.groups * channels.depth * channels.width;
+    return data[tap * per_tap + group * group_stride + k * depth_stride + column * width_stride];
+  }
+};
+
+// The output rows, in an order that brings together those with the same taps.
+struct Neighbours {
+  // [taps, rows]: the input row plus one that each position reads, or 0.
+  const int* sources;
+  // The output row at each position.
+  const int* order;
+  i64 taps, rows;
+
+  DEVICE int source(i64 tap, i64 position) const {
+    return tap < taps && position < rows ? sources[tap * rows + position] - 1 : -1;
+  }
+};
+
+DEVICE T convolve_one(const Channels& channels, const Neighbours& neighbours, const Weights& weights, const T* x,
+                      i64 position, i64 group, i64 column) {
+  Acc total = 0;
+  for (i64 tap = 0; tap < neighbours.taps; tap++) {
+    i64 source = neighbours.source(tap, position);
+    if (source < 0) continue;
+    const T* row = x + (source * channels.groups + group) * channels.depth;
+    _Pragma("unroll 1") for (i64 k = 0; k < channels.depth; k++) {
+      total += widen(row[k]) * widen(weights.at(channels, tap, group, k, column));
+    }
+  }
+  return narrow(total);
+}
+
+// For groups too narrow to fill a tile, such as a depthwise convolution's: a thread for each output element.
+KERNEL convolve_directly(Channels channels, Neighbours neighbours, Weights weights, const T* x, T* out) {
+  i64 out_width = channels.groups * channels.width;
+  i64 position = thread_number() / out_width, channel = thread_number() % out_width;
+  if (position >= neighbours.rows) return;
+  out[neighbours.order[position] * out_width + channel] =
+      convolve_one(channels, neighbours, weights, x, position, channel / channels.width, channel % channels.width);
+}
+
+// Copies the weights to [tap, group, tile, step, j, quad, STEP], the order in which warps read them, padded with zeros.
+KERNEL arrange_weights(Channels channels, Weights weights, i64 size, T* arranged) {
+  i64 rest = thread_number();
+  if (rest >= size) return;
+  auto take = [&](i64 extent) {
+    i64 digit = rest % extent;
+    rest /= extent;
+    return digit;
+  };
+  i64 k = take(STEP), column = take(8) * SPAN;
+  column += take(SPAN);
+  k += take(divide_up(channels.depth, STEP)) * STEP;
+  column += take(divide_up(channels.width, COLUMNS)) * COLUMNS;
+  i64 group = take(channels.groups);
+  bool is_padding = k >= channels.depth || column >= channels.width;
+  arranged[thread_number()] = is_padding ? T() : weights.at(channels, rest, group, k, column);
+}
+
+typedef Vec<T, PER_16_BYTES> Slice;
+
+DEVICE void add_step(Sums& sums, const Slice (&rows)[4], const T* arranged) {
+  UNROLL for (int j = 0; j < SPAN; j++) {
+#if TENSOR_CORES
+    Slice column = load<PER_16_BYTES>(arranged + (j * WARP + lane_number()) * PER_16_BYTES);
+    UNROLL for (int first = 0; first < PER_16_BYTES; first += 4) {
+      add_products(sums, j, [&](int i, int k) { return rows[i][first + k]; }, [&](int k) { return column[first + k]; });
+    }
+#else
+    UNROLL for (int half = 0; half < 2; half++) {
+      Slice column = load<STEP>(arranged + (j * 8 + 2 * member() + half) * STEP);
+      UNROLL for (int i = 0; i < 4; i++) {
+        UNROLL for (int k = 0; k < STEP; k++) sums[i][half][j] += rows[i][k] * column[k];
+      }
+    }
+#endif
+  }
+}
+
+// A warp takes 32 positions and COLUMNS channels of one group, and passes over the taps that none of its rows has.
+KERNEL convolve(Channels channels, Neighbours neighbours, Weights weights, const T* __restrict__ arranged,
+                const T* __restrict__ x, T* __restrict__ out) {
+  i64 tiles = divide_up(channels.width, COLUMNS), warp = thread_number() / WARP;
+  i64 tile = warp % tiles, group = warp / tiles % channels.groups, first = warp / tiles / channels.groups * WARP;
+  if (first >= neighbours.rows) return;
+  i64 tile_size = divide_up(channels.depth, STEP) * STEP * COLUMNS;
+
+  Sums sums = {};
+  int upcoming = neighbours.source(0, first + lane_number());
+  for (i64 tap = 0; tap < neighbours.taps; tap++) {
+    int own = upcoming, sources[4];
+    upcoming = neighbours.source(tap + 1, first + lane_number());
+    if (!__ballot_sync(ALL_LANES, own >= 0)) continue;
+    UNROLL for (int i = 0; i < 4; i++) sources[i] = __shfl_sync(ALL_LANES, own, 4 * quad() + i);
+    const T* tap_weights = arranged + ((tap * channels.groups + group) * tiles + tile) * tile_size;
+    _Pragma("unroll 1") for (i64 step = 0; step < channels.depth; step += STEP) {
+      i64 k = step + (TENSOR_CORES ? member() * PER_16_BYTES : 0);
+      Slice rows[4];
+      UNROLL for (int i = 0; i < 4; i++) {
+        const T* from = x + (sources[i] * channels.groups + group) * channels.depth + k;
+        rows[i] = load_part<PER_16_BYTES>(from, sources[i] < 0 ? 0 : channels.depth - k);
+      }
+      add_step(sums, rows, tap_weights + step * COLUMNS);
+    }
+  }
+
+  i64 begin = first + 4 * quad(), end = min(begin + 4, neighbours.rows), left = tile * COLUMNS + first_column(0);
+  auto row_at = [&](i64 position) {
+    return out + (neighbours.order[position] * channels.groups + group) * channels.width;
+  };
+  bool any_nan = false;
+  UNROLL for (int i = 0; i < 4; i++) {
+    UNROLL for (int half = 0; half < 2; half++) {
+      Vec<T, SPAN> values;
+      UNROLL for (int j = 0; j < SPAN; j++) {
+        values[j] = narrow(sums[i][half][j]);
+        any_nan |= is_nan(sums[i][half][j]);
+      }
+      i64 column = left + half * SPAN;
+      if (begin + i < end) store_part(row_at(begin + i) + column, values, channels.width - column);
+    }
+  }
+  // A missing neighbour was taken as zeros, which an infinite or NaN weight turns into a NaN that the row must not get.
+  for (i64 position = begin; any_nan && position < end; position++) {
+    _Pragma("unroll 1") for (i64 column = left; column < min(left + 2 * SPAN, channels.width); column++) {
+      T& value = row_at(position)[column];
+      if (is_nan(widen(value))) value = convolve_one(channels, neighbours, weights, x, position, group, column);
+    }
+  }
+}

@@ -1,0 +1,40 @@
+"""Ops on the stored values, whatever the layout."""
+
+from phikernels import Context, Layout, Tensor
+from phikernels_cuda.common import FLOATS, F, kernel
+from phikernels_cuda.programs import Program, divide_up
+from phikernels_cuda.runtime import GPU, Array
+
+PROGRAM = Program("elementwise", FLOATS)
+
+
+def _for_every_layout(function: F) -> F:
+    for layout in (Layout.ANY, Layout.SPARSE_COO, Layout.RAGGED):
+        kernel(function.__name__, layout)(function)
+    return function
+
+
+def _map(ctx: Context, name: str, *inputs: Array) -> Array:
+    out = ctx.empty(inputs[0].shape, inputs[0].dtype)
+    PROGRAM(out.dtype)(name, divide_up(out.size * out.dtype.itemsize, 16), *inputs, out.size, out)
+    return out
+
+
+@_for_every_layout
+def relu(ctx: Context, x: Tensor) -> Tensor:
+    return x.with_values(_map(ctx, "relu", x.data))
+
+
+@_for_every_layout
+def relu_grad(ctx: Context, out: Tensor, out_grad: Tensor) -> Array:
+    return _map(ctx, "relu_grad", out.data, out_grad.data)
+
+
+@_for_every_layout
+def add(ctx: Context, x: Tensor, y: Tensor) -> Tensor:
+    return x.with_values(_map(ctx, "add", x.data, y.data))
+
+
+@_for_every_layout
+def add_grad(ctx: Context, x: Tensor, out_grad: Tensor) -> tuple[Array, ...]:
+    return tuple(GPU.copy(out_grad.data, x.dtype, None, ctx.place.device) for _ in range(2))

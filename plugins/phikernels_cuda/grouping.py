@@ -1,0 +1,62 @@
+"""Sorts items by a key, which turns edges, points and pairs into segments."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from phikernels import Tensor
+from phikernels_cuda import runtime
+from phikernels_cuda.common import kept
+from phikernels_cuda.programs import Program
+from phikernels_cuda.runtime import Array
+from phikernels_cuda.segments import Segments
+
+PROGRAM = Program("grouping")
+
+
+class Groups(NamedTuple):
+    """`order` lists the items segment by segment, and within each in their own order."""
+
+    segments: Segments
+    order: Array
+
+
+def group(keys: Array, count: int, longest: int | None = None) -> Groups:
+    """One segment for each int32 key in `range(count)`."""
+    order, offsets = runtime.stable_order(keys), runtime.empty(count + 1, np.int64)
+    PROGRAM()("find_offsets", count + 1, keys, order, keys.size, count, offsets)
+    return Groups(Segments(offsets, keys.size, keys.size if longest is None else longest), order)
+
+
+def rows_named_by(index: Tensor) -> Array:
+    """An index whose bounds were checked, as int32."""
+    return index.data if index.dtype == np.int32 else kept(index, "int32", lambda: runtime.cast(index.data, np.int32))
+
+
+def groups_of(index: Tensor, count: int) -> Groups:
+    return kept(index, ("groups", count), lambda: group(rows_named_by(index), count))
+
+
+def write_lengths(segments: Segments, lengths: Array) -> None:
+    PROGRAM()("find_lengths", segments.size, segments.offsets, segments.size, lengths)
+
+
+def owners_of(segments: Segments) -> Array:
+    """Each row's segment."""
+    owners = runtime.empty(segments.rows, np.int32)
+    PROGRAM()("find_owners", segments.rows, segments.offsets, segments.size, segments.rows, owners)
+    return owners
+
+
+def group_distinct(keys: Array, ranks: Array) -> tuple[Array, Groups]:
+    """The distinct int64 keys that are not negative, sorted, and a segment for each.
+
+    `ranks` receives each item's segment, or -1. The host waits to learn how many there are.
+    """
+    launch, items = PROGRAM(), keys.size
+    order, is_new = runtime.stable_order(keys), runtime.empty(items, np.int32)
+    launch("mark_new_keys", items, keys, order, items, is_new)
+    seen, count = runtime.running_sum(is_new)
+    distinct, offsets = runtime.empty(count, np.int64), runtime.zeros(count + 1, np.int64)
+    launch("number_keys", items, keys, order, seen, items, distinct, ranks, offsets)
+    return distinct, Groups(Segments(offsets, items, items), order)

@@ -1,0 +1,52 @@
+"""Launches the segment reduction of segments.cuh."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from phikernels_cuda import runtime
+from phikernels_cuda.programs import Launch, Program
+from phikernels_cuda.runtime import Array
+
+# As in segments.cuh.
+TILE_BITS = 6
+# One thread takes at most this many rows or tiles of the highest level.
+LONGEST_WALK = 2 << TILE_BITS
+
+
+class Segments(NamedTuple):
+    """Segment `i` is the rows `offsets[i]:offsets[i + 1]`, out of `rows`."""
+
+    offsets: Array
+    rows: int
+    # A bound that the host knows without asking the device.
+    longest: int
+
+    @property
+    def size(self) -> int:
+        return int(self.offsets.size) - 1
+
+
+class Reducer(NamedTuple):
+    """The variant of a program in which a thread takes `pack` of the `width` columns."""
+
+    launch: Launch
+    width: int
+    pack: int = 1
+
+    def reduce(self, name: str, segments: Segments, partial_bytes: int, *arguments: Any) -> None:
+        """Run a kernel that calls `reduce_segments`. `partial_bytes` is the size of its Partial."""
+        tile_counts: list[int] = []
+        while segments.longest >> TILE_BITS * len(tile_counts) > LONGEST_WALK:
+            tile_counts.append(segments.rows >> TILE_BITS * (len(tile_counts) + 1))
+        tiles = runtime.empty(sum(tile_counts) * self.width * partial_bytes, np.uint8) if tile_counts else None
+        for levels, tasks in enumerate([*tile_counts, segments.size]):
+            layout = (segments.offsets, segments.size, segments.rows, self.width, tiles)
+            self.launch(name, tasks * self.width // self.pack, (*layout, levels, levels < len(tile_counts)), *arguments)
+
+
+def reducer_for(program: Program, dtype: np.dtype[Any], width: int, run: int, *arrays: Array | None) -> Reducer:
+    """The widest variant that suits `arrays`. No thread's columns may straddle a multiple of `run`."""
+    pack = 16 // dtype.itemsize
+    is_wide = run % pack == 0 and all(array is None or runtime.address(array) % 16 == 0 for array in arrays)
+    return Reducer(program(dtype, is_wide), width, pack if is_wide else 1)

@@ -1,0 +1,35 @@
+"""Softmax within groups of rows."""
+
+from phikernels import Context, Tensor
+from phikernels_cuda import runtime
+from phikernels_cuda.common import FLOATS, accumulator, kernel, width_of
+from phikernels_cuda.grouping import groups_of, rows_named_by
+from phikernels_cuda.programs import Program
+from phikernels_cuda.runtime import Array
+from phikernels_cuda.segments import Reducer
+
+PROGRAM = Program("softmax", FLOATS, WIDE=(False,))
+
+
+def _reduce_then_map(
+    ctx: Context, kernels: tuple[str, str], sums: int, segment_ids: Tensor, num_segments: int, *inputs: Array
+) -> Array:
+    """The first kernel finds `sums` numbers for each segment and column, and the second uses them on each element."""
+    dtype, width, result = inputs[0].dtype, width_of(inputs[0]), ctx.empty(inputs[0].shape, inputs[0].dtype)
+    (segments, order), launch = groups_of(segment_ids, num_segments), PROGRAM(dtype, False)
+    found = runtime.empty((num_segments, width, sums), accumulator(dtype))
+    Reducer(launch, width).reduce(kernels[0], segments, sums * found.dtype.itemsize, *inputs, order, found)
+    launch(kernels[1], result.size, *inputs, rows_named_by(segment_ids), found, result.size, width, result)
+    return result
+
+
+@kernel("segment_softmax")
+def segment_softmax(ctx: Context, x: Tensor, segment_ids: Tensor, *, num_segments: int) -> Array:
+    return _reduce_then_map(ctx, ("normalise", "softmax"), 2, segment_ids, num_segments, x.data)
+
+
+@kernel("segment_softmax_grad")
+def segment_softmax_grad(
+    ctx: Context, out: Tensor, segment_ids: Tensor, out_grad: Tensor, *, num_segments: int
+) -> Array:
+    return _reduce_then_map(ctx, ("dot", "softmax_grad"), 1, segment_ids, num_segments, out.data, out_grad.data)

@@ -1,0 +1,28 @@
+"""From a point cloud to a sparse tensor: the points are sorted by cell, and each cell takes their mean."""
+
+import numpy as np
+
+import phikernels as phi
+from phikernels import Context, Tensor
+from phikernels_cuda import runtime
+from phikernels_cuda.common import FLOATS, kernel
+from phikernels_cuda.graph import Messages, receive
+from phikernels_cuda.grouping import group_distinct
+from phikernels_cuda.programs import Program
+from phikernels_cuda.runtime import Array
+from phikernels_cuda.windows import sites_at
+
+PROGRAM = Program("voxel", FLOATS)
+
+
+@kernel("voxelize")
+def voxelize(
+    ctx: Context, points: Tensor, *, voxel_size: tuple[float, ...], origin: tuple[float, ...], grid: tuple[int, ...]
+) -> tuple[Tensor, Array]:
+    count, width = points.shape
+    cells, point_rows = runtime.empty(count, np.int64), ctx.empty(count, np.int32)
+    voxels = (*map(float, voxel_size), *map(float, origin), *reversed(grid))
+    PROGRAM(points.dtype)("find_cells", count, voxels, points.data, count, width, cells)
+    occupied, by_cell = group_distinct(cells, point_rows)
+    means = receive(ctx, Messages.of(points.data), by_cell, None, "MEAN")
+    return phi.sparse_coo(sites_at(occupied, (1, *grid), np.int32), means, (1, *grid, width), check=False), point_rows

@@ -1,0 +1,164 @@
+"""Sizes on either side of the kernels' own tiles, and inputs that take their rarer paths."""
+
+import numpy as np
+import pytest
+from cuda_shim import fake_cupy
+from ops.support import FLOATS, assert_agree, bits, line, on_reference
+
+import phikernels as phi
+from phikernels import ops
+
+pytestmark = pytest.mark.usefixtures("cupy")
+
+
+def normal(shape, dtype, seed=0):
+    return np.random.default_rng(seed).normal(size=shape).astype(dtype)
+
+
+def small_integers(shape, dtype, top=4):
+    """Sums of these are exact in any order, and ties are common."""
+    return np.random.default_rng(0).integers(-top, top + 1, shape).astype(dtype)
+
+
+def scene(sites, channels, dtype, grid=(2, 5, 6, 7)):
+    cells = np.random.default_rng(1).choice(np.prod(grid), sites, replace=False)
+    return phi.sparse_coo(np.unravel_index(cells, grid), normal((sites, channels), dtype), (*grid, channels))
+
+
+def with_gradients(op, tensors, attrs):
+    outputs, pullback = phi.vjp(op, *tensors, **attrs)
+    outputs = outputs if isinstance(outputs, tuple) else (outputs,)
+    return *outputs, *pullback(small_integers(outputs[0].values.shape, outputs[0].dtype))
+
+
+def assert_matches_reference(op, *tensors, **attrs):
+    """Forward and backward, and with the same bits when the shim runs blocks and threads in the opposite order."""
+    with on_reference():
+        expected = with_gradients(op, tensors, attrs)
+    runs = []
+    for fake_cupy.machine.backwards in (True, False):
+        with phi.options(backends=["cuda"]):
+            runs.append(with_gradients(op, [fresh(tensor) for tensor in tensors], attrs))
+    assert_agree(runs[0], expected)
+    assert bits(runs[0]) == bits(runs[1])
+
+
+def fresh(tensor):
+    """Without the plans that an earlier run left on it."""
+    if isinstance(tensor, phi.Tensor) and tensor.layout is phi.Layout.SPARSE_COO:
+        return phi.sparse_coo(tensor.indices.numpy(), tensor.values, tensor.shape)
+    return tensor
+
+
+@pytest.mark.parametrize("dtype", FLOATS)
+@pytest.mark.parametrize(
+    ("depth", "width", "groups"), [(3, 5, 1), (32, 32, 1), (40, 70, 1), (9, 17, 3), (8, 8, 2), (1, 1, 12), (2, 3, 4)]
+)
+def test_convolution_of_any_channel_counts(depth, width, groups, dtype):
+    kernel = (normal((1, 3, 1, depth, width * groups), "float64") / depth**0.5).astype(dtype)
+    assert_matches_reference("sparse_conv3d", scene(70, depth * groups, dtype), kernel, groups=groups, paddings=1)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float16"])
+@pytest.mark.parametrize("window", [{"subm": True}, {"strides": 2, "paddings": 2}], ids=["subm", "strided"])
+def test_convolution_with_more_taps_than_a_mask_has_bits_and_more_rows_than_a_strip(window, dtype):
+    kernel = (normal((3, 3, 5, 2, 3), "float64") / 8).astype(dtype)
+    assert_matches_reference("sparse_conv3d", scene(300, 2, dtype), kernel, **window)
+
+
+@pytest.mark.parametrize("dtype", FLOATS)
+@pytest.mark.parametrize("bad", [np.inf, np.nan])
+def test_a_weight_that_is_not_finite_reaches_only_the_rows_that_use_its_tap(bad, dtype):
+    x, kernel = line(9, {0: 1, 1: 2, 5: 3}, dtype), np.array([bad, 10, 100], dtype).reshape(1, 1, 3, 1, 1)
+    out, _ = ops.sparse_conv3d(x.to("gpu"), kernel, subm=True)
+    np.testing.assert_array_equal(out.values.numpy().astype(float).ravel(), [210, bad, 30])
+
+
+# Segments that start and end on, and next to, the edges of tiles of 64 and of 4,096 rows.
+LENGTHS = [0, 1, 63, 64, 0, 129, 3839, 8192, 1, 4095, 200, 4200, 0]
+
+
+@pytest.mark.parametrize("width", [1, 8])
+@pytest.mark.parametrize("pooltype", ["SUM", "MAX"])
+def test_long_sequences_are_reduced_through_tiles(pooltype, width):
+    x = phi.ragged(small_integers((sum(LENGTHS), width), "float32", top=500), lengths=LENGTHS)
+    assert_matches_reference("sequence_pool", x, pooltype=pooltype)
+
+
+@pytest.mark.parametrize("pool_type", ["MEAN", "MIN"])
+def test_nodes_with_many_edges_are_reduced_through_tiles(pool_type):
+    rng, ends = np.random.default_rng(0), np.repeat(np.arange(len(LENGTHS)), LENGTHS)
+    x, weight = small_integers((len(LENGTHS), 2, 2), "float64"), small_integers((len(ends), 2), "float64", top=50)
+    assert_matches_reference("graph_send_ue_recv", x, weight, *rng.permuted([ends, ends], axis=1), pool_type=pool_type)
+
+
+def test_softmax_over_long_segments():
+    ids = np.random.default_rng(0).permutation(np.repeat(np.arange(len(LENGTHS)), LENGTHS))
+    assert_matches_reference("segment_softmax", 30 * normal((len(ids), 2), "float64"), ids, num_segments=len(LENGTHS))
+
+
+def test_a_long_segment_does_not_fall_to_one_thread(machine):
+    ops.sequence_pool(phi.ragged(np.ones(64 * 64 * 3, np.float32), lengths=[64 * 64 * 3]).to("gpu"), pooltype="SUM")
+    assert [entry[1] for entry in machine.log if entry[0] == "launch"] == ["pool_sum"] * 3
+
+
+@pytest.mark.parametrize("head_width", [1, 3, 8, 33, 260])
+def test_the_weight_gradient_sums_heads_of_any_width(head_width):
+    x, weight = normal((3, 2, head_width), "float32"), normal((5, 2), "float32")
+    assert_matches_reference("graph_send_ue_recv", x, weight, [0, 1, 2, 2, 0], [1, 1, 0, 2, 2])
+
+
+def test_voxelize_passes_over_many_outside_points_before_a_crowded_voxel():
+    points = np.repeat([[-1.0, 0, 0], [0.5, 0.5, 0.5], [1.5, 0.25, 0.5]], [300, 9000, 5], axis=0)
+    out, point_rows = ops.voxelize(phi.tensor(points, place="gpu"), voxel_size=1, grid=2)
+    assert out.values.numpy().tolist() == [[0.5, 0.5, 0.5], [1.5, 0.25, 0.5]]
+    assert point_rows.numpy().tolist() == [-1] * 300 + [0] * 9000 + [1] * 5
+
+
+@pytest.mark.parametrize("dtype", ["float32", "int64"])
+@pytest.mark.parametrize(
+    "shape", [(300, 1, 1), (5, 8, 7), (40, 9, 1), (3, 257, 2), (2, 2048, 1), (2, 2049, 2), (1, 9000, 1)]
+)
+def test_mode_of_lanes_in_shared_and_in_global_memory(shape, dtype):
+    for top in (2, 10**6):
+        assert_matches_reference("mode", small_integers(shape, dtype, top), axis=1)
+
+
+@pytest.mark.parametrize("length", [5, 3000])
+def test_mode_leaves_out_nans_and_joins_the_two_zeros(length):
+    x = np.full((2, length), np.nan, np.float32)
+    x[1, :5] = [-1, 0.0, -0.0, np.nan, 1]
+    assert ops.mode(phi.tensor(x, place="gpu"))[1].numpy().tolist() == [0, 2]
+
+
+def test_subnormal_numbers_are_not_flushed_to_zero():
+    tiny = np.array([1e-44, 3e-44], np.float32)
+    x = phi.tensor(tiny, place="gpu")
+    assert ops.add(x, x).numpy().tolist() == (2 * tiny).tolist()
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float16"])
+def test_rows_may_start_at_any_element_of_a_buffer(dtype):
+    x, kernel, edges = scene(40, 16, dtype), small_integers((1, 1, 3, 16, 16), dtype), np.arange(40)
+    buffer = phi.tensor(np.append(np.zeros(1, dtype), x.data), place="gpu").data
+    shifted = x.to("gpu").with_values(buffer[1:].reshape(40, 16))
+
+    def run(x):
+        return (
+            *with_gradients("sparse_conv3d", (x, kernel), {"subm": True}),
+            *with_gradients("graph_send_recv", (x.values, edges, edges // 3), {"pool_type": "MAX"}),
+            ops.sequence_pool(phi.ragged(x.values, lengths=[15, 25]))[0],
+            ops.relu(x),
+        )
+
+    assert bits(run(shifted)) == bits(run(x.to("gpu")))
+
+
+@pytest.mark.parametrize("subm", [False, True])
+@pytest.mark.parametrize(
+    ("positions", "message"), [([1, 2**40], "row 1 .* outside"), ([-1, 1], "row 0 .* outside"), ([2, 2], "duplicates")]
+)
+def test_bad_sites_that_skipped_their_check_are_an_error(positions, message, subm):
+    x = phi.sparse_coo([[0, 0]] * 3 + [positions], np.ones((2, 1)), (1, 1, 1, 4, 1), check=False)
+    with pytest.raises(phi.InvalidArgumentError, match=message):
+        ops.sparse_conv3d(x.to("gpu"), np.ones((1, 1, 3, 1, 1)), subm=subm)

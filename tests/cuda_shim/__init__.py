@@ -1,0 +1,41 @@
+"""Runs the cuda backend, launch code and kernels alike, on the host. docs/cuda.md says what that can show."""
+
+import contextlib
+import functools
+import shutil
+import sys
+
+import pytest
+
+from cuda_shim import builds, fake_cupy
+from phikernels import registry
+from phikernels_cuda import programs, runtime
+
+# Loaded kernels outlive a test, but must not be found by a later one that uses a real GPU.
+_launcher = functools.cache(programs._launcher.__wrapped__)
+
+
+def forget_probes():
+    runtime.problem.cache_clear()
+    runtime._require.cache_clear()
+    runtime._properties.cache_clear()
+    registry._probed.pop(registry.backends.get("cuda"), None)
+    registry.derived.clear()
+
+
+@contextlib.contextmanager
+def installed():
+    """Stands in for CuPy and the driver. Nothing is left behind, and a subprocess sees none of it."""
+    if not shutil.which("g++"):
+        pytest.skip("running CUDA kernels on the host needs g++")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setitem(sys.modules, "cupy", fake_cupy.module)
+        patch.setattr(runtime, "DRIVER", builds.scheduler_path())
+        patch.setattr(runtime, "_cache_folder", lambda: builds.CACHE / "absent")
+        patch.setattr(programs, "_launcher", _launcher)
+        patch.setattr(fake_cupy, "machine", fake_cupy.Machine())
+        forget_probes()
+        try:
+            yield fake_cupy.module
+        finally:
+            forget_probes()

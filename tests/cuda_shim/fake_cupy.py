@@ -1,0 +1,292 @@
+"""The part of CuPy that the backend uses, on the host. It refuses whatever would be wrong, or is unchecked, on a GPU.
+
+Its arrays have no arithmetic and cannot reach NumPy except by `get`, so nothing can quietly run on the host.
+"""
+
+import ctypes
+import importlib.machinery
+import math
+import threading
+import types
+import weakref
+from types import SimpleNamespace
+
+import numpy as np
+
+from cuda_shim import builds
+from phikernels import dlpack
+
+DEVICES = 2
+MEMORY_BYTES = 2**31
+# As a float it is huge or NaN, and as an index it is out of bounds.
+POISON = 0x7F
+C_TYPES = {
+    "float16": "float16",
+    "bfloat16": "bfloat16",
+    "float": "float32",
+    "double": "float64",
+    "int": "int32",
+    "long long int": "int64",
+}
+
+
+class State(threading.local):
+    def __init__(self):
+        self.device = 0
+        self.streams = [[Stream(ptr=0)] for _ in range(DEVICES)]
+
+
+class Machine:
+    """What tests set and observe."""
+
+    def __init__(self):
+        self.backwards = False
+        self.capabilities = [(9, 0)] * DEVICES
+        # Allocations that succeed before one fails.
+        self.allocations_left = math.inf
+        # ("launch", kernel, device, stream), ("wait",), ("stream waits", stream, for stream) and ("device wait",).
+        self.log = []
+
+
+machine = Machine()
+# The arrays whose addresses were taken, and so may turn up inside a struct.
+addressed = weakref.WeakValueDictionary()
+
+
+class OutOfMemoryError(MemoryError):
+    pass
+
+
+class Device:
+    def __init__(self, device):
+        assert type(device) is int and 0 <= device < DEVICES
+        self.id = device
+
+    def __enter__(self):
+        self.previous, state.device = state.device, self.id
+
+    def __exit__(self, *error):
+        state.device = self.previous
+
+    def synchronize(self):
+        machine.log.append(("device wait",))
+
+
+class Event:
+    def __init__(self, *, disable_timing):
+        self.stream = None
+
+
+class Stream:
+    def __init__(self, non_blocking=False, *, ptr=None):
+        self.ptr = id(self) if ptr is None else ptr
+
+    @classmethod
+    def from_external(cls, stream):
+        version, ptr = stream.__cuda_stream__()
+        assert version == 0 and isinstance(ptr, int)
+        return cls(ptr=ptr)
+
+    def __enter__(self):
+        state.streams[state.device].append(self)
+        return self
+
+    def __exit__(self, *error):
+        state.streams[state.device].pop()
+
+    def synchronize(self):
+        machine.log.append(("wait",))
+
+    def record(self, event):
+        event.stream = self.ptr
+        return event
+
+    def wait_event(self, event):
+        machine.log.append(("stream waits", self.ptr, event.stream))
+
+
+state = State()
+
+
+def get_current_stream(device):
+    return state.streams[device][-1]
+
+
+class Pointer:
+    def __init__(self, array):
+        self.array, self.device_id = array, array._device
+
+    @property
+    def ptr(self):
+        addressed[id(self.array)] = self.array
+        return self.array._bounds[0]
+
+
+class ndarray:
+    def __init__(self, host, device):
+        self._host, self._device = host, device
+        self.shape, self.dtype, self.size, self.ndim = host.shape, host.dtype, host.size, host.ndim
+        self.flags = host.flags
+        # An empty CuPy array has a null pointer.
+        start = host.ctypes.data if host.size else 0
+        self._bounds = (start, start + host.nbytes)
+
+    data = property(Pointer)
+
+    def _here(self):
+        assert self._device == state.device, f"an array of gpu:{self._device} is used on gpu:{state.device}"
+        return self._host
+
+    def __array__(self, *arguments, **keywords):
+        raise TypeError("Implicit conversion to a NumPy array is not allowed")
+
+    def __bool__(self):
+        raise TypeError("the truth of a device array would wait for the device")
+
+    def __getitem__(self, index):
+        view = self._host[*np.index_exp[index], ...]
+        assert view.base is not None, "only views can be taken"
+        return ndarray(view, self._device)
+
+    def __setitem__(self, index, values):
+        self._here()[index] = values._here()
+
+    def reshape(self, *shape):
+        return ndarray(self._host.reshape(*shape, copy=False), self._device)
+
+    def transpose(self, axes):
+        return ndarray(self._host.transpose(axes), self._device)
+
+    def astype(self, dtype, *, order):
+        assert order == "C"
+        with np.errstate(all="ignore"):
+            return _holding(self._here().astype(dtype))
+
+    def min(self):
+        return _holding(self._here().min())
+
+    def max(self):
+        return _holding(self._here().max())
+
+    def get(self):
+        machine.log.append(("wait",))
+        return self._here().copy()
+
+    def set(self, host):
+        assert isinstance(host, np.ndarray) and (host.shape, host.dtype) == (self.shape, self.dtype)
+        self._here()[...] = host
+
+    def __dlpack_device__(self):
+        return 2, self._device
+
+    def __dlpack__(self, *, stream=None, max_version=None, dl_device=None, copy=None):
+        if copy:
+            raise BufferError("copy=True only supported for copy to CPU.")
+        return dlpack.from_numpy(self._here(), max_version=max_version)
+
+
+def from_dlpack(source):
+    return ndarray(dlpack.to_numpy(source), source.__dlpack_device__()[1])
+
+
+def empty(shape, dtype):
+    size = math.prod(shape if isinstance(shape, tuple) else [shape]) * np.dtype(dtype).itemsize
+    machine.allocations_left -= 1
+    if size > MEMORY_BYTES or machine.allocations_left == -1:
+        raise OutOfMemoryError(f"Out of memory allocating {size:,} bytes")
+    # CuPy's allocations start at multiples of 256 bytes.
+    memory = np.full(size + 256, POISON, np.uint8)
+    start = -ctypes.addressof(ctypes.c_char.from_buffer(memory)) % 256
+    return ndarray(np.ndarray(shape, dtype, memory, start), state.device)
+
+
+def _holding(values):
+    array = empty(np.shape(values), values.dtype)
+    array._host[...] = values
+    return array
+
+
+def zeros(shape, dtype):
+    array = empty(shape, dtype)
+    array._host[...] = 0
+    return array
+
+
+def argsort(keys, *, kind):
+    assert kind == "stable" and keys.ndim == 1 and keys.size
+    return _holding(np.argsort(keys._here(), kind="stable"))
+
+
+def cumsum(counts, *, dtype):
+    assert counts.ndim == 1 and counts.size
+    return _holding(np.cumsum(counts._here(), dtype=dtype))
+
+
+class Module:
+    def load(self, binary):
+        self.path, self.device = binary.decode(), state.device
+
+    def get_function(self, name):
+        return Function(builds.HostKernel(self.path, name), self.device)
+
+
+class Function:
+    def __init__(self, kernel, device):
+        self.kernel, self.device = kernel, device
+
+    def __call__(self, grid, block, arguments):
+        (blocks,), (threads,) = grid, block
+        assert 0 < blocks < 2**31 and self.device == state.device
+        machine.log.append(("launch", self.kernel.name, state.device, get_current_stream(state.device).ptr))
+        arrays, values = [], []
+        for argument, (c_type, size) in zip(arguments, self.kernel.parameters, strict=True):
+            values.append(_encode(argument, c_type, arrays))
+            assert len(values[-1]) == size, f"{self.kernel.name} takes {size} bytes for {c_type}"
+        assert all(array._here().flags.c_contiguous for array in arrays), "a kernel was given a strided array"
+        self.kernel.run(blocks, threads, values, [array._bounds for array in arrays], machine.backwards)
+
+
+def _encode(argument, c_type, arrays):
+    """An argument's bytes, once its type is known to be the parameter's. The arrays that it points to are collected."""
+    if c_type.endswith("*"):
+        if argument is None:
+            return bytes(8)
+        assert isinstance(argument, ndarray), f"{type(argument)} was passed as {c_type}"
+        assert argument.dtype == C_TYPES[c_type.removeprefix("const ")[:-1]], f"{argument.dtype} was passed as {c_type}"
+        arrays.append(argument)
+        return np.int64(argument._bounds[0]).tobytes()
+    assert isinstance(argument, np.ndarray | np.int64) and argument.size == 1, f"{argument!r} was passed as {c_type}"
+    if c_type in C_TYPES:
+        assert argument.dtype == C_TYPES[c_type], f"{argument.dtype} was passed as {c_type}"
+    else:
+        words = set(argument.view(np.int64).tolist())
+        arrays += [array for array in list(addressed.values()) if array.size and array._bounds[0] in words]
+    return argument.tobytes()
+
+
+def properties_of(device):
+    major, minor = machine.capabilities[device]
+    return {"name": b"host shim", "totalGlobalMem": MEMORY_BYTES, "major": major, "minor": minor}
+
+
+def compile_using_nvrtc(source, options):
+    return (builds.build_kernels(source) if source else "").encode(), None
+
+
+module = types.ModuleType("cupy")
+module.__spec__ = importlib.machinery.ModuleSpec("cupy", None)
+vars(module).update({each.__name__: each for each in (ndarray, empty, zeros, from_dlpack, argsort, cumsum)})
+module.cuda = SimpleNamespace(
+    Device=Device,
+    Event=Event,
+    Module=Module,
+    Stream=Stream,
+    get_current_stream=get_current_stream,
+    compiler=SimpleNamespace(compile_using_nvrtc=compile_using_nvrtc),
+    nvrtc=SimpleNamespace(getVersion=lambda: ("shim", 0)),
+    runtime=SimpleNamespace(
+        getDevice=lambda: state.device,
+        getDeviceCount=lambda: DEVICES,
+        getDeviceProperties=properties_of,
+    ),
+)
