@@ -27,12 +27,13 @@ def broken_plugin(tmp_path):
     return str(tmp_path)
 
 
-def test_list_imports_nothing_heavy():
+def test_list_loads_no_kernel_arithmetic_and_no_other_command():
+    """Numba itself is imported, since that is how the cpu backend learns whether it can run."""
     result = run("list", PYTHONPROFILEIMPORTTIME="1")
     imported = {line.rpartition("|")[2].strip() for line in result.stderr.splitlines()}
     assert result.returncode == 0
     assert "numpy" in imported
-    assert imported & {"numba", "llvmlite.binding", "torch", "scipy", "pytest"} == set()
+    assert imported & {"numba.np.arrayobj", "phikernels_cpu.simd", "phikernels.testing", "torch", "pytest"} == set()
 
 
 def test_a_plugin_that_fails_is_listed_with_its_cause(broken_plugin):
