@@ -2,10 +2,12 @@
 
 import textwrap
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 import click
+from rich.console import Console
+from rich.progress import track
 
 from phikernels.cli.catalogue import backend_names
 from phikernels.cli.output import Cell, print_table, say
@@ -45,7 +47,7 @@ def command(ctx: click.Context, backends: Sequence[str], op: str, cases: Path | 
             say((name, "bold"), (f" is unavailable: {reason}\n", STYLES[Status.FAILED] if backends else "dim"))
         if not (backends or by_backend.get(name)):
             continue
-        results = {check: check.run(save) for check in by_backend.get(name, ())}
+        results = {check: check.run(save) for check in _with_progress(by_backend.get(name, ()), name)}
         status = prevailing([Status.NOT_REGISTERED, *(result.status for result in results.values())])
         if results:
             _report(name, results)
@@ -56,6 +58,12 @@ def command(ctx: click.Context, backends: Sequence[str], op: str, cases: Path | 
     if not passes:
         say((f"Nothing was checked{_scope(op, cases)}.", STYLES[Status.FAILED]))
     ctx.exit(0 if passes and all(passes) else 1)
+
+
+def _with_progress(checks: Sequence[Check], backend: str) -> Iterable[Check]:
+    """A first run compiles every kernel, which takes long enough to look like a hang."""
+    console = Console(stderr=True)
+    return track(checks, backend, console=console, transient=True, disable=not console.is_terminal)
 
 
 def _scope(op: str, cases: Path | None) -> str:

@@ -44,9 +44,13 @@ class Call:
         plan = make_plan(self.analyse(), _only(backend, threads), new_context)
         return dict(zip(self.op.outputs, as_tuple(execute(plan, self.tensors)), strict=True))
 
-    def on_reference(self) -> Outputs:
-        """Run on copies, since `reference` is under test too and might write to its inputs."""
-        return self.mapped(lambda value: value.with_values(host_copy(value))).run("reference")
+    def oracle(self, backend: str) -> str | None:
+        """Who answers for this call: `reference`, or for want of it the backend under test."""
+        return next((name for name in ("reference", backend) if self.decide(name).kernel), None)
+
+    def answers(self, backend: str = "reference") -> Outputs:
+        """The oracle's outputs. It gets copies, since it is under test too and might write to its inputs."""
+        return self.mapped(lambda value: value.with_values(host_copy(value))).run(self.oracle(backend) or "reference")
 
     def mapped(self, change: Callable[[Tensor], Tensor]) -> "Call":
         """The call with each tensor changed, except for rulebooks, which are more than their values."""

@@ -1,4 +1,4 @@
-"""Checks `reference`'s gradients against central differences of its forward op.
+"""Checks a gradient against central differences of its forward op.
 
 Ties and kinks have no derivative. They are found output by output, where the slopes to the left and to the right
 differ, and those outputs get no upstream gradient. So samples need not avoid them.
@@ -36,16 +36,16 @@ class Verdict(NamedTuple):
     fault: str | None = None
 
 
-def against_differences(case: Case, outputs: Outputs) -> Verdict:
-    found = _widest(forward_call(case)) if case.differentiable and is_finite(case) else None
+def against_differences(case: Case, outputs: Outputs, backend: str) -> Verdict:
+    found = _widest(forward_call(case), backend) if case.differentiable and is_finite(case) else None
     if found is None or case.out_grad is None:
         return Verdict(compared=False)
     forward, dtype = found
     epsilon = float(np.finfo(dtype).eps)
-    step, centre = epsilon ** (1 / 3), _first_output(forward)
+    step, centre = epsilon ** (1 / 3), _first_output(forward, backend)
     gradient_names, rng = gradient_op(case.op).outputs, np.random.default_rng(0)
     moved = [n for n, value in forward.named.items() if f"{n}_grad" in gradient_names and is_floating(value.dtype)]
-    slopes = [_slopes(forward, name, centre, step, rng) for name in moved for _ in range(DIRECTIONS)]
+    slopes = [_slopes(forward, backend, name, centre, step, rng) for name in moved for _ in range(DIRECTIONS)]
     smooth = np.logical_and.reduce([np.isfinite(centre), *(each.smooth for each in slopes)])
     if not slopes or not smooth.any():
         return Verdict(compared=False)
@@ -53,7 +53,7 @@ def against_differences(case: Case, outputs: Outputs) -> Verdict:
     upstream = np.where(smooth, case.out_grad.data.astype(np.float64), 0)
     backward = backward_call(replace(case, out_grad=tensor(upstream, dtype=case.out_grad.dtype)), outputs)
     assert backward is not None
-    gradients = backward.on_reference()
+    gradients = backward.answers(backend)
     rounding = 8 * epsilon / step * np.linalg.norm((upstream * centre)[smooth])
     for name, direction, central, _ in slopes:
         if (gradient := gradients[f"{name}_grad"]) is None:
@@ -70,11 +70,11 @@ def against_differences(case: Case, outputs: Outputs) -> Verdict:
     return Verdict(compared=True)
 
 
-def _widest(forward: Call) -> tuple[Call, DType] | None:
-    """The call in float64, or in float32 if `reference` has no more."""
+def _widest(forward: Call, backend: str) -> tuple[Call, DType] | None:
+    """The call in float64, or in float32 if it has no float64 kernel."""
     for dtype in map(np.dtype, ("float64", "float32")):
         widened = _cast(forward, dtype)
-        if widened.decide("reference").kernel:
+        if widened.oracle(backend):
             return widened, dtype
     return None
 
@@ -83,18 +83,20 @@ def _cast(call: Call, dtype: DType) -> Call:
     return call.mapped(lambda value: value.astype(dtype) if is_floating(value.dtype) else value)
 
 
-def _first_output(call: Call) -> NDArray[Any]:
-    out = call.on_reference()[call.op.outputs[0]]
+def _first_output(call: Call, backend: str) -> NDArray[Any]:
+    out = call.answers(backend)[call.op.outputs[0]]
     assert out is not None
     return np.asarray(out.data, np.float64)
 
 
-def _slopes(forward: Call, name: str, centre: NDArray[Any], step: float, rng: np.random.Generator) -> Slopes:
+def _slopes(
+    forward: Call, backend: str, name: str, centre: NDArray[Any], step: float, rng: np.random.Generator
+) -> Slopes:
     value = forward.named[name]
     # Never near 0, so that every element crosses any kink that it sits on.
     direction = np.asarray(rng.uniform(0.5, 1.5, value.data.shape) * rng.choice([-1, 1], value.data.shape))
     ahead, behind = (
-        _first_output(forward.replacing(name, value.with_values(np.asarray(value.data + move, value.dtype))))
+        _first_output(forward.replacing(name, value.with_values(np.asarray(value.data + move, value.dtype))), backend)
         for move in (step * direction, -step * direction)
     )
     if not ahead.shape == behind.shape == centre.shape:

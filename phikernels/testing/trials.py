@@ -10,7 +10,7 @@ from pathlib import Path
 import phikernels
 from phikernels.dtypes import is_floating
 from phikernels.entries import KernelKey
-from phikernels.errors import KernelNotFoundError, cause_of
+from phikernels.errors import cause_of
 from phikernels.explanations import Cause
 from phikernels.layouts import serving
 from phikernels.tensors import Tensor
@@ -62,20 +62,33 @@ class Attempt:
 
     def _make(self) -> Trial:
         saved: Outputs = {}
-        try:
-            if self.is_backward:
-                saved = _answers(self.call, self.case.outputs)
-                self.case = with_out_grad(self.case, saved)
-                if (call := backward_call(self.case, saved)) is None:
-                    return Trial(Status.NOT_REGISTERED)
-                self.call = call
-            if refusal := self._refusal(self.call):
-                return refusal
-            known = self.case.gradients if self.is_backward else self.case.outputs
-            expected = _answers(self.call, known) | dict(known)
-        except KernelNotFoundError as error:
-            return Trial(Status.UNCHECKED, f"reference cannot supply the answers: {str(error).splitlines()[0]}")
-        return self._inspect(expected) or self._differentiate(saved)
+        if self.is_backward:
+            if not (self.case.outputs or self.call.oracle(self.key.backend)):
+                return Trial(Status.UNCHECKED, f"no {self.case.op.name} kernel can supply the forward's outputs")
+            saved = self._answers(self.case.outputs)
+            self.case = with_out_grad(self.case, saved)
+            if (call := backward_call(self.case, saved)) is None:
+                return Trial(Status.NOT_REGISTERED)
+            self.call = call
+        if refusal := self._refusal(self.call):
+            return refusal
+        known = self.case.gradients if self.is_backward else self.case.outputs
+        is_independent = self.call.oracle(self.key.backend) != self.key.backend
+        expected = self._answers(known) | dict(known)
+        # A backend's answers for itself are not kept, or a replay would fail once it is mended.
+        if is_independent and self.is_backward:
+            self.case = replace(self.case, gradients=expected)
+        elif is_independent:
+            self.case = replace(self.case, outputs=expected)
+        if failure := self._inspect(expected):
+            return failure
+        return Trial(Status.PASSED) if is_independent else self._judge_alone(saved, has_answers=bool(known))
+
+    def _answers(self, known: Mapping[str, Tensor | None]) -> Outputs:
+        """A case file can stand in for a kernel that `reference` lacks."""
+        return (
+            dict(known) if known and not self.call.decide("reference").kernel else self.call.answers(self.key.backend)
+        )
 
     def _refusal(self, call: Call) -> Trial | None:
         """Why the call does not reach the kernel under test."""
@@ -91,11 +104,6 @@ class Attempt:
 
     def _inspect(self, expected: Outputs) -> Trial | None:
         backend, first = self.key.backend, self.call
-        # What `reference` answers for itself is not kept, or a replay would fail once it is mended.
-        if backend != "reference":
-            self.case = (
-                replace(self.case, gradients=expected) if self.is_backward else replace(self.case, outputs=expected)
-            )
         others = variants(self.case, first, backend) if self.is_backward else ()
         for call in itertools.chain([first], (other for other in others if not self._refusal(other))):
             self.call = call
@@ -104,23 +112,20 @@ class Attempt:
         self.call = first
         return None
 
-    def _differentiate(self, saved: Outputs) -> Trial:
-        """Without known answers, `reference`'s gradient has so far only been compared with itself."""
-        if self.key.backend == "reference" and self.is_backward and is_floating(self.key.dtype):
-            verdict = against_differences(self.case, saved)
+    def _judge_alone(self, saved: Outputs, has_answers: bool) -> Trial:
+        """The outcome for a kernel that is its own oracle: `reference`'s, or one that `reference` has no match for."""
+        doubt = None
+        if self.is_backward and is_floating(self.key.dtype):
+            verdict = against_differences(self.case, saved, self.key.backend)
             if verdict.fault:
                 return self._failure(verdict.fault)
-            if not verdict.compared and not self.case.gradients:
-                return Trial(Status.UNCHECKED, "finite differences apply to none of its calls")
-        return Trial(Status.PASSED)
+            doubt = None if verdict.compared else "finite differences apply to none of its calls"
+        if self.key.backend != "reference":
+            doubt = "no fault was found, but reference has no such kernel to compare its values with"
+        return Trial(Status.UNCHECKED, doubt) if doubt and not has_answers else Trial(Status.PASSED)
 
     def _failure(self, fault: str) -> Trial:
         return Trial(Status.FAILED, f"{self.call}\n{fault}", self.case)
-
-
-def _answers(call: Call, known: Mapping[str, Tensor | None]) -> Outputs:
-    """`reference`'s outputs. A case file can stand in for a kernel that it lacks."""
-    return dict(known) if known and not call.decide("reference").kernel else call.on_reference()
 
 
 def described(error: Exception) -> str:

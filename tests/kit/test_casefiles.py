@@ -18,13 +18,13 @@ VERSION_1 = Path(__file__).parent / "version-1"
 
 
 def answered(case):
-    outputs = forward_call(case).on_reference()
+    outputs = forward_call(case).answers()
     case = replace(case, outputs={name: value for name, value in outputs.items() if value is not None})
     if case.op.grad is None:
         return case
     case = with_out_grad(case, outputs)
     backward = backward_call(case, outputs)
-    return replace(case, gradients=backward.on_reference() if backward else {})
+    return replace(case, gradients=backward.answers() if backward else {})
 
 
 def tensors_of(case):

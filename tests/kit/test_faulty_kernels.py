@@ -233,7 +233,7 @@ def test_a_declined_call_is_no_pass_though_another_backend_could_serve_it(acme):
     ("op", "key"), [("mode", {"layout": "ndhwc"}), ("mode", {"layout": "ragged"}), ("relu", {"dtypes": ["int16"]})]
 )
 def test_a_kernel_that_cannot_be_compared_is_unchecked(op, key, acme):
-    acme(op, **key)(lambda ctx, x, **attrs: None)
+    acme(op, **key)(lambda ctx, x, **attrs: rectified(ctx, x))
     assert testing.checks("acme")[0].run().status == "unchecked"
 
 

@@ -83,6 +83,11 @@ def test_an_op_without_a_reference_kernel_is_unchecked(define_bend, acme):
     assert statuses("acme") == ["unchecked", "unchecked"]
 
 
+def test_a_wrong_gradient_is_caught_even_without_a_reference_kernel(define_bend, acme):
+    define_bend(0.5, backend="acme")
+    assert statuses("acme") == ["unchecked", "failed"]
+
+
 @pytest.mark.parametrize(
     "samples", ["no_such_module:samples", lambda dtype: [1 / 0], lambda dtype: [((np.ones(3, dtype),), {"slope": 1})]]
 )
