@@ -1,0 +1,79 @@
+"""Runs the cpu backend's conformance checks with every array of every loop placed against a protected page.
+
+    python guarded_run.py DTYPE...
+
+A read or write one byte out of bounds ends the process. It prints the name of each loop that ran.
+"""
+
+import ctypes
+import functools
+import mmap
+import sys
+
+import numpy as np
+
+import phikernels as phi
+from phikernels.testing import checks
+from phikernels_cpu.simd.compiler import Loop
+
+PAGE = mmap.PAGESIZE
+mprotect = ctypes.CDLL(None).mprotect
+mprotect.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
+loops_run = set()
+
+
+def fenced(array, at_end):
+    """A copy that ends on, or starts after, a page that may not be touched."""
+    inner = -(-array.nbytes // PAGE) * PAGE
+    memory = np.frombuffer(mmap.mmap(-1, inner + 2 * PAGE), np.uint8)
+    for start in (0, PAGE + inner):
+        assert mprotect(memory.ctypes.data + start, PAGE, 0) == 0
+    copy = np.ndarray(array.shape, array.dtype, memory, PAGE + (inner - array.nbytes if at_end else 0))
+    copy[...] = array
+    return copy
+
+
+def with_fences(value, at_end, copies):
+    if isinstance(value, np.ndarray):
+        if id(value) not in copies:
+            copies[id(value)] = (value, fenced(value, at_end))
+        return copies[id(value)][1]
+    if isinstance(value, tuple):
+        parts = [with_fences(part, at_end, copies) for part in value]
+        return type(value)(*parts) if hasattr(value, "_fields") else tuple(parts)
+    return value
+
+
+def run_fenced(loop, *arguments):
+    loops_run.add(loop._function.__name__)
+    for at_end in (False, True):
+        copies = {}
+        result = loop._for(arguments)(*with_fences(arguments, at_end, copies))
+    for original, copy in copies.values():
+        if original.tobytes() != copy.tobytes():
+            original[...] = copy
+    return result
+
+
+def main(dtypes):
+    Loop.__call__ = run_fenced
+    Loop.over_range = lambda loop, *arguments: functools.partial(run_fenced, loop, *arguments)
+    # Jobs are cut as for several threads, but run in turn, since each writes its arrays back whole.
+    from phikernels_cpu import threads
+
+    threads.WORK_PER_THREAD = 2000
+    threads._pool = refuse_work
+    with phi.options(threads=2):
+        for check in checks("cpu"):
+            if check.key.dtype.name in dtypes:
+                result = check.run()
+                assert result.status == "passed", result.reason
+    print(*sorted(loops_run))
+
+
+def refuse_work(workers):
+    raise RuntimeError("no pool")
+
+
+if __name__ == "__main__":
+    main(sys.argv[1:])

@@ -1,0 +1,93 @@
+import platform
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+RELU = """
+import sys, numpy as np, phikernels as phi
+with phi.trace() as calls:
+    for dtype in sys.argv[1:] or ["float32"]:
+        assert phi.ops.relu(np.array([-1, 2, 3], dtype)).numpy().tolist() == [0, 2, 3]
+print(calls[0].key.backend)
+"""
+
+
+def test_the_first_run_says_that_it_compiles_and_the_second_loads_from_disk(python, tmp_path):
+    cache = {"NUMBA_CACHE_DIR": str(tmp_path)}
+    assert "compiling" in python("-c", RELU, **cache).stderr
+    assert len(list(tmp_path.rglob("*.nbc"))) == 1
+    assert python("-c", RELU, **cache).stderr == ""
+
+
+def test_processes_that_fill_one_cache_at_once_each_get_their_own_code(python, tmp_path):
+    dtypes = ["float16", "float32", "float64"]
+
+    def run(*order):
+        return python("-c", RELU, *order, NUMBA_CACHE_DIR=str(tmp_path))
+
+    with ThreadPoolExecutor(2) as pool:
+        list(pool.map(lambda order: run(*order), [dtypes, dtypes[::-1]]))
+    assert len(list(tmp_path.rglob("*.nbi"))) == len(dtypes)
+    assert run(*dtypes).stderr == ""
+
+
+@pytest.mark.parametrize("suffix", ["nbi", "nbc"])
+def test_a_damaged_cache_file_is_survived(python, tmp_path, suffix):
+    python("-c", RELU, NUMBA_CACHE_DIR=str(tmp_path))
+    (file,) = tmp_path.rglob(f"*.{suffix}")
+    file.write_bytes(file.read_bytes()[:40])
+    assert python("-c", RELU, NUMBA_CACHE_DIR=str(tmp_path)).stdout == "cpu\n"
+
+
+def test_calls_succeed_when_the_cache_has_nowhere_to_live(python):
+    # Permissions do not stop root, so this refuses the writes with which Numba tries each folder.
+    read_only = """
+import os, tempfile
+def refuse(*arguments, **keywords):
+    raise OSError(30, "Read-only file system")
+os.makedirs = tempfile.TemporaryFile = refuse
+"""
+    done = python("-c", read_only + RELU)
+    assert done.stdout == "cpu\n"
+    assert "compiling" in done.stderr
+
+
+@pytest.mark.parametrize(
+    ("prelude", "environment", "cause"),
+    [("import sys; sys.modules['numba'] = None", {}, "Numba does not load"), ("", {"NUMBA_DISABLE_JIT": "1"}, "JIT")],
+)
+def test_reference_serves_with_a_warning_when_numba_cannot(python, prelude, environment, cause):
+    done = python("-c", prelude + RELU, **environment)
+    assert done.stdout == "reference\n"
+    assert "PluginWarning" in done.stderr
+    assert cause in done.stderr
+
+
+EVERY_HALF = """
+import numpy as np, phikernels as phi
+for dtype in ("float16", "bfloat16"):
+    x = np.arange(2**16, dtype=np.uint16).view(dtype)
+    for y in (np.zeros_like(x), x, np.roll(x, 1), np.random.default_rng(0).permutation(x)):
+        with np.errstate(all="ignore"), phi.options(backends=["cpu"]):
+            wanted = (x.astype(np.float32) + y.astype(np.float32)).astype(dtype)
+            np.testing.assert_array_equal(phi.ops.add(x, y).data.astype(np.float32), wanted.astype(np.float32))
+    x = np.arange(2**16, dtype=np.uint16).view(dtype).reshape(-1, 1)
+    for scale in (0.3, 2**-9 * 1.5, 77.0):
+        weight, edges = np.full(len(x), scale, dtype), np.arange(len(x))
+        with np.errstate(all="ignore"), phi.options(backends=["cpu"]):
+            wanted = (x.astype(np.float32) * np.float32(weight[0])).astype(dtype)
+            found, _ = phi.ops.graph_send_ue_recv(x, weight, edges, edges)
+            np.testing.assert_array_equal(found.data.astype(np.float32), wanted.astype(np.float32))
+print("exact")
+"""
+
+
+@pytest.mark.parametrize("processor", [{}, {"NUMBA_CPU_NAME": "generic"}], ids=["native", "generic"])
+def test_every_half_value_widens_and_rounds_exactly(python, processor):
+    assert python("-c", EVERY_HALF, **processor).stdout == "exact\n"
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="compiles for x86")
+def test_128_bit_vectors_give_the_right_results(python):
+    arguments = ["-m", "phikernels", "check", "--backend", "cpu", "--op", "sparse_conv3d"]
+    assert "4 passed" in python(*arguments, NUMBA_CPU_NAME="generic").stdout

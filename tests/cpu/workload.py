@@ -1,0 +1,37 @@
+"""One call of each family, forward and backward, large enough to be shared among threads."""
+
+import hashlib
+
+import numpy as np
+
+import phikernels as phi
+
+
+def calls(width=16):
+    random = np.random.default_rng(0)
+    x = random.standard_normal((30_000, width), np.float32)
+    src, dst = random.integers(0, len(x), (2, 200_000))
+    cells = random.permutation(60**3)[: len(x)]
+    sparse = phi.sparse_coo(np.unravel_index(cells, (1, 60, 60, 60)), x, (1, 60, 60, 60, width))
+    kernel = random.standard_normal((3, 3, 3, width, width), np.float32)
+    yield "sparse_conv3d", (sparse, kernel), {"subm": True}
+    yield "sparse_conv3d", (sparse, kernel), {"strides": 2}
+    yield "sparse_conv3d", (sparse, kernel[..., :1, :]), {"subm": True, "groups": width}
+    yield "sparse_maxpool", (sparse,), {"kernel_sizes": 3, "strides": 2}
+    yield "graph_send_recv", (x, src, dst), {"pool_type": "MEAN"}
+    yield "graph_send_ue_recv", (x, x[src, 0], src, dst), {"pool_type": "MAX"}
+    yield "segment_softmax", (x[src], dst), {"num_segments": len(x)}
+    yield "sequence_pool", (phi.ragged(x[src], lengths=np.bincount(dst)),), {"pooltype": "SQRT"}
+    yield "mode", (x.round(1),), {"axis": 0}
+
+
+def results(op, tensors, attrs):
+    outputs, pullback = phi.vjp(op, *tensors, **attrs)
+    out = outputs[0] if isinstance(outputs, tuple) else outputs
+    return [each.values for each in (out, *pullback(out.values)) if each is not None]
+
+
+def digest(threads=2):
+    with phi.options(backends=["cpu"], threads=threads):
+        parts = [each.numpy().tobytes() for call in calls() for each in results(*call)]
+    return hashlib.sha256(b"".join(parts)).hexdigest()

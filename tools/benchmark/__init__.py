@@ -1,0 +1,1 @@
+"""Times phikernels against every installed peer: `python -m tools.benchmark --help`."""

@@ -1,0 +1,79 @@
+"""The rows of each table, with the least ratio to the fastest peer that each phase aims for."""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any, NamedTuple
+
+from tools.benchmark import graphs, modes, overhead, sequences, sparse, training
+from tools.benchmark.inputs import Inputs, power_law_graph
+from tools.benchmark.races import Race
+
+
+class Row(NamedTuple):
+    title: str
+    make: Callable[[Inputs], Race]
+
+
+def _row(title: str, race: Callable[..., Race], *aims: float | None, **settings: Any) -> Row:
+    """`aims` are for the phases cold, warm and backward."""
+    targets = {phase: aim for phase, aim in zip(("cold", "warm", "backward"), aims, strict=False) if aim}
+    return Row(title, lambda inputs: race(title, inputs, targets, **settings))
+
+
+def _modes(*aims: float | None) -> Iterator[Row]:
+    for axis in (1, 0):
+        yield _row(f"Mode, axis {axis}, 256 values", modes.race, *aims, axis=axis, choices=256)
+        yield _row(f"Mode, axis {axis}, distinct", modes.race, *aims, axis=axis, choices=None)
+
+
+def main(with_paddle: bool) -> Iterator[Row]:
+    layer = partial(sparse.race, with_paddle=with_paddle)
+    yield _row("Submanifold conv, 16 channels", layer, 8, 3, 3.5, width=16)
+    yield _row("Submanifold conv, 64 channels", layer, 3.5, 2, 1.8, width=64)
+    yield _row("Submanifold conv, 128 channels", layer, 2, 1.8, 1.7, width=128)
+    yield _row("Stride-2 conv, 64 channels", layer, 3, 1.7, 1.7, stride=2)
+    yield _row("Max-pool, 64 channels", layer, 8, 8, 5, stride=2, pool=True)
+    yield _row("Graph SUM", graphs.race, 2.5, 1, 5, reduce="sum")
+    yield _row("Graph MEAN", graphs.race, 2.5, 1.3, 5, reduce="mean")
+    yield _row("Graph MAX", graphs.race, 6, 2, 20, reduce="max")
+    yield _row("Sequence SUM", sequences.race, None, 1, 1, reduce="sum")
+    yield _row("Sequence MAX", sequences.race, None, 4, 8, reduce="max")
+    yield from _modes(8, None, 1)
+    yield _row("Empty kernel", overhead.race, None, 1)
+    yield _row("Training step, sparse U-Net", training.unet)
+    yield _row("Training step, GCN", training.gcn)
+
+
+def variants() -> Iterator[Row]:
+    """Inputs beside the main table's, where a kernel that was tuned for it might fall off a cliff."""
+    yield _row("Submanifold conv, shuffled sites", sparse.race, shuffled=True)
+    yield _row("Stride-2 conv, shuffled sites", sparse.race, stride=2, shuffled=True)
+    yield _row("Max-pool, shuffled sites", sparse.race, stride=2, pool=True, shuffled=True)
+    changes: dict[str, dict[str, Any]] = {f"width {width}": {"width": width} for width in (3, 17, 96)}
+    for name, change in (changes | {"float64": {"dtype": "float64"}}).items():
+        yield _row(f"Submanifold conv, {name}", sparse.race, **change)
+        yield _row(f"Max-pool, {name}", sparse.race, stride=2, pool=True, **change)
+        yield _row(f"Graph SUM, {name}", graphs.race, reduce="sum", **change)
+        yield _row(f"Sequence SUM, {name}", sequences.race, reduce="sum", **change)
+    yield _row("Mode, float64", modes.race, axis=1, choices=256, dtype="float64")
+
+
+def gpu() -> Iterator[Row]:
+    for dtype in ("float32", "float16"):
+        for batch in (1, 8):
+            layer, detail = partial(sparse.race, dtype=dtype, batch=batch), f"{dtype}, batch {batch}"
+            for width in (16, 64, 128):
+                yield _row(f"Submanifold conv, {width} channels, {detail}", layer, 1.5, 1.1, 1.1, width=width)
+            yield _row(f"Stride-2 conv, {detail}", layer, 1.5, 1.1, 1.1, stride=2)
+        yield _row(f"Graph SUM, {dtype}", graphs.race, 1, 1.1, reduce="sum", dtype=dtype)
+        for width in (1, 64, 512):
+            yield _row(
+                f"Sequence SUM, width {width}, {dtype}", sequences.race, None, 2, reduce="sum", width=width, dtype=dtype
+            )
+    yield _row("Max-pool", sparse.race, 1.5, 1.1, 1.1, stride=2, pool=True)
+    yield _row("Graph MEAN", graphs.race, 1, 1.1, reduce="mean")
+    yield _row("Graph MAX", graphs.race, 1, 1.1, reduce="max")
+    large = partial(power_law_graph, 1_000_000, 16_000_000)
+    yield _row("Graph SUM, 16M power-law edges", graphs.race, 1, 1.1, reduce="sum", edges=large)
+    yield _row("Sequence MAX", sequences.race, None, 2, reduce="max")
+    yield from _modes(2)
