@@ -34,7 +34,7 @@ class UNet(torch.nn.Module):
     """One level for each of `widths`. `sparse` is the module of layers: ours, or `spconv.pytorch`."""
 
     def __init__(
-        self, features: int, classes: int, widths: Sequence[int] = (16, 32, 48), sparse: ModuleType = sparse_nn
+        self, features: int, classes: int, widths: Sequence[int] = (16, 32, 64), sparse: ModuleType = sparse_nn
     ) -> None:
         super().__init__()
 
@@ -95,7 +95,7 @@ def loss_of(model: torch.nn.Module, batch: Batch, labels: torch.Tensor) -> torch
     inside = batch.rows >= 0
     scores = model(batch.voxels)[batch.rows[inside]]
     # Poles and pedestrians are a few points in a hundred.
-    weights = torch.tensor([3.0 if name in ("pole", "pedestrian") else 1.0 for name in CLASSES])
+    weights = torch.tensor([5.0 if name in ("pole", "pedestrian") else 1.0 for name in CLASSES])
     return torch.nn.functional.cross_entropy(scores, labels[inside], weights, reduction="sum") / len(labels)
 
 
@@ -106,7 +106,7 @@ def train(steps: int, points: int) -> UNet:
     is_shared = distributed.is_initialized()
     rank, processes = (distributed.get_rank(), distributed.get_world_size()) if is_shared else (0, 1)
     network = torch.nn.parallel.DistributedDataParallel(model) if is_shared else model
-    optimizer = torch.optim.Adam(model.parameters(), lr=0.01)
+    optimizer = torch.optim.Adam(model.parameters(), lr=0.005)
     schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, steps)
     for step in range(steps):
         optimizer.zero_grad()
@@ -114,7 +114,7 @@ def train(steps: int, points: int) -> UNet:
         loss.backward()
         optimizer.step()
         schedule.step()
-        if rank == 0 and (step % 10 == 0 or step == steps - 1):
+        if rank == 0 and (step % 20 == 0 or step == steps - 1):
             print(f"step {step:3}  loss {loss.item():.3f}", flush=True)
     return model
 
@@ -166,7 +166,7 @@ def parse_arguments() -> argparse.Namespace:
     """Everything that can be wrong is found here, before the training."""
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("scan", metavar="POINTS", nargs="?")
-    parser.add_argument("--steps", type=int, default=80, help="training steps (default 80)")
+    parser.add_argument("--steps", type=int, default=200, help="training steps (default 200)")
     parser.add_argument("--scene-points", type=int, default=40_000, help="points in a generated scan (default 40000)")
     parser.add_argument("--picture", type=Path, default="segmentation.png", help="default segmentation.png")
     arguments = parser.parse_args()

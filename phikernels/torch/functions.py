@@ -24,6 +24,8 @@ AUTOCAST_DTYPES = (torch.float16, torch.bfloat16, torch.float32)
 @functools.cache
 def function_for(op: Op) -> Callable[..., Any]:
     library.define(op)
+    # `bind` reads these cached properties, and torch.compile cannot trace their first use.
+    _ = op.inputs, op.defaults
 
     def function(*tensors: Any, **keywords: Any) -> Any:
         try:
@@ -67,9 +69,13 @@ def _is_autocast(values: Any) -> bool:
 
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
-@uncompiled
 def _has_kernel(op: str, dtype: torch.dtype) -> bool:
-    key = _has_kernel, op, dtype
+    return _search_registry(op, dtype)
+
+
+@uncompiled
+def _search_registry(op: str, dtype: torch.dtype) -> bool:
+    key = _search_registry, op, dtype
     if (found := registry.derived.get(key)) is None:
         found = registry.derived[key] = bool(listing.kernels(op=op, dtype=phi_dtype(dtype)))
     return found

@@ -10,6 +10,7 @@ from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias, TypeVar
 
+import numpy as np
 import torch
 from torch.utils.dlpack import from_dlpack
 
@@ -134,10 +135,17 @@ def look_up(index: Index) -> FrozenIndex:
     storage, form = tensor.untyped_storage(), _form(tensor)
     candidates = [entry for entry in _entries.copy().values() if _form(entry.index._tensor) == form]
     candidates.sort(key=lambda entry: (storage in entry.storages, entry.last_used), reverse=True)
-    equal = (entry.index for entry in candidates if torch.equal(entry.index._tensor, tensor))
+    equal = (entry.index for entry in candidates if _equal(entry.index._tensor, tensor))
     found = next(equal, None) or _frozen_copy(tensor)
     _note(found, tensor)
     return found
+
+
+def _equal(first: torch.Tensor, second: torch.Tensor) -> bool:
+    # NumPy's comparison is vectorised, and wakes none of torch's threads to spin beside those of the kernel.
+    if first.is_cpu:
+        return np.array_equal(np.from_dlpack(first), to_phi(second, "an index").data)
+    return torch.equal(first, second)
 
 
 def _form(tensor: torch.Tensor) -> tuple[Any, ...]:

@@ -14,7 +14,7 @@ from phikernels.schema import Attrs, Op
 from phikernels.tensors import Tensor
 from phikernels.torch import crossing
 from phikernels.torch.indexes import FrozenIndex, look_up, wrap
-from phikernels.torch.operands import RULEBOOK, Operand, device_of, sites_dtype
+from phikernels.torch.operands import RULEBOOK, Operand, Sparse, device_of, sites_dtype
 
 
 @functools.cache
@@ -49,6 +49,14 @@ def run(op: Op, operands: Sequence[Operand], attrs: Attrs) -> list[Operand]:
             raise
         outputs = as_tuple(dispatch(op.name, *tensors, **attrs))
         return [_to_operand(name, output, operands) for name, output in zip(op.outputs, outputs, strict=True)]
+
+
+@crossing.uncompiled
+def check_sites(sparse: Sparse) -> None:
+    """Raise unless the sites are distinct and within the grid. They are read only once."""
+    operand = Operand((sparse.values, look_up(sparse.indices)), sparse.shape[: sparse.indices.shape[0]])
+    with crossing.torch_stream(device_of([operand])):
+        _to_phi("features", operand)
 
 
 def _to_phi(name: str, operand: Operand) -> Tensor | None:

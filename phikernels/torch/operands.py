@@ -76,6 +76,8 @@ def parse(name: str, argument: Any) -> Operand:
 
 def _parse_sparse(name: str, sparse: Sparse) -> Operand:
     sites, values = as_part(f"{name}.indices", sparse.indices), as_part(f"{name}.values", sparse.values)
+    if not isinstance(sparse.shape, (list, tuple)):
+        raise InvalidArgumentError(f"{name}.shape must be a tuple of integers, got {sparse.shape!r}")
     shape = tuple(sparse.shape)
     if len(sites.shape) != 2 or shape[sites.shape[0] :] != tuple(values.shape[1:]) or sites.shape[0] > len(shape):
         raise InvalidArgumentError(

@@ -4,9 +4,11 @@ from typing import Any
 
 import torch
 
+from phikernels import attributes
+from phikernels.bounds import check_range
 from phikernels.discovery import find_op
 from phikernels.errors import InvalidArgumentError, OutOfRangeError
-from phikernels.torch.crossing import is_integral, is_traced
+from phikernels.torch.crossing import is_integral, is_traced, torch_stream, uncompiled
 from phikernels.torch.functions import function_for
 from phikernels.torch.indexes import FrozenIndex, Index, derived, freeze, snapshot, unwrap
 from phikernels.torch.operands import Ragged, as_part
@@ -34,14 +36,14 @@ def scatter(
     if not -src.ndim <= dim < src.ndim:
         raise OutOfRangeError(f"scatter: dim {dim} is out of range for src of shape {tuple(src.shape)}")
     rows = _to_front(src, dim)
-    if not is_traced([src]) and ids.shape[0] != rows.shape[0]:
-        raise InvalidArgumentError(f"scatter: index has {ids.shape[0]} entries, but dim {dim} of src has {len(rows)}")
     if out is not None:
         if out.dtype != src.dtype or out.ndim != src.ndim or _to_front(out, dim).shape[1:] != rows.shape[1:]:
             raise InvalidArgumentError(f"scatter: out must be like src but for dim {dim}, got {_describe(out)}")
         dim_size = out.shape[dim]
     elif dim_size is None:
         dim_size = derived(ids, "size", _size_for)
+    if not is_traced([src, unwrap(ids)]):
+        _check_ids(ids, len(rows), dim_size)
     # The kernels truncate an integer mean where torch_scatter floors it, and know nothing of `out`.
     divides_here = pool_type == "MEAN" and (out is not None or not src.is_floating_point())
     result, counts = _reduce(rows, ids, "SUM" if divides_here else pool_type, dim_size)
@@ -91,6 +93,16 @@ def _one_axis(name: str, given: Any) -> FrozenIndex:
     if len(index.shape) != 1 or not is_integral(unwrap(index)):
         raise InvalidArgumentError(f"{name} must be integers with one axis, got {_describe(unwrap(index))}")
     return snapshot(index)
+
+
+@uncompiled
+def _check_ids(ids: FrozenIndex, slices: int, dim_size: Any) -> None:
+    """The op checks the same, but would speak of its own arguments."""
+    if ids.shape[0] != slices:
+        raise InvalidArgumentError(f"scatter: index has {ids.shape[0]} entries, but src has {slices} along dim")
+    assert ids._frozen is not None
+    with torch_stream(unwrap(ids).device):
+        check_range("scatter: index", ids._frozen, range(attributes.integer("scatter: dim_size", dim_size, 0)))
 
 
 def _describe(tensor: torch.Tensor) -> str:

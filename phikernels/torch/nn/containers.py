@@ -4,6 +4,7 @@ from collections import OrderedDict
 from typing import Any
 
 import torch
+from torch.fx.experimental.symbolic_shapes import guard_or_true
 
 from phikernels.errors import InvalidArgumentError
 from phikernels.torch.nn.voxels import SparseConvTensor
@@ -44,5 +45,14 @@ class SparseSequential(SparseModule):
             if isinstance(module, SparseModule) or not isinstance(input, SparseConvTensor):
                 input = module(input)
             else:
+                _promise_sites(module, input.features.shape[0])
                 input = input.replace_feature(module(input.features))
         return input
+
+
+def _promise_sites(module: torch.nn.Module, sites: int) -> None:
+    """Batch normalisation asks whether it has enough rows, which a compiled graph cannot tell after a strided layer."""
+    if isinstance(module, (torch.nn.BatchNorm1d, torch.nn.SyncBatchNorm)):
+        is_enough = sites > (1 if module.training else 0)
+        if guard_or_true(is_enough):
+            torch._check(is_enough)

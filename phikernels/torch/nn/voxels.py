@@ -6,8 +6,9 @@ from typing import Any
 import torch
 
 from phikernels.errors import InvalidArgumentError
-from phikernels.torch.crossing import is_integral
+from phikernels.torch.crossing import is_integral, is_traced
 from phikernels.torch.indexes import FrozenIndex, Index, derived, freeze, remember, snapshot, unwrap
+from phikernels.torch.kernel_calls import check_sites
 from phikernels.torch.operands import Sparse, as_part
 
 
@@ -101,7 +102,11 @@ class SparseConvTensor:
     def dense(self, channels_first: bool = True) -> torch.Tensor:
         """`[N, C, D, H, W]`, or `[N, D, H, W, C]`, with zeros where there is no site."""
         features, grid = self.features, (self.batch_size, *self.spatial_shape)
-        batch, z, y, x = unwrap(self._sites.frozen()).to(features.device, torch.int64)
+        sparse = as_sparse(self)
+        # torch would wrap a negative coordinate round, and keep either row of a repeated site.
+        if not is_traced([features]):
+            check_sites(sparse)
+        batch, z, y, x = unwrap(sparse.indices).to(features.device, torch.int64)
         if not channels_first:
             return features.new_zeros((*grid, features.shape[1])).index_put_((batch, z, y, x), features)
         dense = features.new_zeros((grid[0], features.shape[1], *grid[1:]))

@@ -1,0 +1,73 @@
+"""Inputs and small networks that the bridge's tests share."""
+
+import torch
+
+import phikernels as phi
+import phikernels.torch as pt
+import phikernels.torch.nn as sparse_nn
+
+GRID, BATCH = [7, 8, 9], 2
+
+
+def voxels(sites=60, channels=3, dtype=torch.float32):
+    """Features, and int32 rows of (batch, z, y, x) in no order."""
+    cells = torch.randperm(BATCH * GRID[0] * GRID[1] * GRID[2])[:sites]
+    return torch.randn(sites, channels, dtype=dtype), torch.stack(torch.unravel_index(cells, (BATCH, *GRID)), 1).int()
+
+
+def sparse_tensor(features, indices):
+    return sparse_nn.SparseConvTensor(features, indices, GRID, BATCH)
+
+
+def graph(nodes=8, edges=20, width=4):
+    return torch.randn(nodes, width, requires_grad=True), torch.randint(nodes, (2, edges))
+
+
+def strided_network(sparse=sparse_nn):
+    """Every kind of layer, from either module. It has four rulebooks, and ends on the sites that it starts from."""
+    return sparse.SparseSequential(
+        sparse.SubMConv3d(3, 4, 3, bias=False, indice_key="fine"),
+        torch.nn.ReLU(inplace=True),
+        sparse.SparseConv3d(4, 5, 3, stride=2, padding=1, indice_key="strided"),
+        torch.nn.BatchNorm1d(5),
+        sparse.SubMConv3d(5, 6, 1),
+        sparse.SubMConv3d(6, 5, 3),
+        torch.nn.Sigmoid(),
+        sparse.SparseMaxPool3d(2, indice_key="pooled"),
+        sparse.SparseInverseConv3d(5, 5, 2, "pooled"),
+        sparse.SparseInverseConv3d(5, 4, 3, "strided"),
+        sparse.SubMConv3d(4, 2, 3, indice_key="fine"),
+    )
+
+
+def attention(x, edges):
+    src, dst = edges[0], edges[1]
+    weights = pt.segment_softmax((x[src] * x[dst]).sum(1), dst, num_segments=x.shape[0])
+    hidden, _ = pt.graph_send_ue_recv(x, weights, src, dst)
+    hidden, _ = pt.graph_send_ue_recv(hidden, weights.detach(), src, dst)
+    return pt.graph_send_recv(hidden.tanh(), src, dst, pool_type="MEAN", out_size=x.shape[0])[0]
+
+
+def with_gradients(out, *leaves):
+    """`out`, and the gradients of a loss in which each of its elements counts differently."""
+    weights = torch.arange(out.numel()).reshape(out.shape).cos().to(out.dtype)
+    return out.detach(), *torch.autograd.grad(out, leaves, weights)
+
+
+def as_torch(value, requires_grad=False):
+    """A sample's argument, or an op's output, as the bridge has it."""
+    if value is None:
+        return None
+    value = phi.tensor(value)
+    values = torch.from_dlpack(value.values.freeze())
+    values.requires_grad_(requires_grad and values.is_floating_point())
+    if value.layout is phi.Layout.SPARSE_COO:
+        return pt.Sparse(torch.from_dlpack(value.indices), values, value.shape)
+    if value.layout is phi.Layout.RAGGED:
+        levels = tuple(map(torch.from_dlpack, value.levels))
+        return pt.Ragged(values, levels if len(levels) > 1 else levels[0])
+    return values
+
+
+def values_of(value):
+    return value.values if isinstance(value, (pt.Sparse, pt.Ragged)) else value

@@ -1,0 +1,100 @@
+import pytest
+import torch
+from bridge.support import attention, graph, sparse_tensor, strided_network, voxels, with_gradients
+from torch._dynamo.testing import CompileCounterWithBackend
+from torch.testing import assert_close
+
+import phikernels as phi
+import phikernels.torch as pt
+import phikernels.torch.nn as sparse_nn
+
+
+def compiled(function, backend="aot_eager", **options):
+    return torch.compile(function, backend=backend, fullgraph=True, **options)
+
+
+def test_one_compiled_graph_network_serves_every_size():
+    counter = CompileCounterWithBackend("aot_eager")
+    network = compiled(attention, counter, dynamic=True)
+    for nodes, edge_count in ((8, 20), (11, 37), (30, 14)):
+        x, edges = graph(nodes, edge_count)
+        assert_close(with_gradients(network(x, edges), x), with_gradients(attention(x, edges), x))
+    assert counter.frame_count == 1
+
+
+def test_one_inductor_graph_of_a_strided_network_serves_every_size():
+    model, counter = strided_network(), CompileCounterWithBackend("inductor")
+
+    def forward(features, indices):
+        return model(sparse_tensor(features, indices)).features
+
+    network = compiled(forward, counter, dynamic=True)
+    for sites in (60, 95, 21):
+        inputs = voxels(sites)
+        found, expected = (with_gradients(each(*inputs), *model.parameters()) for each in (network, forward))
+        assert_close(found, expected, rtol=1e-4, atol=1e-4)
+    assert counter.frame_count == 1
+
+
+def test_sparse_tensors_pass_between_eager_and_compiled_layers():
+    down = sparse_nn.SparseConv3d(3, 3, 3, 2, indice_key="down", record_voxel_count=True)
+    first, up, x = (
+        sparse_nn.SubMConv3d(3, 3, 3),
+        sparse_nn.SparseInverseConv3d(3, 3, 3, "down"),
+        sparse_tensor(*voxels()),
+    )
+    coarse = compiled(down)(first(x))
+    assert down.max_num_voxels_during_training.item() == len(coarse.indices)
+    assert_close(up(coarse).dense(), up(down(first(x))).dense())
+
+
+def test_sizes_that_depend_on_the_data_can_be_compared_and_normalised():
+    norm, (features, indices), kernel = torch.nn.BatchNorm1d(64), voxels(), torch.randn(2, 2, 2, 3, 64)
+
+    def forward(features):
+        x = pt.Sparse(indices.T, features, (2, 7, 8, 9, 3))
+        total = pt.add(pt.sparse_conv3d(x, kernel, strides=2)[0], pt.sparse_conv3d(x, kernel.cos(), strides=2)[0])
+        torch._check(total.values.shape[0] > 1)
+        return pt.scatter(norm(total.values), total.indices[0], dim=0, reduce="max")
+
+    features.requires_grad_()
+    assert_close(*(with_gradients(each(features), features) for each in (compiled(forward), forward)))
+
+
+def test_ragged_tensors_and_reductions_compile():
+    (x, edges), levels = graph(), (torch.tensor([0, 1, 3]), torch.tensor([0, 5, 5, 8]))
+
+    def forward(x):
+        outer, _ = pt.sequence_pool(pt.Ragged(x, levels), pooltype="max", pad_value=-1.5)
+        segments = pt.segment_csr(x, levels[0], reduce="min") + pt.scatter(x, edges[0, :8] % 2, 0, dim_size=2)
+        return pt.sequence_pool(outer)[0] + segments + pt.mode(x, axis=0)[0]
+
+    assert_close(with_gradients(compiled(forward)(x), x), with_gradients(forward(x), x))
+
+
+def test_a_graph_break_inside_a_layer_changes_no_result():
+    layer, x = sparse_nn.SparseConv3d(3, 2, 3, 2), sparse_tensor(*voxels())
+    broken = torch.compile(layer, backend="eager")
+    assert_close(*(with_gradients(each(x).dense(), layer.weight) for each in (broken, layer)))
+
+
+def test_a_compiled_call_still_checks_its_indexes():
+    x, edges = graph()
+    network = compiled(lambda x, edges: pt.graph_send_recv(x, edges[0], edges[1])[0])
+    with pytest.raises(phi.OutOfRangeError, match="src_index"):
+        network(x, edges + 8)
+
+
+def test_an_exported_program_takes_other_edges():
+    class Network(torch.nn.Module):
+        def forward(self, x, edges):
+            return attention(x, edges)
+
+    program, other = torch.export.export(Network(), graph()).module(), graph()
+    assert_close(program(*other), attention(*other))
+
+
+def test_activation_checkpointing_gives_the_same_gradients():
+    x, edges = graph()
+    out = torch.utils.checkpoint.checkpoint(attention, x, edges, use_reentrant=False)
+    assert_close(with_gradients(out, x), with_gradients(attention(x, edges), x))

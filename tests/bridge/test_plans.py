@@ -1,0 +1,192 @@
+"""Plans are built once, are never stale, and do not pile up."""
+
+import gc
+import pickle
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+import torch
+from bridge.support import attention, graph, sparse_tensor, strided_network, voxels, with_gradients
+from torch.testing import assert_close
+
+import phikernels as phi
+import phikernels.torch as pt
+import phikernels.torch.nn as sparse_nn
+from phikernels.torch import indexes
+
+
+@pytest.fixture
+def rulebooks_built(monkeypatch):
+    """The geometry of each rulebook that the backend in use has to build."""
+    built, cached = [], phi.Tensor.cached
+
+    def counting(self, key, build):
+        def noted():
+            built.extend(part for part in (key if type(key) is tuple else ()) if isinstance(part, phi.Geometry))
+            return build()
+
+        return cached(self, key, noted)
+
+    monkeypatch.setattr(phi.Tensor, "cached", counting)
+    return built
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_a_rulebook_is_built_once_for_its_sites_and_geometry(rulebooks_built, compiled):
+    model, (features, indices) = strided_network(), voxels()
+
+    def step(features, indices):
+        return model(sparse_tensor(features, indices)).features.sum()
+
+    step = torch.compile(step, backend="aot_eager", fullgraph=True) if compiled else step
+    step(features, indices).backward()
+    assert len(rulebooks_built) == len(set(rulebooks_built)) == 4
+    step(features, indices.clone()).backward()
+    assert len(rulebooks_built) == 4
+
+
+def test_sites_that_were_handed_out_lead_back_to_their_rulebooks(rulebooks_built):
+    (features, indices), kernel = voxels(), torch.randn(3, 3, 3, 3, 3)
+    x = pt.Sparse(indices.T, features.requires_grad_(), (2, 7, 8, 9, 3))
+    coarse, _ = pt.sparse_conv3d(x, kernel, strides=2)
+    for _ in range(3):
+        coarse, _ = pt.sparse_conv3d(coarse, kernel, subm=True)
+    pt.sparse_conv3d_inverse(coarse, kernel, x, strides=2).values.sum().backward()
+    assert len(rulebooks_built) == 2
+
+
+def test_the_rulebooks_table_is_built_only_on_request():
+    features, indices = voxels()
+    x = pt.Sparse(indices.T, features.requires_grad_(), (2, 7, 8, 9, 3))
+    out, rulebook = pt.sparse_maxpool(x, kernel_sizes=1)
+    out.values.sum().backward()
+    assert rulebook._data is None
+    assert torch.from_dlpack(rulebook).shape == (3, 60)
+
+
+EDITS = {
+    "in place": lambda index, new: index.copy_(new),
+    "through data": lambda index, new: index.data.copy_(new),
+    "through numpy": lambda index, new: np.copyto(index.numpy(), new.numpy()),
+}
+
+
+@pytest.mark.parametrize("edit", EDITS)
+def test_edited_edges_meet_no_stale_plan(edit):
+    x, edges = graph()
+    for function in (attention, torch.compile(attention, backend="eager", fullgraph=True)):
+        function(x, edges)
+        EDITS[edit](edges, graph()[1])
+        found = with_gradients(function(x, edges), x)
+        pt.clear_cache()
+        assert_close(found, with_gradients(attention(x, edges.clone()), x))
+
+
+@pytest.mark.parametrize("edit", EDITS)
+def test_edited_sites_meet_no_stale_rulebook(edit):
+    layer = sparse_nn.SubMConv3d(3, 3, 3)
+    given = sparse_tensor(*voxels())
+    for x in (given, layer(given)):
+        sibling, new = x.replace_feature(x.features), voxels()[1]
+        layer(x)
+        EDITS[edit](x.indices, new)
+        assert torch.equal(layer(sibling).features, layer(sparse_tensor(x.features, new)).features)
+
+
+def test_the_backward_uses_the_edges_that_the_forward_saw():
+    x, edges = graph()
+    expected, (out, _) = with_gradients(pt.graph_send_recv(x, *edges)[0], x), pt.graph_send_recv(x, *edges)
+    edges.zero_()
+    assert_close(with_gradients(out, x), expected)
+
+
+@pytest.mark.parametrize("frozen", [False, True])
+def test_editing_what_was_returned_changes_no_later_result(backend, frozen):
+    (features, indices), (nodes, edges) = voxels(), graph()
+    keep = pt.freeze if frozen else torch.clone
+    x, src, dst = pt.Sparse(keep(indices.T), features, (2, 7, 8, 9, 3)), keep(edges[0]), keep(edges[1])
+
+    def results():
+        sites = pt.sparse_maxpool(x, kernel_sizes=2)[0].indices
+        return [sites.thaw() if frozen else sites, pt.graph_send_recv(nodes, src, dst)[1]]
+
+    expected = [result.clone() for result in results()]
+    for result in results():
+        result.zero_()
+    assert_close(results(), expected)
+
+
+def test_frozen_indexes_are_never_compared(monkeypatch):
+    (x, edges), (features, indices), model = graph(), voxels(), strided_network()
+    src, dst, sites, pointers = map(pt.freeze, (*edges, indices, torch.tensor([1, 4, 6])))
+
+    def results(src, dst, sites, pointers):
+        outputs = pt.graph_send_recv(x, src, dst)[0], pt.scatter(x[edges[0]], dst, 0), pt.segment_csr(x, pointers)
+        sparse = model(sparse_tensor(features, sites)).features
+        return [with_gradients(out, x) for out in outputs], with_gradients(sparse, model[0].weight)
+
+    expected = results(*edges, indices, torch.tensor([1, 4, 6]))
+    monkeypatch.delattr(indexes, "_equal")
+    assert_close(results(src, dst, sites, pointers), expected)
+
+
+def test_a_frozen_index_is_a_copy_that_can_be_pickled():
+    index = torch.tensor([2, 0, 1])
+    frozen = pt.freeze(index)
+    index.zero_()
+    frozen.thaw().zero_()
+    assert pickle.loads(pickle.dumps(frozen)).thaw().tolist() == [2, 0, 1]
+
+
+def test_plans_made_in_inference_mode_serve_training():
+    x, edges = graph()
+    with torch.inference_mode():
+        frozen = [pt.freeze(index) for index in edges]
+        expected, _ = pt.graph_send_recv(x, *frozen)
+    compiled = torch.compile(lambda x: pt.graph_send_recv(x, *frozen)[0], backend="eager", fullgraph=True)
+    assert_close(with_gradients(compiled(x), x)[0], expected)
+
+
+def test_threads_share_the_cache():
+    graphs = [graph() for _ in range(2 * indexes.MAX_ENTRIES)]
+
+    def step(case):
+        return with_gradients(attention(*case), case[0])
+
+    expected = [step(case) for case in graphs]
+    with ThreadPoolExecutor(8) as pool:
+        assert_close(list(pool.map(step, graphs * 2)), expected * 2, rtol=0, atol=0)
+
+
+def live_tensors():
+    return sum(type(each) in (phi.Tensor, phi.Rulebook, torch.Tensor) for each in gc.get_objects())
+
+
+def test_memory_is_flat_when_every_step_has_new_indexes():
+    model = strided_network()
+
+    def after(steps):
+        for _ in range(steps):
+            x, edges = graph()
+            loss = attention(x, edges).sum() + pt.scatter(x[edges[0]], edges[1], 0).sum()
+            (loss + model(sparse_tensor(*voxels())).dense().sum()).backward()
+        return live_tensors()
+
+    # Plans are large, so they must go at once and not wait for the cycle collector.
+    gc.collect()
+    gc.disable()
+    try:
+        assert after(20) == after(100)
+    finally:
+        gc.enable()
+
+
+def test_the_cache_is_bounded_while_its_tensors_live():
+    x, kept = torch.ones(500), [torch.tensor([node]) for node in range(3 * indexes.MAX_ENTRIES)]
+    for index in kept:
+        pt.graph_send_recv(x, index, index)
+    assert len(indexes._entries) == indexes.MAX_ENTRIES
+    kept.clear()
+    pt.graph_send_recv(x, [499], [499])
+    assert len(indexes._entries) <= indexes.MAX_ORPHANS + 2
