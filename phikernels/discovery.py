@@ -21,6 +21,7 @@ from phikernels.errors import (
     cause_of,
     suggest,
 )
+from phikernels.interrupts import interrupts_held
 from phikernels.schema import Op
 
 
@@ -100,7 +101,7 @@ def plugins() -> list[Plugin]:
     with registry.lock:
         for plugin in _installed():
             if _is_pending(plugin) and plugin not in _running and not _is_half_imported(plugin):
-                with _transaction(plugin):
+                with interrupts_held(), _transaction(plugin):
                     _declare(plugin)
         return _installed()
 
@@ -144,7 +145,7 @@ def load_kernels(backend: str) -> None:
             _loading.add(backend)
             for plugin in sorted(plugins(), key=lambda plugin: backend not in plugin.declared_backends):
                 if plugin.manager is not None and not plugin.failure and backend not in plugin.loaded_backends:
-                    with _transaction(plugin):
+                    with interrupts_held(), _transaction(plugin):
                         plugin.manager.hook.phikernels_load_kernels(backend=backend)
                         # Only now, so that a load that Ctrl-C cut short is taken up again.
                         plugin.loaded_backends.add(backend)

@@ -8,6 +8,7 @@ from typing import Any
 from phikernels.devices import PlaceKind
 from phikernels.entries import API_VERSION, Backend, Kernel, KernelKey, qualified_name, same_definition
 from phikernels.errors import DuplicateKernelError, InvalidArgumentError, cause_of
+from phikernels.interrupts import interrupts_held
 from phikernels.schema import Op
 
 # Held for every change and every decision. A call whose plan is already made does not take it.
@@ -122,8 +123,9 @@ def unavailable(backend: Backend) -> str | None:
     """Why a backend cannot run here, or None if it can."""
     with lock:
         if backend not in _probed:
-            try:
-                _probed[backend] = (backend.probe() if backend.probe else None) or None
-            except Exception as error:
-                _probed[backend] = cause_of(error)
+            with interrupts_held():
+                try:
+                    _probed[backend] = (backend.probe() if backend.probe else None) or None
+                except Exception as error:
+                    _probed[backend] = cause_of(error)
         return _probed[backend]

@@ -1,11 +1,12 @@
 """The order of plugin loading, and what is left when it is cut short."""
 
 import importlib
+import signal
 import sys
 import warnings
 
 import pytest
-from core.mocks import X, register, scale_kernel, server
+from core.mocks import X, add_backend, register, scale_kernel, server
 
 import phikernels as phi
 from phikernels import discovery
@@ -124,3 +125,29 @@ def test_ctrl_c_during_loading_is_no_failure_and_the_next_call_finishes_the_job(
     with pytest.raises(KeyboardInterrupt):
         server()
     assert server() == server(x=X.astype("float64")) == "slow"
+
+
+@pytest.fixture
+def ctrl_c_raises():
+    """A test process may have been started with SIGINT ignored."""
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    assert signal.signal(signal.SIGINT, previous) is signal.default_int_handler
+
+
+@pytest.mark.parametrize(("presses", "completes"), [(1, True), (2, False)])
+@pytest.mark.parametrize("importer", ["plugin", "kernels", "probe"])
+def test_ctrl_c_waits_for_an_import_unless_it_is_pressed_twice(
+    plugin, add_plugin, ctrl_c_raises, importer, presses, completes
+):
+    add_plugin("library", "import signal\n" + "signal.raise_signal(signal.SIGINT)\n" * presses, is_entry_point=False)
+    if importer == "probe":
+        add_backend("slow", probe=lambda: importlib.import_module("library") and None)
+    else:
+        top, inner = ("import library\n", "") if importer == "plugin" else ("", "import library\n")
+        plugin("slow", inner + registers("slow"), top=top)
+    with pytest.raises(KeyboardInterrupt):
+        server()
+    assert ("library" in sys.modules) == completes
+    if completes:
+        assert server() == "slow"
