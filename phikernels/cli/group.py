@@ -1,10 +1,13 @@
 """Finds a subcommand, and turns what goes wrong in it into a message and an exit status."""
 
+import contextlib
 import importlib
 import io
+import os
 import signal
 import sys
 import warnings
+from collections.abc import Iterator
 from typing import Any
 
 import click
@@ -15,6 +18,7 @@ from phikernels.errors import suggest
 
 # In the order of the help page. A module is imported only when its command is needed, so that `list` stays quick.
 COMMANDS = ("list", "show", "explain", "backends", "demo", "check", "bench", "new-backend")
+INTERRUPTED = 128 + signal.SIGINT
 
 
 class Mistake(click.ClickException):
@@ -36,7 +40,7 @@ class LazyGroup(click.Group):
 
     def invoke(self, ctx: click.Context) -> Any:
         try:
-            with warnings.catch_warnings():
+            with _no_lost_interrupts(), warnings.catch_warnings():
                 warnings.showwarning = _show_warning
                 return super().invoke(ctx)
         except click.UsageError as error:
@@ -44,7 +48,23 @@ class LazyGroup(click.Group):
         except phi.PhiError as error:
             raise Mistake(str(error)) from None
         except KeyboardInterrupt:
-            ctx.exit(128 + signal.SIGINT)
+            ctx.exit(INTERRUPTED)
+
+
+@contextlib.contextmanager
+def _no_lost_interrupts() -> Iterator[None]:
+    """While Numba compiles, Ctrl-C may land in a callback from LLVM, where Python would print it and carry on."""
+
+    def hook(unraisable: "sys.UnraisableHookArgs") -> None:
+        if unraisable.exc_type is KeyboardInterrupt:
+            os._exit(INTERRUPTED)
+        previous(unraisable)
+
+    previous, sys.unraisablehook = sys.unraisablehook, hook
+    try:
+        yield
+    finally:
+        sys.unraisablehook = previous
 
 
 def _show_warning(message: Warning | str, *origin: Any, **more: Any) -> None:

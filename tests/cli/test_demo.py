@@ -1,5 +1,4 @@
 import copy
-import json
 import re
 
 import numpy as np
@@ -24,9 +23,9 @@ def scan():
 
 @pytest.fixture
 def demo(cli, tmp_path):
-    def run(points, status=0):
+    def run(points, *options, status=0):
         np.save(tmp_path / "scan.npy", points)
-        return cli("demo", tmp_path / "scan.npy", "--steps", 2, status=status)
+        return cli("demo", tmp_path / "scan.npy", "--steps", 2, *options, status=status)
 
     return run
 
@@ -64,12 +63,14 @@ def test_the_demo_claims_no_agreement_when_reference_serves_everything(demo, sca
     assert AGREES not in result.stdout
 
 
-def test_the_demo_runs_on_a_gpu_or_says_why_not(cli, mistake):
-    (cuda,) = (record for record in json.loads(cli("backends", "--json").stdout) if record["name"] == "cuda")
-    if cuda["available"]:
-        assert served(cli("demo", "--place", "gpu")) == {(op, "cuda") for op in OPS}
-    else:
-        assert cuda["reason"] in mistake("demo", "--place", "gpu")
+def test_the_demo_runs_on_the_gpu_place(demo, cupy, scan):
+    result = demo(scan[::20], "--place", "gpu")
+    assert served(result) == {(op, "cuda") for op in OPS}
+    assert AGREES in result.stdout
+
+
+def test_the_demo_says_why_it_cannot_use_a_gpu(mistake):
+    assert mistake("demo", "--place", "gpu:99").startswith("Error: gpu:99 ")
 
 
 def test_bad_points_are_left_out_and_counted(demo, scan):

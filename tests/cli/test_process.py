@@ -16,15 +16,19 @@ def run(*arguments, stdout=subprocess.PIPE, **variables):
     return subprocess.run([*COMMAND, *arguments], env=environment, stdout=stdout, stderr=subprocess.PIPE, text=True)
 
 
-@pytest.fixture
-def broken_plugin(tmp_path):
-    """A PYTHONPATH with an installed plugin that raises on import."""
-    (tmp_path / "acme_kernels.py").write_text("raise OSError('libacm\\xe9.so is missing')")
-    info = tmp_path / "acme_kernels-1.2.dist-info"
+def installed_plugin(folder, source):
+    """A PYTHONPATH on which the plugin `acme` is installed."""
+    (folder / "acme_kernels.py").write_text(source)
+    info = folder / "acme_kernels-1.2.dist-info"
     info.mkdir()
     (info / "METADATA").write_text("Metadata-Version: 2.1\nName: acme-kernels\nVersion: 1.2\n")
     (info / "entry_points.txt").write_text("[phikernels]\nacme = acme_kernels\n")
-    return str(tmp_path)
+    return str(folder)
+
+
+@pytest.fixture
+def broken_plugin(tmp_path):
+    return installed_plugin(tmp_path, "raise OSError('libacm\\xe9.so is missing')")
 
 
 def test_list_loads_no_kernel_arithmetic_and_no_other_command():
@@ -93,3 +97,9 @@ def test_ctrl_c_is_quiet():
         process.send_signal(signal.SIGINT)
         _, errors = process.communicate()
     assert (process.returncode, errors) == (130, b"")
+
+
+def test_ctrl_c_in_a_callback_from_c_is_not_lost(tmp_path):
+    source = "import ctypes\ndef callback(): raise KeyboardInterrupt\nctypes.CFUNCTYPE(None)(callback)()"
+    result = run("list", PYTHONPATH=installed_plugin(tmp_path, source))
+    assert (result.returncode, result.stdout, result.stderr) == (130, "", "")
