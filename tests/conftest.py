@@ -20,7 +20,10 @@ settings.load_profile("quick")
 def cupy():
     """Makes the place `gpu` work for one test: on a real GPU if there is one, and otherwise on the host shim."""
     if not runtime.problem():
-        yield importlib.import_module("cupy")
+        module = importlib.import_module("cupy")
+        if os.environ.get("PHIKERNELS_REQUIRE_GPU") == "unpooled":
+            module.cuda.set_allocator(None)
+        yield module
     elif os.environ.get("PHIKERNELS_REQUIRE_GPU"):
         pytest.fail(f"PHIKERNELS_REQUIRE_GPU is set, but {runtime.problem()}")
     else:

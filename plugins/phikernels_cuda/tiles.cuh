@@ -29,29 +29,6 @@ struct Fragments {
   u32 a[4], b[2];
 };
 
-#define MMA_M16N8K16(TYPE)                                                                                       \
-  asm volatile("mma.sync.aligned.m16n8k16.row.col.f32." TYPE "." TYPE ".f32 "                                    \
-               "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"                                 \
-               : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])                                                  \
-               : "r"(in.a[0]), "r"(in.a[1]), "r"(in.a[2]), "r"(in.a[3]), "r"(in.b[0]), "r"(in.b[1]))
-
-#if __CUDA_ARCH__ >= 800
-DEVICE void mma(float* c, const Fragments& in, float16) { MMA_M16N8K16("f16"); }
-DEVICE void mma(float* c, const Fragments& in, bfloat16) { MMA_M16N8K16("bf16"); }
-#elif defined(__CUDA_ARCH__)
-// sm_75 goes only 8 deep, with the same layout for each half of the depth.
-DEVICE void mma(float* c, const Fragments& in, float16) {
-  UNROLL for (int half = 0; half < 2; half++) {
-    asm volatile("mma.sync.aligned.m16n8k8.row.col.f32.f16.f16.f32 {%0, %1, %2, %3}, {%4, %5}, {%6}, {%0, %1, %2, %3};"
-                 : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])
-                 : "r"(in.a[2 * half]), "r"(in.a[2 * half + 1]), "r"(in.b[half]));
-  }
-}
-#else
-void mma(float* c, const Fragments& in, float16);
-#endif
-
-#if __CUDA_ARCH__ < 800
 // sm_75 has no tensor cores for bfloat16, so the lanes fetch each other's fragments.
 __device__ __noinline__ Vec<float, 4> bfloat16_product(Fragments in) {
   auto low = [](u32 word) { return __uint_as_float(word << 16); };
@@ -72,10 +49,32 @@ __device__ __noinline__ Vec<float, 4> bfloat16_product(Fragments in) {
   return product;
 }
 
+#define MMA_M16N8K16(TYPE)                                                                                       \
+  asm volatile("mma.sync.aligned.m16n8k16.row.col.f32." TYPE "." TYPE ".f32 "                                    \
+               "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"                                 \
+               : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])                                                  \
+               : "r"(in.a[0]), "r"(in.a[1]), "r"(in.a[2]), "r"(in.a[3]), "r"(in.b[0]), "r"(in.b[1]))
+
+#if __CUDA_ARCH__ >= 800
+DEVICE void mma(float* c, const Fragments& in, float16) { MMA_M16N8K16("f16"); }
+DEVICE void mma(float* c, const Fragments& in, bfloat16) { MMA_M16N8K16("bf16"); }
+#elif defined(__CUDA_ARCH__)
+// sm_75 goes only 8 deep, with the same layout for each half of the depth.
+DEVICE void mma(float* c, const Fragments& in, float16) {
+  UNROLL for (int half = 0; half < 2; half++) {
+    asm volatile("mma.sync.aligned.m16n8k8.row.col.f32.f16.f16.f32 {%0, %1, %2, %3}, {%4, %5}, {%6}, {%0, %1, %2, %3};"
+                 : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])
+                 : "r"(in.a[2 * half]), "r"(in.a[2 * half + 1]), "r"(in.b[half]));
+  }
+}
+
 DEVICE void mma(float* c, const Fragments& in, bfloat16) {
   Vec<float, 4> product = bfloat16_product(in);
   UNROLL for (int i = 0; i < 4; i++) c[i] += product[i];
 }
+#else
+void mma(float* c, const Fragments& in, float16);
+void mma(float* c, const Fragments& in, bfloat16);
 #endif
 
 // Adds 16 terms to each sum of the columns SPAN * (any quad) + j. Each member brings 4 of them: row(i, k) for its

@@ -21,3 +21,8 @@ def assert_passes(check):
 @pytest.mark.parametrize("check", testing.checks("cuda"), ids=str)
 def test_passes_the_conformance_kit(check):
     assert_passes(check)
+
+
+def test_passes_the_golden_cases(golden_dir):
+    for check in testing.checks("cuda", cases=golden_dir):
+        assert_passes(check)

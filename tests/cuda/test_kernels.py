@@ -7,6 +7,7 @@ from ops.support import FLOATS, assert_agree, bits, line, on_reference
 
 import phikernels as phi
 from phikernels import ops
+from phikernels_cuda import programs
 
 pytestmark = pytest.mark.usefixtures("cupy")
 
@@ -162,3 +163,24 @@ def test_bad_sites_that_skipped_their_check_are_an_error(positions, message, sub
     x = phi.sparse_coo([[0, 0]] * 3 + [positions], np.ones((2, 1)), (1, 1, 1, 4, 1), check=False)
     with pytest.raises(phi.InvalidArgumentError, match=message):
         ops.sparse_conv3d(x.to("gpu"), np.ones((1, 1, 3, 1, 1)), subm=subm)
+
+
+BOTH_PRODUCTS = """
+KERNEL both_products(const int* words, float* out) {
+  Fragments in = ((const Fragments*)words)[threadIdx.x];
+  float c[4] = {};
+  mma(c, in, bfloat16());
+  Vec<float, 4> shuffled = bfloat16_product(in);
+  for (int i = 0; i < 4; i++) out[threadIdx.x * 4 + i] = c[i], out[128 + threadIdx.x * 4 + i] = shuffled[i];
+}
+"""
+
+
+def test_the_bfloat16_product_for_sm_75_equals_the_tensor_cores(monkeypatch):
+    tiles = programs._text("tiles.cuh")
+    monkeypatch.setattr(programs, "_text", lambda name: tiles + BOTH_PRODUCTS)
+    words = phi.tensor(small_integers((32, 12), "bfloat16").view(np.int32), place="gpu")
+    out = phi.tensor(np.zeros((2, 128), np.float32), place="gpu")
+    programs.Program("products", block=32, COLUMNS=[16])("bfloat16", 16)("both_products", 32, words.data, out.data)
+    by_instruction, by_shuffles = out.numpy().tolist()
+    assert by_shuffles == by_instruction != [0] * 128

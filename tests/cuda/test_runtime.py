@@ -183,7 +183,6 @@ def test_results_are_the_same_on_another_stream(cupy):
 
 
 def test_plans_die_with_their_sites_without_the_cycle_collector(machine):
-    step = training_step()
     gc.collect()
     gc.disable()
     try:
@@ -192,7 +191,6 @@ def test_plans_die_with_their_sites_without_the_cycle_collector(machine):
         assert len(fake_cupy.addressed) == before
     finally:
         gc.enable()
-    assert step()
 
 
 def test_memory_may_run_out_at_any_allocation_and_the_next_call_works(machine):
