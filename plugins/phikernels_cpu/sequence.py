@@ -46,12 +46,11 @@ def sequence_pool(
 @kernel("sequence_pool_grad", Layout.RAGGED)
 def sequence_pool_grad(ctx: Context, x: Tensor, out_grad: Tensor, max_index: Tensor | None, *, pooltype: str) -> Array:
     offsets, width = x.offsets.data, row_width(x.data)
-    x_grad: Array
+    x_grad: Array = (ctx.empty if pooltype in REDUCTIONS else ctx.zeros)(x.shape, x.dtype)
     if pooltype not in REDUCTIONS:
-        x_grad, (filled, rows) = ctx.zeros(x.shape, x.dtype), _end_rows(offsets, pooltype)
+        filled, rows = _end_rows(offsets, pooltype)
         x_grad[rows] = out_grad.data[filled]
         return x_grad
-    x_grad = ctx.empty(x.shape, x.dtype)
     chosen = max_index.astype(np.int32).data if max_index and pooltype == "MAX" else None
     reduction, strip = loops.segments.Reduction[REDUCTIONS[pooltype]], loops.strips.for_rows(x.dtype, width)
     job = loops.sequence.spread_gradients.over_range(reduction, out_grad.data, chosen, x_grad, offsets, width, strip)

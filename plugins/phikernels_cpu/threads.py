@@ -54,11 +54,12 @@ def even_cuts(count: int, parts: int) -> list[int]:
 
 def run_jobs(ctx: Context, threads: int, job: Callable[..., Any], arguments: Iterable[Sequence[Any]]) -> None:
     """`job(*each)` for each of `arguments`. The caller works too, and all threads pull from one queue."""
-    waiting = iter(list(arguments))
+    # Only the queue refers to the job, so a helper that wakes too late to take any keeps no array alive.
+    waiting = iter([functools.partial(job, *each) for each in arguments])
 
     def work() -> None:
-        for each in waiting:
-            job(*each)
+        for call in waiting:
+            call()
 
     if threads == 1:
         return work()

@@ -52,7 +52,7 @@ def untag_positions(cells: Array, position_bits: int, order: Array, first: int, 
 
 @Loop
 def rank_cells(cells: Array, order: Array, count: int, ranks: Array) -> int:
-    """Give `ranks[order[i]]` the rank of the sorted `cells[i]`, move the distinct cells to the front, and count them."""
+    """Give `ranks[order[i]]` the rank of the sorted `cells[i]`. Distinct cells move to the front, and are counted."""
     rank, previous = -1, -1
     for at in range(count):
         cell = cells[at]

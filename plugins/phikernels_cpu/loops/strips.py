@@ -40,7 +40,9 @@ def for_elements(dtype: np.dtype[Any], width: int) -> Strip:
 def for_products(dtype: np.dtype[Any], width: int) -> Strip:
     """For a matrix product: the tile that pads `width` least, and whose sums and factors fit in the registers."""
     needed, widest = _vectors_in(dtype, width), target.VECTOR_REGISTERS // 8
-    vectors = min(range(widest, min(needed, 2) - 1, -1), key=lambda count: -needed % count)
+    # Three vectors are handled as four, under a mask.
+    choices = [count for count in range(widest, min(needed, 2) - 1, -1) if count != 3 or target.MASKS_ARE_FREE]
+    vectors = min(choices, key=lambda count: -needed % count)
     # More than eight rows would need more address registers than x86 has.
     return _strip(dtype, width, vectors, 6 if vectors == widest else 8)
 

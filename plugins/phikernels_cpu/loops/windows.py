@@ -18,7 +18,7 @@ SENTINELS = 4
 def match_neighbours(
     cells: Array, count: int, shift: int, gap: int, taps: int, inputs: Array, outputs: Array, ends: Array
 ) -> None:
-    """Tap `t` pairs each site with the one at its own cell plus `shift + t * gap`, by merging the cells with themselves.
+    """Tap `t` pairs each site with the one `shift + t * gap` cells on, by merging the cells with themselves.
 
     `ends[t]` is where the tap's list starts in `inputs` and `outputs`, and then where it stops.
     """

@@ -56,12 +56,12 @@ class Loop:
         return self._compiled[key]
 
 
-def _variant(argument: Any) -> Hashable:
+def _variant(argument: Any) -> Any:
     """What `_numba_type` depends on, in a form that is quick to compare."""
     kind = type(argument)
     if kind is np.ndarray:
         assert argument.flags.c_contiguous
-        return cast(Hashable, argument.dtype.num)
+        return argument.dtype.num
     if kind is int or argument is None:
         return kind
     if isinstance(argument, tuple):

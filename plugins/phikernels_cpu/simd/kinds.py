@@ -32,11 +32,11 @@ class Mask(types.Type):
 
 
 class Tile(types.Type):
-    """A small matrix in registers, one Vector for each row."""
+    """A small matrix in registers. Each row is several `pieces`, each a `vector` that fills one register."""
 
-    def __init__(self, vector: Vector, rows: int) -> None:
-        self.vector, self.rows = vector, rows
-        super().__init__(f"Tile({vector}, {rows})")
+    def __init__(self, vector: Vector, pieces: int, rows: int) -> None:
+        self.vector, self.pieces, self.rows = vector, pieces, rows
+        super().__init__(f"Tile({vector}, {pieces}, {rows})")
 
 
 class Strip(types.Type):
@@ -65,7 +65,7 @@ _represent(Half, lambda manager, t: ir.IntType(16))
 _represent(Strip, lambda manager, t: ir.IntType(8))
 _represent(Mask, lambda manager, t: ir.VectorType(ir.IntType(1), t.lanes))
 _represent(Vector, lambda manager, t: ir.VectorType(manager.lookup(t.dtype).get_value_type(), t.lanes))
-_represent(Tile, lambda manager, t: ir.ArrayType(manager.lookup(t.vector).get_value_type(), t.rows))
+_represent(Tile, lambda manager, t: ir.ArrayType(manager.lookup(t.vector).get_value_type(), t.rows * t.pieces))
 register_model(Pointer)(models.PointerModel)
 
 

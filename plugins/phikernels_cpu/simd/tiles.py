@@ -10,8 +10,9 @@ from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 
+from phikernels_cpu.simd import target
 from phikernels_cpu.simd.kinds import Tile, Vector
-from phikernels_cpu.simd.vectors import FUSE, address, broadcast, instruction
+from phikernels_cpu.simd.vectors import FUSE, address, broadcast, instruction, piece_of
 
 I64 = ir.IntType(64)
 
@@ -50,19 +51,25 @@ def listed_offsets(strip: Any, listed: Any, first: Any, stop: Any, stride: Any) 
 
 @instruction
 def zero_tile(strip: Any) -> Any:
-    tile = Tile(Vector(strip.dtype, strip.lanes), strip.rows)
+    lanes = 8 * target.VECTOR_BYTES // strip.dtype.bitwidth
+    tile = Tile(Vector(strip.dtype, lanes), strip.lanes // lanes, strip.rows)
     return tile, lambda context, builder, _: context.get_value_type(tile)(None)
 
 
 @instruction
 def add_outer(tile: Any, array: Any, offsets: Any, at: Any, vector: Any) -> Any:
     """`tile[r] + array[offsets[r] + at] * vector`, for each row `r`."""
+    lanes = tile.vector.lanes
 
-    def emit(context: Any, builder: Any, sums: Any, pointer: Any, starts: Any, index: Any, factor: Any) -> Any:
+    def emit(context: Any, builder: Any, sums: Any, pointer: Any, starts: Any, index: Any, factors: Any) -> Any:
+        pieces = [piece_of(builder, factors, piece * lanes, lanes) for piece in range(tile.pieces)]
         for row, start in enumerate(cgutils.unpack_tuple(builder, starts)):
-            scalar = builder.load(builder.gep(builder.gep(pointer, [start]), [index]))
-            product = builder.fmul(broadcast(builder, scalar, vector.lanes), factor, flags=FUSE)
-            sums = builder.insert_value(sums, builder.fadd(builder.extract_value(sums, row), product, flags=FUSE), row)
+            scalar = broadcast(builder, builder.load(builder.gep(builder.gep(pointer, [start]), [index])), lanes)
+            for slot, piece in enumerate(pieces, row * tile.pieces):
+                added = builder.fadd(
+                    builder.extract_value(sums, slot), builder.fmul(scalar, piece, flags=FUSE), flags=FUSE
+                )
+                sums = builder.insert_value(sums, added, slot)
         return sums
 
     return tile, emit
@@ -70,13 +77,15 @@ def add_outer(tile: Any, array: Any, offsets: Any, at: Any, vector: Any) -> Any:
 
 @instruction
 def accumulate(array: Any, offsets: Any, at: Any, tile: Any) -> Any:
-    """Add each row of a tile to the whole vector at `array[offsets[r] + at]`."""
+    """Add each whole row of a tile to the elements from `array[offsets[r] + at]` on."""
+    lanes = tile.vector.lanes
 
     def emit(context: Any, builder: Any, pointer: Any, starts: Any, index: Any, sums: Any) -> Any:
         element = context.get_value_type(array.dtype)
         places = [
-            address(builder, pointer, builder.add(start, index), tile.vector.lanes, element)
+            address(builder, builder.gep(pointer, [builder.add(start, index)]), I64(piece * lanes), lanes, element)
             for start in cgutils.unpack_tuple(builder, starts)
+            for piece in range(tile.pieces)
         ]
         # Every load comes before every store, so that a repeated row is added only once.
         totals = [builder.fadd(builder.load(p, align=1), builder.extract_value(sums, r)) for r, p in enumerate(places)]

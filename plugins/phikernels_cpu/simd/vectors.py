@@ -45,6 +45,10 @@ def broadcast(builder: Any, scalar: Any, lanes: int) -> Any:
     return builder.shuffle_vector(single, single, ir.VectorType(I32, lanes)(None))
 
 
+def piece_of(builder: Any, vector: Any, start: int, lanes: int) -> Any:
+    return builder.shuffle_vector(vector, vector, ir.VectorType(I32, lanes)(list(range(start, start + lanes))))
+
+
 def _call(builder: Any, name: str, result: Any, *arguments: Any) -> Any:
     signature = ir.FunctionType(result, [argument.type for argument in arguments])
     return builder.call(cgutils.get_or_insert_function(builder.module, signature, name), arguments)
@@ -68,16 +72,18 @@ def lanes_of(strip: Any) -> Any:
 @instruction
 def leading(strip: Any, count: Any) -> Any:
     """The first `count` columns of a strip, or all of them if it has no more."""
+    # LLVM takes a vector apart, lane by lane, unless its length is a power of two.
+    lanes = 1 << (strip.lanes - 1).bit_length()
 
     def emit(context: Any, builder: Any, _: Any, wanted: Any) -> Any:
         if not strip.masked:
-            return ir.VectorType(ir.IntType(1), strip.lanes)([1] * strip.lanes)
+            return ir.VectorType(ir.IntType(1), lanes)([1] * lanes)
         limit = wanted.type(strip.lanes)
         taken = builder.trunc(builder.select(builder.icmp_signed("<", wanted, limit), wanted, limit), I32)
-        positions = ir.VectorType(I32, strip.lanes)(list(range(strip.lanes)))
-        return builder.icmp_signed("<", positions, broadcast(builder, taken, strip.lanes))
+        positions = ir.VectorType(I32, lanes)(list(range(lanes)))
+        return builder.icmp_signed("<", positions, broadcast(builder, taken, lanes))
 
-    return Mask(strip.dtype, strip.lanes), emit
+    return Mask(strip.dtype, lanes), emit
 
 
 @instruction
@@ -185,8 +191,7 @@ def total(vector: Any) -> Any:
 
     def emit(context: Any, builder: Any, value: Any) -> Any:
         while (half := value.type.count // 2) > 0:
-            picks = (ir.VectorType(I32, half)(list(range(start, start + half))) for start in (0, half))
-            value = builder.fadd(*(builder.shuffle_vector(value, value, pick) for pick in picks))
+            value = builder.fadd(piece_of(builder, value, 0, half), piece_of(builder, value, half, half))
         return broadcast(builder, builder.extract_element(value, I32(0)), vector.lanes)
 
     return vector, emit
