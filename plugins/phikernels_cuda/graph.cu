@@ -14,7 +14,9 @@ struct Messages {
     return values;
   }
   DEVICE Pack<Acc> source(i64 node, i64 column) const { return load_widened(x + node * width + column); }
-  DEVICE Pack<Acc> message(i64 node, i64 edge, i64 column) const { return weighted(source(node, column), edge, column); }
+  DEVICE Pack<Acc> message(i64 node, i64 edge, i64 column) const {
+    return weighted(source(node, column), edge, column);
+  }
 };
 
 // NaN wins either way.

@@ -70,7 +70,9 @@ KERNEL short_modes(Lanes lanes, const T* x, i64 team_size, T* values, i64* indic
   __syncthreads();
 
   Candidate mine = {};
-  for (int slot = member; slot < slots; slot += team) mine = better(mine, candidate_in(table[slot], start, lanes.inner));
+  for (int slot = member; slot < slots; slot += team) {
+    mine = better(mine, candidate_in(table[slot], start, lanes.inner));
+  }
   best[threadIdx.x] = mine;
   for (int distance = team / 2; distance; distance /= 2) {
     __syncthreads();

@@ -46,7 +46,7 @@ def problem() -> str | None:
         return f"there is no NVIDIA driver ({DRIVER} cannot be loaded); install one on a machine with an NVIDIA GPU"
     steps: list[tuple[Callable[[], object], str, str]] = [
         (lambda: importlib.import_module("cupy"), "CuPy cannot be imported", INSTALL),
-        (_require_a_device, "no GPU can be used", "check nvidia-smi and CUDA_VISIBLE_DEVICES"),
+        (_require_a_device, "no GPU can be used", "check nvidia-smi, the driver's version and CUDA_VISIBLE_DEVICES"),
         (lambda: _compile(""), "NVRTC cannot compile", INSTALL),
     ]
     for step, what, cure in steps:
