@@ -19,7 +19,7 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 def uncompiled(function: F) -> F:
     """Keeps torch.compile out of a function that touches memory or plans."""
-    disabled: F = torch.compiler.disable(function)  # type: ignore[no-untyped-call]
+    disabled: F = torch.compiler.disable(function)
     return disabled
 
 

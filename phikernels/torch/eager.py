@@ -4,8 +4,10 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
+from torch.autograd import forward_ad
 
 from phikernels import settings
+from phikernels.errors import KernelNotFoundError
 from phikernels.schema import Attrs, Op
 from phikernels.torch import kernel_calls, pullbacks
 from phikernels.torch.crossing import torch_threads, uncompiled
@@ -14,14 +16,21 @@ from phikernels.torch.operands import Operand
 
 @uncompiled
 def call(op: Op, operands: Sequence[Operand], attrs: Attrs) -> list[Operand]:
+    if torch._C._are_functorch_transforms_active():
+        raise KernelNotFoundError(f"{op.name}: the transforms of torch.func are not supported; use torch.autograd")
     inputs = kernel_calls.freeze_indexes(op, operands)
     values = [operand.values for operand in inputs]
     with torch_threads():
-        if not torch.is_grad_enabled() or not any(getattr(each, "requires_grad", False) for each in values):
+        if not any(_is_tracked(each) for each in values if isinstance(each, torch.Tensor)):
             return kernel_calls.run(op, inputs, attrs)
         outputs: list[Operand] = []
         tracked = _Differentiable.apply(op, inputs, attrs, outputs, *values)  # type: ignore[no-untyped-call]
     return [output.with_values(each) for output, each in zip(outputs, tracked, strict=True)]
+
+
+def _is_tracked(values: torch.Tensor) -> bool:
+    """A forward-mode tangent counts too, so that autograd refuses it where it would otherwise be dropped."""
+    return (values.requires_grad and torch.is_grad_enabled()) or forward_ad.unpack_dual(values).tangent is not None
 
 
 class _Differentiable(torch.autograd.Function):

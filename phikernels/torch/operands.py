@@ -8,6 +8,8 @@ import torch
 
 from phikernels.errors import InvalidArgumentError
 from phikernels.rulebooks import Rulebook
+from phikernels.tensors import as_tensor
+from phikernels.torch.crossing import to_torch, uncompiled
 from phikernels.torch.indexes import FrozenIndex, Index, unwrap
 
 # An output of this name is a plan: it is never turned into a torch tensor, so its table is not built.
@@ -94,9 +96,17 @@ def as_part(name: str, value: Any) -> Index:
         if value.layout != torch.strided or value.is_nested:
             raise InvalidArgumentError(f"{name} has the layout {value.layout}; pass a Sparse or a Ragged")
         return value
-    if isinstance(value, (list, tuple, range, np.ndarray)):
+    if isinstance(value, np.ndarray):
+        return _from_numpy(name, value)
+    if isinstance(value, (list, tuple, range)):
         return torch.tensor(value)
     raise InvalidArgumentError(f"{name} must be a torch tensor, got {type(value).__name__}")
+
+
+@uncompiled
+def _from_numpy(name: str, array: Any) -> torch.Tensor:
+    """torch itself refuses reversed views and foreign byte order."""
+    return to_torch(as_tensor(array, name))
 
 
 def present(output: Operand, arguments: Sequence[Any], inputs: Sequence[Operand]) -> Any:

@@ -10,7 +10,7 @@ collect_ignore_glob = [] if importlib.util.find_spec("torch") else ["test_*.py"]
 
 @pytest.fixture(autouse=True)
 def quiet_torch():
-    """One thread, since idle ones spin while other tests run, and since spconv's CPU kernels race on more."""
+    """One thread, since idle ones spin while other tests run, and since spconv's CPU results are wrong on more."""
     import torch
 
     import phikernels.torch as pt

@@ -1,7 +1,6 @@
 import pytest
 import torch
 from bridge.support import attention, graph, sparse_tensor, strided_network, voxels, with_gradients
-from torch._dynamo.testing import CompileCounterWithBackend
 from torch.testing import assert_close
 
 import phikernels as phi
@@ -13,27 +12,34 @@ def compiled(function, backend="aot_eager", **options):
     return torch.compile(function, backend=backend, fullgraph=True, **options)
 
 
+def assert_one_graph_serves(function, backend, calls, leaves_of):
+    network = compiled(function, backend, dynamic=True)
+    for number, inputs in enumerate(calls):
+        with torch.compiler.set_stance("fail_on_recompile" if number else "default"):
+            out = network(*inputs)
+        leaves = leaves_of(*inputs)
+        assert_close(with_gradients(out, *leaves), with_gradients(function(*inputs), *leaves), rtol=1e-4, atol=1e-4)
+
+
 def test_one_compiled_graph_network_serves_every_size():
-    counter = CompileCounterWithBackend("aot_eager")
-    network = compiled(attention, counter, dynamic=True)
-    for nodes, edge_count in ((8, 20), (11, 37), (30, 14)):
-        x, edges = graph(nodes, edge_count)
-        assert_close(with_gradients(network(x, edges), x), with_gradients(attention(x, edges), x))
-    assert counter.frame_count == 1
+    assert_one_graph_serves(attention, "aot_eager", [graph(8, 20), graph(11, 37), graph(30, 14)], lambda x, edges: [x])
 
 
-def test_one_inductor_graph_of_a_strided_network_serves_every_size():
-    model, counter = strided_network(), CompileCounterWithBackend("inductor")
+def short_network():
+    """Inductor builds each of torch's own ops with a C++ compiler, so this has few."""
+    layers = sparse_nn.SparseConv3d(3, 3, 2, 2, bias=False, indice_key="key"), torch.nn.ReLU()
+    return sparse_nn.SparseSequential(*layers, sparse_nn.SparseInverseConv3d(3, 3, 2, "key", bias=False))
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.script_method")
+@pytest.mark.parametrize(("build", "compiler"), [(strided_network, "aot_eager"), (short_network, "inductor")])
+def test_one_compiled_strided_network_serves_every_size(build, compiler):
+    model = build()
 
     def forward(features, indices):
         return model(sparse_tensor(features, indices)).features
 
-    network = compiled(forward, counter, dynamic=True)
-    for sites in (60, 95, 21):
-        inputs = voxels(sites)
-        found, expected = (with_gradients(each(*inputs), *model.parameters()) for each in (network, forward))
-        assert_close(found, expected, rtol=1e-4, atol=1e-4)
-    assert counter.frame_count == 1
+    assert_one_graph_serves(forward, compiler, map(voxels, (60, 95, 21)), lambda *inputs: list(model.parameters()))
 
 
 def test_sparse_tensors_pass_between_eager_and_compiled_layers():

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import torch
 from bridge.support import as_torch, graph, values_of, voxels, with_gradients
+from torch.autograd import forward_ad
 from torch.testing import assert_close
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -186,6 +187,15 @@ def test_a_double_backward_is_a_clear_error(loss):
         (x_grad.square().sum() + weight.sum()).backward()
 
 
+@pytest.mark.filterwarnings("ignore:.*torch.jit.script")
+def test_other_kinds_of_differentiation_are_refused():
+    x = torch.ones(2)
+    with pytest.raises(NotImplementedError, match=r"relu: the transforms of torch\.func"):
+        torch.vmap(pt.relu)(x)
+    with forward_ad.dual_level(), pytest.raises(NotImplementedError, match="forward mode"):
+        pt.relu(forward_ad.make_dual(x, x))
+
+
 def test_a_backward_through_an_op_with_no_gradient_is_a_clear_error():
     out, _ = pt.voxelize(torch.rand(5, 3, requires_grad=True), voxel_size=0.5, grid=2)
     with pytest.raises(RuntimeError, match="voxelize has no gradient"):
@@ -211,9 +221,10 @@ def test_fixed_edge_weights_get_no_gradient_computed():
 def test_views_and_other_integer_types_give_the_same_result():
     x, edges = graph()
     expected, _ = pt.graph_send_recv(x, *edges)
+    foreign = edges.flip(1).numpy().astype(">i4")[:, ::-1]
     lazily_negated = torch.complex(x, -x).conj().imag
     for values in (x.T.contiguous().T, lazily_negated):
-        for src, dst in (edges.T.contiguous().T, edges.to(torch.uint8), edges.tolist(), edges.numpy()):
+        for src, dst in (edges.T.contiguous().T, edges.to(torch.uint8), edges.tolist(), foreign):
             assert torch.equal(pt.graph_send_recv(values, src_index=src, dst_index=dst, pool_type="sum")[0], expected)
 
 

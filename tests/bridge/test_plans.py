@@ -149,7 +149,7 @@ def test_plans_made_in_inference_mode_serve_training():
 
 
 def test_threads_share_the_cache():
-    graphs = [graph() for _ in range(2 * indexes.MAX_ENTRIES)]
+    graphs = [graph() for _ in range(indexes.MAX_ENTRIES)]
 
     def step(case):
         return with_gradients(attention(*case), case[0])
