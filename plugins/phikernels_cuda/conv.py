@@ -16,7 +16,7 @@ WEIGHT_GRADIENT = Program("conv_weights", FLOATS, block=128, COLUMNS=TILE_COLUMN
 # The weight gradient is cut into about this many warps' work, which fills a large GPU. No device is asked, so that
 # the order of the sums is the same on all of them.
 WARPS_WANTED = 4096
-MOST_RUNS = 1024
+MOST_RUNS = 2048
 # A run's length is a multiple of this.
 RUN_UNIT = 64
 

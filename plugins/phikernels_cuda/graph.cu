@@ -1,16 +1,17 @@
 // Message passing. Each kernel but the last reduces over edges, which `order` lists segment by segment.
 #include "segments.cuh"
 
-// A message is a row of x, times its edge's weight for each head if there are weights.
+// A message is a row of x, times its edge's weight for each head if WEIGHTED.
 struct Messages {
   const T* x;
   const T* weight;
   i64 width, heads, head_width;
 
   DEVICE Pack<Acc> weighted(Pack<Acc> values, i64 edge, i64 column) const {
-    if (!weight) return values;
-    Acc factor = widen(weight[edge * heads + column / head_width]);
-    FOR_EACH_COLUMN(i) values[i] *= factor;
+    if constexpr (WEIGHTED) {
+      Acc factor = widen(weight[edge * heads + column / head_width]);
+      FOR_EACH_COLUMN(i) values[i] *= factor;
+    }
     return values;
   }
   DEVICE Pack<Acc> source(i64 node, i64 column) const { return load_widened(x + node * width + column); }
@@ -20,12 +21,12 @@ struct Messages {
 };
 
 // NaN wins either way.
+template <bool LEAST>
 struct Extreme {
   typedef Acc Partial;
-  bool least;
 
-  DEVICE Acc identity() const { return least ? highest(Acc()) : lowest(); }
-  DEVICE Acc join(Acc a, Acc b) const { return (least ? a < b : a > b) || is_nan(a) ? a : b; }
+  DEVICE Acc identity() const { return LEAST ? highest(Acc()) : lowest(); }
+  DEVICE Acc join(Acc a, Acc b) const { return (LEAST ? a < b : a > b) || is_nan(a) ? a : b; }
 };
 
 template <class Join>
@@ -51,7 +52,8 @@ KERNEL receive_sum(Segments segments, Messages messages, const int* order, const
 }
 
 KERNEL receive_extreme(Segments segments, Messages messages, const int* order, const int* sources, i64 least, T* out) {
-  reduce_segments(segments, Receive<Extreme>{{least != 0}, messages, order, sources, out, false});
+  if (least) reduce_segments(segments, Receive<Extreme<true>>{{}, messages, order, sources, out, false});
+  else reduce_segments(segments, Receive<Extreme<false>>{{}, messages, order, sources, out, false});
 }
 
 // What flows back from the destinations. `counts` is there only for MEAN, and `out` only for MIN and MAX.
@@ -98,7 +100,13 @@ struct SendBack : Sum {
 };
 
 KERNEL send_back(Segments segments, Messages messages, Upstream upstream, const int* order, T* x_grad) {
-  reduce_segments(segments, SendBack{{}, messages, upstream, order, x_grad});
+  auto with = [&](const i64* counts, const T* out) {
+    return SendBack{{}, messages, {upstream.out_grad, upstream.destinations, counts, out}, order, x_grad};
+  };
+  // Each case is compiled to a loop of its own, which has lost the tests for the other two.
+  if (upstream.counts) reduce_segments(segments, with(upstream.counts, nullptr));
+  else if (upstream.out) reduce_segments(segments, with(nullptr, upstream.out));
+  else reduce_segments(segments, with(nullptr, nullptr));
 }
 
 // A team of lanes, whose size is a power of two up to a warp, takes the columns of one edge and head.

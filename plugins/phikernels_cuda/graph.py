@@ -12,7 +12,7 @@ from phikernels_cuda.programs import WARP, Program, power_of_two_from
 from phikernels_cuda.runtime import Array
 from phikernels_cuda.segments import Reducer, reducer_for
 
-PROGRAM = Program("graph", NUMBERS, WIDE=(False, True))
+PROGRAM = Program("graph", NUMBERS, WIDE=(False, True), WEIGHTED=(False, True))
 # For each pool type, its kernel and that kernel's flag.
 RECEIVERS = {
     "SUM": ("receive_sum", False),
@@ -37,7 +37,8 @@ class Messages(NamedTuple):
         return cls(x, weight, width, heads, width // max(heads, 1))
 
     def reducer(self, *others: Array | None) -> Reducer:
-        return reducer_for(PROGRAM, self.x.dtype, self.width, self.head_width, self.x, *others)
+        constants = [self.weight is not None]
+        return reducer_for(PROGRAM, self.x.dtype, self.width, self.head_width, self.x, *others, constants=constants)
 
 
 class Upstream(NamedTuple):

@@ -10,6 +10,7 @@
 //   identity(), join(earlier, later)
 //   read(segment, row, column)             Pack<Partial> for one row
 //   write(segment, column, length, totals)
+// `read` and `join` should compile to no branch: one would hold a row's loads back until the last row's have arrived.
 #include "common.cuh"
 
 constexpr int PACK = WIDE ? PER_16_BYTES : 1;

@@ -1,5 +1,6 @@
 """Launches the segment reduction of segments.cuh."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -45,8 +46,13 @@ class Reducer(NamedTuple):
             self.launch(name, tasks * self.width // self.pack, (*layout, levels, levels < len(tile_counts)), *arguments)
 
 
-def reducer_for(program: Program, dtype: np.dtype[Any], width: int, run: int, *arrays: Array | None) -> Reducer:
-    """The widest variant that suits `arrays`. No thread's columns may straddle a multiple of `run`."""
+def reducer_for(
+    program: Program, dtype: np.dtype[Any], width: int, run: int, *arrays: Array | None, constants: Sequence[int] = ()
+) -> Reducer:
+    """The widest variant that suits `arrays`. No thread's columns may straddle a multiple of `run`.
+
+    `constants` are the program's own, which follow WIDE.
+    """
     pack = 16 // dtype.itemsize
     is_wide = run % pack == 0 and all(array is None or runtime.address(array) % 16 == 0 for array in arrays)
-    return Reducer(program(dtype, is_wide), width, pack if is_wide else 1)
+    return Reducer(program(dtype, is_wide, *constants), width, pack if is_wide else 1)

@@ -39,7 +39,8 @@ struct SequenceMax {
   DEVICE Partial identity() const { return {widen(pad_value), -1}; }
   // The first NaN wins, or else the first of the largest.
   DEVICE Partial join(Partial earlier, Partial later) const {
-    return earlier.row >= 0 && (earlier.value >= later.value || is_nan(earlier.value)) ? earlier : later;
+    bool stays = (earlier.row >= 0) & ((earlier.value >= later.value) | is_nan(earlier.value));
+    return {stays ? earlier.value : later.value, stays ? earlier.row : later.row};
   }
   DEVICE Pack<Partial> read(i64, i64 row, i64 column) const {
     Pack<Acc> values = load_widened(x + row * width + column);

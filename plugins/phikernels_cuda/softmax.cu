@@ -8,7 +8,7 @@ struct Normaliser {
   Acc top, total;
 
   // Equal infinities must not be subtracted.
-  DEVICE Acc total_below(Acc higher) const { return top == higher ? total : total * exp(top - higher); }
+  DEVICE Acc total_below(Acc higher) const { return total * exp(top == higher ? 0 : top - higher); }
 };
 
 struct Normalise {
