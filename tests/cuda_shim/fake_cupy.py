@@ -126,7 +126,8 @@ class ndarray:
     def __init__(self, host, device):
         self._host, self._device = host, device
         self.shape, self.dtype, self.size, self.ndim = host.shape, host.dtype, host.size, host.ndim
-        self.flags = host.flags
+        # CuPy has few of NumPy's flags, and no `writeable`.
+        self.flags = SimpleNamespace(c_contiguous=host.flags.c_contiguous)
         # An empty CuPy array has a null pointer.
         start = host.ctypes.data if host.size else 0
         self._bounds = (start, start + host.nbytes)
