@@ -84,7 +84,11 @@ def wrap(frozen: Tensor, dtype: torch.dtype, grid: tuple[int, ...] | None = None
     def view() -> torch.Tensor:
         # It outlives the call, and autograd refuses tensors that were made in inference mode.
         with torch.inference_mode(False):
-            return from_dlpack(_Memory(frozen)).to(dtype)
+            tensor = from_dlpack(_Memory(frozen)).to(dtype)
+        if tensor.is_cuda:
+            # Once for each index, since a later call may read it from another stream.
+            torch.cuda.current_stream(tensor.device).synchronize()
+        return tensor
 
     return FrozenIndex(frozen.cached((wrap, dtype), view), frozen, grid)
 
