@@ -79,7 +79,10 @@ def train(graph: Graph, seed: int, epochs: int = 200) -> float:
     # The graph never changes, so its edges are sorted once and not looked at again.
     frozen = pt.freeze(edges[0]), pt.freeze(edges[1])
     model = GCN(words, int(graph.labels.max()) + 1)
-    groups = [{"params": model.first.parameters(), "weight_decay": 5e-4}, {"params": model.second.parameters()}]
+    groups: list[dict[str, Any]] = [
+        {"params": model.first.parameters(), "weight_decay": 5e-4},
+        {"params": model.second.parameters()},
+    ]
     optimizer = torch.optim.Adam(groups, lr=0.01)
     present, dropped = graph.features.nonzero(as_tuple=True), graph.features.clone()
 
