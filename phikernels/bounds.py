@@ -18,6 +18,7 @@ def check_range(name: str, index: Tensor, valid: range) -> None:
     least, greatest = index.cached(check_range, lambda: kind_of(index.place).extremes(index.data))
     if least < valid.start or greatest >= valid.stop:
         values = index.values.numpy()
-        position = tuple(np.argwhere((values < valid.start) | (values >= valid.stop))[0])
-        where = f"{name}[{', '.join(map(str, position))}]" if position else name
-        raise OutOfRangeError(f"{where} is {values[position]}, out of the range [{valid.start}, {valid.stop})")
+        # There may be none, if the place gave looser bounds than the true extremes.
+        for position in map(tuple, np.argwhere((values < valid.start) | (values >= valid.stop))[:1]):
+            where = f"{name}[{', '.join(map(str, position))}]" if position else name
+            raise OutOfRangeError(f"{where} is {values[position]}, out of the range [{valid.start}, {valid.stop})")

@@ -13,6 +13,7 @@ from phikernels.dtypes import INDEX_DTYPES, can_index
 from phikernels.errors import InvalidArgumentError
 from phikernels.layouts import Layout
 from phikernels.limits import MAX_CELLS, MAX_EXTENT, MAX_ROWS, require_within
+from phikernels.places import kind_of
 from phikernels.sites import find_repeat, merge_repeats
 from phikernels.tensors import Tensor, as_dense, assemble, tensor
 
@@ -31,7 +32,7 @@ def sparse_coo(
     grid, place = shape[: sites.shape[0]], _common_place(stored, [sites], "indices")
     sites = sites.freeze()
     if attributes.flag("check", check) or merge:
-        repeat = sites.cached((sparse_coo, grid), lambda: find_repeat(sites.numpy(), grid))
+        repeat = sites.cached((sparse_coo, grid), lambda: _find_repeat(sites, grid))
         if repeat and not merge:
             raise InvalidArgumentError(f"indices: {repeat}; pass duplicates='sum' to merge them")
         if repeat:
@@ -40,6 +41,10 @@ def sparse_coo(
     if sites.dtype not in INDEX_DTYPES:
         sites = sites.astype(np.int64)
     return assemble(stored.to(place).data, place, Layout.SPARSE_COO, (sites.to(place),), shape)
+
+
+def _find_repeat(sites: Tensor, grid: tuple[int, ...]) -> str | None:
+    return None if kind_of(sites.place).sites_are_valid(sites.data, grid) else find_repeat(sites.numpy(), grid)
 
 
 def _integers(value: Any, name: str) -> Tensor:

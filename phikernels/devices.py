@@ -74,9 +74,13 @@ class PlaceKind(abc.ABC):
         return True
 
     def extremes(self, array: Any) -> tuple[int, int]:
-        """The least and the greatest element of a non-empty integer array."""
+        """The least and the greatest element of a non-empty integer array, or bounds that are known to hold."""
         host = self.download(array)
         return int(host.min()), int(host.max())
+
+    def sites_are_valid(self, sites: Any, grid: tuple[int, ...]) -> bool:
+        """True if the device finds the sites distinct and within the grid. Otherwise a host copy is checked."""
+        return False
 
     def synchronize(self, device: int) -> None:
         """Wait for the work queued on a device."""

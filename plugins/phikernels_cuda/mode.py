@@ -32,7 +32,7 @@ def _lanes(x: Tensor, axis: int) -> Lanes:
 
 
 @kernel("mode", dtypes=NUMBERS)
-def mode(ctx: Context, x: Tensor, *, axis: int, keepdim: bool) -> tuple[Array, Array]:
+def mode(ctx: Context, x: Tensor, *, axis: int, keepdim: bool) -> tuple[Array, Tensor]:
     shape = (*x.shape[:axis], *([1] if keepdim and x.ndim else []), *x.shape[axis + 1 :])
     values, indices = ctx.empty(shape, x.dtype), ctx.empty(shape, np.int64)
     lanes, launch = _lanes(x, axis), PROGRAM(x.dtype, False)
@@ -45,7 +45,7 @@ def mode(ctx: Context, x: Tensor, *, axis: int, keepdim: bool) -> tuple[Array, A
         launch("tally_long_lanes", x.data.size, lanes, x.data, slots, tables, offsets)
         segments = Segments(offsets, lanes.number * slots, slots)
         Reducer(launch, 1).reduce("long_modes", segments, CANDIDATE_BYTES, lanes, x.data, tables, values, indices)
-    return values, indices
+    return values, runtime.bounded(indices, 0, lanes.length - 1)
 
 
 @kernel("mode_grad", dtypes=NUMBERS)

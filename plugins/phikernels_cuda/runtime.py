@@ -12,6 +12,7 @@ import importlib.util
 import os
 import sys
 import tempfile
+import weakref
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, Generic, NamedTuple, TypeAlias, TypeVar
@@ -158,9 +159,18 @@ class Gpu(phi.PlaceKind):
         return bool(array.flags.c_contiguous)
 
     def extremes(self, array: Array) -> tuple[int, int]:
+        if known := _known_bounds.get(id(array)):
+            return known
         with self.activate(_device_of(array)):
             least, greatest = array.min(), array.max()
             return int(download(least)), int(download(greatest))
+
+    def sites_are_valid(self, sites: Array, grid: tuple[int, ...]) -> bool:
+        # Not at the top, since kernels are built on this module.
+        from phikernels_cuda.windows import hash_sites
+
+        with self.activate(_device_of(sites)):
+            return len(grid) == 4 and sites.dtype in (np.int32, np.int64) and hash_sites(sites, grid) is not None
 
     def from_dlpack(self, source: Any) -> Array:
         with self.activate(source.__dlpack_device__()[1]):
@@ -175,6 +185,16 @@ class Gpu(phi.PlaceKind):
 
 
 GPU = Gpu()
+# By the id of a living frozen tensor's array.
+_known_bounds: dict[int, tuple[int, int]] = {}
+
+
+def bounded(indices: Array, least: int, greatest: int) -> phi.Tensor:
+    """Indices that a kernel made, frozen, so that its gradient can take them with no wait for a bounds check."""
+    frozen = phi.tensor(indices).freeze()
+    _known_bounds[id(frozen.data)] = least, greatest
+    weakref.finalize(frozen, _known_bounds.pop, id(frozen.data))
+    return frozen
 
 
 def _device_of(array: Array) -> int:

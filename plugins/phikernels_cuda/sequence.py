@@ -23,7 +23,7 @@ def _sequences(x: Tensor) -> Segments:
 @kernel("sequence_pool", Layout.RAGGED)
 def sequence_pool(
     ctx: Context, x: Tensor, *, pooltype: str, pad_value: float, is_test: bool
-) -> tuple[Tensor | Array, Array | None]:
+) -> tuple[Tensor | Array, Tensor | None]:
     sequences, width, code = _sequences(x), width_of(x.data), POOL_TYPES.index(pooltype)
     out = ctx.empty((sequences.size, *x.shape[1:]), x.dtype)
     max_index = ctx.empty(out.shape, np.int32) if pooltype == "MAX" and not is_test else None
@@ -39,7 +39,8 @@ def sequence_pool(
         reducer.launch("pool_end", threads, x.data, sequences.offsets, sequences.size, width, code, pad, out)
     else:
         reducer.reduce("pool_sum", sequences, sum_bytes, x.data, code, pad, out)
-    return phi.ragged(out, offsets=x.levels[:-1]) if len(x.levels) > 1 else out, max_index
+    rows = None if max_index is None else runtime.bounded(max_index, -1, x.shape[0] - 1)
+    return phi.ragged(out, offsets=x.levels[:-1]) if len(x.levels) > 1 else out, rows
 
 
 @kernel("sequence_pool_grad", Layout.RAGGED)

@@ -52,7 +52,10 @@ def sites_at(cells: Array, grid: tuple[int, ...], dtype: Any) -> Tensor:
 def _build(sites: Tensor, geometry: Geometry) -> tuple[Pairs, Tensor | None]:
     """The pairs, and the output sites unless they are the input's."""
     launch, rows = PROGRAM(sites.dtype), sites.shape[1]
-    own_cells = _cell_table(sites, geometry.grid)
+    own_cells = hash_sites(sites.data, geometry.grid)
+    if own_cells is None:
+        # They were built with check=False. The check on the host names the row.
+        phi.sparse_coo(sites.numpy(), np.empty((rows, 0)), (*geometry.grid, 0))
     window = (*geometry.out_grid, *geometry.kernel_sizes, *geometry.paddings, *geometry.dilations, *geometry.strides)
     tasks = geometry.volume * divide_up(rows, STRIP)
     search = (window, own_cells if geometry.subm else NO_TABLE, sites.data, rows, tasks)
@@ -69,17 +72,14 @@ def _build(sites: Tensor, geometry: Geometry) -> tuple[Pairs, Tensor | None]:
     return Pairs(table, geometry.volume, rows, occupied.size), sites_at(occupied, geometry.out_grid, sites.dtype)
 
 
-def _cell_table(sites: Tensor, grid: tuple[int, ...]) -> CellTable:
-    """Hashing the sites also checks those that were built with check=False, so no later kernel meets a bad one."""
+def hash_sites(sites: Array, grid: tuple[int, ...]) -> CellTable | None:
+    """The sites by their cells, or None if one is repeated or outside the grid."""
     launch, rows = PROGRAM(sites.dtype), sites.shape[1]
     cells, faults = runtime.empty(rows, np.int64), runtime.zeros(1, np.int32)
     table = (cells, runtime.zeros(2 * rows, np.int32), 2 * rows)
-    launch("flatten", rows, grid, sites.data, rows, cells)
+    launch("flatten", rows, grid, sites, rows, cells)
     launch("insert_cells", rows, table, rows, faults)
-    if runtime.download(faults)[0]:
-        # The check on the host names the row.
-        phi.sparse_coo(sites.numpy(), np.empty((rows, 0)), (*grid, 0))
-    return table
+    return None if runtime.download(faults)[0] else table
 
 
 def _require_few_enough(pairs: int) -> None:

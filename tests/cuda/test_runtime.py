@@ -132,12 +132,14 @@ def training_step(place="gpu"):
         ("graph_send_ue_recv", (x.values, x.values, src, dst), {"pool_type": "MAX"}),
         ("segment_softmax", (x.values, dst), {"num_segments": 2}),
         ("sequence_pool", (sequences,), {}),
+        ("sequence_pool", (sequences,), {"pooltype": "MAX"}),
+        ("mode", (x.values,), {"axis": 0}),
         ("add", (x, x), {}),
         ("relu", (x,), {}),
     ]
 
     def step():
-        gradients = [ops.mode(x.values)[0]]
+        gradients = []
         for op, tensors, attrs in calls:
             outputs, pullback = phi.vjp(op, *tensors, **attrs)
             gradients.append(pullback((outputs[0] if isinstance(outputs, tuple) else outputs).values)[0])
@@ -153,6 +155,30 @@ def test_a_warm_call_does_not_wait_for_the_device_or_build_a_plan(machine):
     step()
     assert {entry[0] for entry in machine.log} == {"launch"}
     assert not [name for _, name, *_ in machine.log if name.startswith(("find_offsets", "count_pairs", "fill"))]
+
+
+def test_returned_indices_are_still_checked_against_another_input(cupy):
+    _, indices = ops.mode(on_gpu([[5, 5, 1, 2], [1, 2, 5, 5]]))
+    with pytest.raises(phi.OutOfRangeError, match=r"indices\[1\] is 3"):
+        ops.mode_grad(on_gpu(np.zeros((2, 3))), indices, on_gpu([1, 1]))
+    _, early = ops.mode(on_gpu([[5, 5, 1, 2]]))
+    assert flat(ops.mode_grad(on_gpu([[0, 0]]), early, on_gpu([7]))) == [0, 7]
+
+
+def test_sites_on_the_device_reach_the_host_only_to_name_a_fault(cupy, monkeypatch):
+    downloads, download = [], GPU.download
+    monkeypatch.setattr(GPU, "download", lambda array: downloads.append(array) or download(array))
+
+    def on_a_line(*columns):
+        sites = on_gpu([[0] * len(columns)] * 3 + [columns], "int32")
+        return phi.sparse_coo(sites, on_gpu([[1]] * len(columns)), (1, 1, 1, 4, 1))
+
+    assert on_a_line(3, 0, 2).meta.nnz == 3
+    assert not downloads
+    with pytest.raises(phi.InvalidArgumentError, match="rows 0 and 2"):
+        on_a_line(3, 0, 3)
+    with pytest.raises(phi.OutOfRangeError, match="row 1"):
+        on_a_line(3, 4)
 
 
 def test_calls_run_on_the_device_of_their_inputs_and_the_stream_that_was_lent(machine):
