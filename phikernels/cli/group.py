@@ -1,13 +1,10 @@
 """Finds a subcommand, and turns what goes wrong in it into a message and an exit status."""
 
-import contextlib
 import importlib
 import io
-import os
 import signal
 import sys
 import warnings
-from collections.abc import Iterator
 from typing import Any
 
 import click
@@ -40,7 +37,7 @@ class LazyGroup(click.Group):
 
     def invoke(self, ctx: click.Context) -> Any:
         try:
-            with _no_lost_interrupts(), warnings.catch_warnings():
+            with warnings.catch_warnings():
                 warnings.showwarning = _show_warning
                 return super().invoke(ctx)
         except click.UsageError as error:
@@ -49,22 +46,6 @@ class LazyGroup(click.Group):
             raise Mistake(str(error)) from None
         except KeyboardInterrupt:
             ctx.exit(INTERRUPTED)
-
-
-@contextlib.contextmanager
-def _no_lost_interrupts() -> Iterator[None]:
-    """While Numba compiles, Ctrl-C may land in a callback from LLVM, where Python would print it and carry on."""
-
-    def hook(unraisable: "sys.UnraisableHookArgs") -> None:
-        if unraisable.exc_type is KeyboardInterrupt:
-            os._exit(INTERRUPTED)
-        previous(unraisable)
-
-    previous, sys.unraisablehook = sys.unraisablehook, hook
-    try:
-        yield
-    finally:
-        sys.unraisablehook = previous
 
 
 def _show_warning(message: Warning | str, *origin: Any, **more: Any) -> None:

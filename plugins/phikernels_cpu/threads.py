@@ -12,17 +12,18 @@ import os
 import threading
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Any
+from typing import Any, TypeVar
 
 from phikernels import Context
+
+T = TypeVar("T")
 
 # A hand-off costs tens of microseconds, so each thread should get at least this many elements to read or write.
 WORK_PER_THREAD = 400_000
 # Several jobs for each thread even out jobs of unequal cost, and processors that are also busy elsewhere.
 JOBS_PER_THREAD = 4
 
-# Held while loops are imported or compiled.
-compile_lock = threading.RLock()
+_compile_lock = threading.RLock()
 
 
 @functools.lru_cache(maxsize=4)
@@ -34,8 +35,29 @@ if hasattr(os, "register_at_fork"):
     # A child has none of its parent's threads: not the workers, nor one that was halfway through compiling.
     os.register_at_fork(after_in_child=_pool.cache_clear)
     os.register_at_fork(
-        before=compile_lock.acquire, after_in_parent=compile_lock.release, after_in_child=compile_lock.release
+        before=_compile_lock.acquire, after_in_parent=_compile_lock.release, after_in_child=_compile_lock.release
     )
+
+
+def compiling(task: Callable[[], T]) -> T:
+    """Import or compile loops: one task at a time, and off the main thread, which alone receives Ctrl-C.
+
+    Numba imports more of itself as it compiles, and cannot recover from being stopped halfway through an import.
+    """
+
+    def locked() -> T:
+        with _compile_lock:
+            return task()
+
+    if threading.current_thread() is not threading.main_thread():
+        return locked()
+    with ThreadPoolExecutor(1, "phikernels-compiler") as compiler:
+        try:
+            outcome = compiler.submit(locked)
+        except RuntimeError:
+            # The interpreter is shutting down.
+            return locked()
+        return outcome.result()
 
 
 def thread_count(ctx: Context, work: int) -> int:

@@ -97,9 +97,3 @@ def test_ctrl_c_is_quiet():
         process.send_signal(signal.SIGINT)
         _, errors = process.communicate()
     assert (process.returncode, errors) == (130, b"")
-
-
-def test_ctrl_c_in_a_callback_from_c_is_not_lost(tmp_path):
-    source = "import ctypes\ndef callback(): raise KeyboardInterrupt\nctypes.CFUNCTYPE(None)(callback)()"
-    result = run("list", PYTHONPATH=installed_plugin(tmp_path, source))
-    assert (result.returncode, result.stdout, result.stderr) == (130, "", "")

@@ -1,3 +1,4 @@
+import os
 import platform
 from concurrent.futures import ThreadPoolExecutor
 
@@ -61,6 +62,25 @@ def test_reference_serves_with_a_warning_when_numba_cannot(python, prelude, envi
     assert done.stdout == "reference\n"
     assert "PluginWarning" in done.stderr
     assert cause in done.stderr
+
+
+@pytest.mark.skipif(os.name != "posix", reason="sends a signal")
+def test_ctrl_c_while_numba_sets_itself_up_leaves_the_backend_usable(python):
+    script = """
+import os, signal, sys, time, phikernels as phi
+signal.signal(signal.SIGINT, signal.default_int_handler)
+def interrupt_once(event, arguments, sent=[]):
+    if event == "import" and arguments[0] == "numba.cpython.unicode_support" and not sent:
+        sent.append(os.kill(os.getpid(), signal.SIGINT))
+        time.sleep(0.05)
+phi.explain("relu", [1.0])
+sys.addaudithook(interrupt_once)
+try:
+    phi.ops.relu([1.0])
+except KeyboardInterrupt:
+    print("interrupted")
+"""
+    assert python("-c", script + RELU).stdout.split() == ["interrupted", "cpu"]
 
 
 EVERY_HALF = """

@@ -7,7 +7,7 @@ import importlib
 from types import ModuleType
 from typing import TYPE_CHECKING
 
-from phikernels_cpu.threads import compile_lock
+from phikernels_cpu.threads import compiling
 
 if TYPE_CHECKING:
     from phikernels_cpu.loops import conv, elementwise, graph, mode, pool, segments, sequence, sites, strips, windows
@@ -18,5 +18,4 @@ __all__ = ["conv", "elementwise", "graph", "mode", "pool", "segments", "sequence
 def __getattr__(name: str) -> ModuleType:
     if name not in __all__:
         raise AttributeError(name)
-    with compile_lock:
-        return importlib.import_module(f"{__name__}.{name}")
+    return compiling(lambda: importlib.import_module(f"{__name__}.{name}"))

@@ -17,7 +17,7 @@ from numba.core import event
 
 from phikernels_cpu.simd import target
 from phikernels_cpu.simd.kinds import Pointer, element_type
-from phikernels_cpu.threads import compile_lock
+from phikernels_cpu.threads import compiling
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -50,10 +50,13 @@ class Loop:
     def _for(self, arguments: tuple[Any, ...]) -> Callable[..., Any]:
         key = tuple(map(_variant, arguments))
         if key not in self._compiled:
-            with compile_lock:
-                if key not in self._compiled:
-                    self._compiled[key] = _compile(self._function, tuple(map(_numba_type, arguments)))
+            compiling(lambda: self._add(key, arguments))
         return self._compiled[key]
+
+    def _add(self, key: Hashable, arguments: tuple[Any, ...]) -> None:
+        # Another thread may have got there while this one waited for its turn.
+        if key not in self._compiled:
+            self._compiled[key] = _compile(self._function, tuple(map(_numba_type, arguments)))
 
 
 def _variant(argument: Any) -> Any:
