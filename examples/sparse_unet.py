@@ -75,10 +75,11 @@ class Batch(NamedTuple):
 
 def voxelized(scans: Sequence[np.ndarray]) -> Batch:
     """Each voxel's features are its points' mean height, and a 1 that says that it is occupied."""
-    features, indices, rows = [], [], []
+    features, indices, rows, earlier = [], [], [], 0
     for number, points in enumerate(scans):
         voxels, inner = pt.voxelize(torch.from_numpy(points).float(), voxel_size=VOXEL_SIZE, origin=ORIGIN, grid=GRID)
-        rows.append(torch.where(inner < 0, -1, inner + sum(map(len, features))))
+        rows.append(torch.where(inner < 0, -1, inner + earlier))
+        earlier += len(voxels.values)
         features.append(torch.nn.functional.pad(voxels.values[:, 2:3] / 2, (0, 1), value=1))
         voxels.indices[0] = number
         indices.append(voxels.indices.T.int())
