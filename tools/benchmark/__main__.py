@@ -85,14 +85,15 @@ def main(
         f"Limits: sgemm {limits.flops_per_second / 1e9:.0f} GFLOP/s, read {limits.bytes_per_second / 1e9:.1f} GB/s."
     )
     click.echo(f"\n{report.HEADER}")
-    results, missing = [], set()
+    results, missing = [], dict[str, str]()
     for row in rows:
         race = row.make(inputs)
-        missing |= {entrant.needs for entrant in race.entrants if not entrant.installed}
-        for result in races.run_race(race, place, limits, rounds):
+        entrants, absent = races.line_up(race)
+        missing |= absent
+        for result in races.run_race(race, entrants, place, limits, rounds):
             results.append(result)
             click.echo(report.line(result))
-    click.echo(f"\nMissing peers: {', '.join(sorted(missing)) or 'none'}.")
+    click.echo(f"\nMissing: {'; '.join(f'{name} ({why})' for name, why in missing.items()) or 'none'}.")
     if json_path:
         json_path.write_text(json.dumps([dataclasses.asdict(result) for result in results], indent=1))
     if chart:

@@ -46,4 +46,4 @@ def race(
     entrants = [Entrant(OURS, OURS, ours), Entrant("torch", "torch", in_torch)]
     if inputs.place == "cpu":
         entrants += [Entrant("Paddle", "paddle", in_paddle), Entrant("SciPy", "scipy", in_scipy)]
-    return Race(title, entrants, targets, traffic=x.nbytes)
+    return Race(title, entrants, targets)

@@ -50,10 +50,6 @@ class Entrant(NamedTuple):
     needs: str
     prepare: Callable[[], Runs]
 
-    @property
-    def installed(self) -> bool:
-        return importlib.util.find_spec(self.needs) is not None
-
 
 @dataclass(frozen=True)
 class Race:
@@ -163,8 +159,24 @@ def _checked_result(name: str, run: Run) -> list[Array]:
     return result
 
 
-def run_race(race: Race, place: str, limits: Limits, rounds: int) -> Iterator[Result]:
-    entrants = {entrant.name: entrant.prepare() for entrant in race.entrants if entrant.installed}
+def line_up(race: Race) -> tuple[dict[str, Runs], dict[str, str]]:
+    """The runs of each entrant that can take part, and why each of the others cannot."""
+    ready, absent = {}, {}
+    for name, needs, prepare in race.entrants:
+        if importlib.util.find_spec(needs) is None:
+            absent[name] = f"{needs} is not installed"
+            continue
+        try:
+            ready[name] = prepare()
+        except Exception as error:
+            if name == OURS:
+                raise
+            # For example, a build for the CPU alone in the GPU's table.
+            absent[name] = f"{type(error).__name__} in {race.title}: {error}".splitlines()[0]
+    return ready, absent
+
+
+def run_race(race: Race, entrants: dict[str, Runs], place: str, limits: Limits, rounds: int) -> Iterator[Result]:
     for phase, ours in entrants.get(OURS, {}).items():
         runs = {name: phases[phase] for name, phases in entrants.items() if phase in phases}
         # This is also each entrant's warm-up.

@@ -1,0 +1,65 @@
+import json
+import runpy
+import subprocess
+import sys
+from pathlib import Path
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+
+ROOT = Path(__file__).parents[2]
+races = SimpleNamespace(**runpy.run_path(str(ROOT / "tools" / "benchmark" / "races.py")))
+
+
+def benchmark(*arguments):
+    command = [sys.executable, "-m", "tools.benchmark", "--scale", "0.02", "--rounds", "1", *map(str, arguments)]
+    return subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
+
+
+def entrant(name, answer, needs="numpy"):
+    return races.Entrant(name, needs, lambda: {"warm": races.Run(lambda: np.array([answer]))})
+
+
+def refusing(name):
+    def prepare():
+        raise RuntimeError("built for the CPU alone\nand more")
+
+    return races.Entrant(name, "numpy", prepare)
+
+
+def test_a_row_is_checked_timed_and_saved(tmp_path, monkeypatch):
+    monkeypatch.delenv("PHIKERNELS_DATA", raising=False)
+    done = benchmark("--only", "sequence sum", "--json", tmp_path / "results.json")
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert "| Sequence SUM | backward |" in done.stdout
+    results = json.loads((tmp_path / "results.json").read_text())
+    assert [(result["phase"], result["disagreeing"]) for result in results] == [("warm", []), ("backward", [])]
+    assert {"phikernels", "NumPy"} <= set(results[0]["seconds"])
+
+
+def test_a_glob_that_matches_no_row_is_a_usage_error():
+    done = benchmark("--only", "nothing*")
+    assert done.returncode == 2
+    assert "no workload's title matches 'nothing*'" in done.stderr
+
+
+def test_a_peer_with_another_answer_is_named():
+    race = races.Race("One", [entrant(races.OURS, 1.0), entrant("right", 1.0), entrant("wrong", 1.001)])
+    (result,) = races.run_race(race, races.line_up(race)[0], "cpu", races.Limits(1, 1), rounds=1)
+    assert result.disagreeing == ["wrong"]
+
+
+def test_a_peer_that_is_absent_or_refuses_sits_out_with_its_reason():
+    race = races.Race("One", [entrant(races.OURS, 1.0), entrant("absent", 1.0, "no_such_peer"), refusing("refusing")])
+    ready, absent = races.line_up(race)
+    assert list(ready) == [races.OURS]
+    assert absent == {
+        "absent": "no_such_peer is not installed",
+        "refusing": "RuntimeError in One: built for the CPU alone",
+    }
+
+
+def test_our_own_failure_ends_the_run():
+    with pytest.raises(RuntimeError, match="built for the CPU alone"):
+        races.line_up(races.Race("One", [refusing(races.OURS)]))
