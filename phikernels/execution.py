@@ -4,17 +4,14 @@ import time
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
-
 from phikernels import transforms
 from phikernels.bounds import check_range
 from phikernels.comparison import difference
 from phikernels.errors import InvalidArgumentError, VerificationError, open_with
 from phikernels.places import kind_of
 from phikernels.planning import Plan, make_plan
-from phikernels.results import collect
+from phikernels.results import as_expected, collect
 from phikernels.settings import settings_of, using
-from phikernels.tensors import in_form
 from phikernels.tracing import Call, open_traces
 
 
@@ -28,15 +25,8 @@ def execute(plan: Plan, tensors: Sequence[Any]) -> Any:
             open_with(plan.analysis.op.name, error)
         error.add_note(f"raised in the kernel {plan.kernel}")
         raise
-    form = plan.simple_output
-    if (
-        form is not None
-        and type(returned) is np.ndarray
-        and returned.shape == form.meta.shape
-        and returned.dtype is form.meta.dtype
-        and returned.flags.carray
-    ):
-        return in_form(returned, form)
+    if len(forms := plan.simple_outputs) == 1:
+        return as_expected(returned, forms[0]) or collect(plan, returned)
     return collect(plan, returned)
 
 

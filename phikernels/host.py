@@ -13,7 +13,7 @@ from phikernels.dtypes import DType
 
 CACHE_LINE = 64
 # Below this many bytes, finding the address costs more than an aligned start saves.
-ALIGN_FROM = 16 * 1024
+ALIGN_FROM = 4 * 1024
 
 
 class Host(PlaceKind):
@@ -45,6 +45,11 @@ class Host(PlaceKind):
     def is_packed(self, array: NDArray[Any]) -> bool:
         flags = array.flags
         return flags.c_contiguous and flags.aligned
+
+    def extremes(self, array: NDArray[Any]) -> tuple[int, int]:
+        # Read as unsigned, a negative number is greater than any other, so one pass usually gives both bounds.
+        greatest = int(array.view(f"u{array.itemsize}").max())
+        return (0, greatest) if greatest >> (8 * array.itemsize - 1) == 0 else super().extremes(array)
 
     def from_dlpack(self, source: Any) -> NDArray[Any]:
         return dlpack.to_numpy(source)

@@ -45,8 +45,8 @@ class Plan:
     call: Callable[..., Any]
     # False if the tensors go to the kernel as they are, with nothing to check, convert or announce.
     needs_preparing: bool
-    # The form of the only output, if it is a host array whose shape is known.
-    simple_output: Form | None
+    # The form of each output that is expected to be a bare host array, with nothing to convert.
+    simple_outputs: tuple[Form | None, ...]
 
 
 def bind(op: Op, arguments: Sequence[Any], keywords: Attrs) -> tuple[tuple[Any, ...], Attrs]:
@@ -117,7 +117,8 @@ def make_plan(
     if decision.runs_on is not CPU:
         call = functools.partial(_on_device, decision.runs_on, call)
     needs_preparing = bool(analysis.ranges or analysis.op.validate or decision.transforms)
-    return Plan(analysis, settings, decision, kernel, call, needs_preparing, _simple_output(analysis, decision))
+    simple_outputs = tuple(_simple_form(meta, decision) for meta in analysis.outputs)
+    return Plan(analysis, settings, decision, kernel, call, needs_preparing, simple_outputs)
 
 
 def _on_device(place: Place, call: Callable[..., Any], *tensors: Any) -> Any:
@@ -125,8 +126,7 @@ def _on_device(place: Place, call: Callable[..., Any], *tensors: Any) -> Any:
         return call(*tensors)
 
 
-def _simple_output(analysis: Analysis, decision: Explanation) -> Form | None:
-    meta, *others = analysis.outputs
-    if others or meta is None or meta.layout in STRUCTURED or decision.transforms or decision.runs_on is not CPU:
+def _simple_form(meta: Meta | None, decision: Explanation) -> Form | None:
+    if meta is None or meta.layout in STRUCTURED or decision.transforms or decision.runs_on is not CPU:
         return None
     return form_of(meta.shape, meta.dtype, meta.layout, CPU, True)

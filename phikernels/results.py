@@ -2,11 +2,14 @@
 
 from typing import Any
 
+import numpy as np
+
 from phikernels.errors import InvalidArgumentError, VerificationError
+from phikernels.forms import Form
 from phikernels.layouts import STRUCTURED, Layout, can_label
 from phikernels.metas import Meta, fits
 from phikernels.planning import Plan
-from phikernels.tensors import Tensor, as_tensor, assemble, in_layout
+from phikernels.tensors import Tensor, as_tensor, assemble, in_form, in_layout
 
 
 def collect(plan: Plan, returned: Any) -> Any:
@@ -18,7 +21,21 @@ def collect(plan: Plan, returned: Any) -> Any:
     if not isinstance(returned, tuple | list) or len(returned) != len(names):
         found = f"{len(returned)} outputs" if isinstance(returned, tuple | list) else type(returned).__name__
         raise _contradiction(plan, found, f"({', '.join(names)})")
-    return tuple(_output(plan, *each) for each in zip(names, returned, inferred, strict=True))
+    outputs = zip(names, returned, inferred, plan.simple_outputs, strict=True)
+    return tuple([as_expected(value, form) or _output(plan, name, value, meta) for name, value, meta, form in outputs])
+
+
+def as_expected(value: Any, form: Form | None) -> Tensor | None:
+    """The short way, for a host array that has exactly the form that the plan foresaw."""
+    if (
+        form is not None
+        and type(value) is np.ndarray
+        and value.shape == form.meta.shape
+        and value.dtype is form.meta.dtype
+        and value.flags.carray
+    ):
+        return in_form(value, form)
+    return None
 
 
 def _output(plan: Plan, name: str, value: Any, inferred: Meta | None) -> Tensor | None:

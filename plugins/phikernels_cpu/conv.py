@@ -77,7 +77,7 @@ def _convolve(ctx: Context, x: Array, weights: Array, pairs: Pairs, dtype: Any) 
 
     def job(first: int, last: int) -> None:
         sums = _zeros(ctx, (min(block, last - first), sums_width), x.dtype)
-        loops.conv.convolve(x, panels, out, pairs, channels, sums, block, strip, first, last)
+        loops.conv.convolve(x, panels, out, pairs, pairs.new_cursors(), channels, sums, block, strip, first, last)
 
     threads.run_range(ctx, job, count, _work(pairs, channels))
     return cast(ctx, out, dtype)
@@ -85,11 +85,10 @@ def _convolve(ctx: Context, x: Array, weights: Array, pairs: Pairs, dtype: Any) 
 
 def _kernel_gradient(ctx: Context, x: Array, out_grad: Array, weights: Array, pairs: Pairs) -> Array:
     """`[taps, inputs, groups, outputs]`."""
-    (channels, strip), count, loop = _channels(weights), len(pairs.order), loops.conv.sum_outer_products
+    (channels, strip), count, is_depthwise = _channels(weights), len(pairs.order), weights.shape[2:] == (1, 1)
     thread_count = threads.thread_count(ctx, _work(pairs, channels))
-    if weights.shape[2:] == (1, 1):
+    if is_depthwise:
         channels, strip = channels._replace(padded=1), loops.strips.for_rows(x.dtype, channels.groups)
-        loop = loops.conv.sum_products
     shape = (pairs.taps, channels.inputs, channels.groups, channels.padded)
     # Together the parts take no more memory than the rulebook's table would.
     parts = max(min(MAX_PARTS, count // (4 * BLOCK_ROWS), 3 * pairs.size // max(math.prod(shape), 1)), 1)
@@ -98,7 +97,13 @@ def _kernel_gradient(ctx: Context, x: Array, out_grad: Array, weights: Array, pa
 
     def job(part: int, taps: tuple[int, int]) -> None:
         sums[part, slice(*taps)] = 0
-        loop(x, out_grad, sums[part], pairs, channels, block, strip, *taps, cuts[part], cuts[part + 1])
+        operands = (x, out_grad, sums[part], pairs, pairs.new_cursors(), channels, block, strip)
+        share = (*taps, cuts[part], cuts[part + 1])
+        if is_depthwise:
+            loops.conv.sum_products(*operands, *share)
+        else:
+            run = np.empty(loops.conv.RUN, np.int64), ctx.empty((loops.conv.RUN, strip.lanes), x.dtype)
+            loops.conv.sum_outer_products(*operands, *run, *share)
 
     # Taps have sums of their own, so sharing them out among threads changes no bit.
     tap_ranges = itertools.pairwise(threads.even_cuts(pairs.taps, -(-threads.job_count(thread_count) // parts)))

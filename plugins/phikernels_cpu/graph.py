@@ -17,17 +17,15 @@ def _send(
     ctx: Context, x: Tensor, weight: Tensor | None, src_index: Tensor, dst_index: Tensor, pool_type: str, out_size: int
 ) -> tuple[Array, Array]:
     incoming = segments.group(ctx, dst_index, out_size, src_index)
-    out = segments.reduce(ctx, pool_type, x.data, incoming, _weights_by(ctx, weight, dst_index, out_size))
     counts = ctx.empty(out_size, np.int32)
-    return out, np.subtract(incoming.offsets[1:], incoming.offsets[:-1], out=counts, casting="unsafe")
+    loops.segments.measure(incoming.offsets, out_size, counts)
+    return segments.reduce(ctx, pool_type, x.data, incoming, _weights_by(ctx, weight, dst_index, out_size)), counts
 
 
 def _saved(out: Tensor | None, dst_count: Tensor | None, pool_type: str) -> tuple[Array | None, Array | None]:
     """The forward's results, each only if this pool type's gradient reads it."""
     winners = out.data if out and pool_type in ("MIN", "MAX") else None
-    if not dst_count or pool_type != "MEAN":
-        return winners, None
-    return winners, dst_count.data if dst_count.dtype == np.int32 else dst_count.data.astype(np.int64)
+    return winners, dst_count.data if dst_count and pool_type == "MEAN" else None
 
 
 def _x_grad(
@@ -100,7 +98,7 @@ def graph_send_ue_recv_grad(
     winners, divisors = _saved(out, dst_count, pool_type)
     weight_grad = ctx.empty(weight.shape, x.dtype)
     heads, head_width = segments.split_heads(x.data, weight.data)
-    strip = loops.strips.for_rows(x.dtype, head_width)
+    strip = loops.strips.for_elements(x.dtype, head_width)
     arrays = (x.data, weight.data, winners, out_grad.data, weight_grad, src_index.data, dst_index.data, divisors)
     job = loops.graph.weight_gradients.over_range(*arrays, heads, head_width, strip, loops.strips.with_masks(strip))
     run_range(ctx, job, weight.shape[0], 2 * weight.data.size * max(head_width, strip.lanes))

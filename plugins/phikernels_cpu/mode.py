@@ -13,8 +13,9 @@ from phikernels_cpu.threads import run_range
 COUNT_COST = 8
 # Lanes that are read together hold at most about this many elements, to stay in the second-level cache.
 BATCH_ELEMENTS = 1 << 16
-# A collision is a mispredicted branch, so a table that fits in the first-level cache is kept very sparse.
-SPARSE_SLOT_BITS = 13
+# A collision is a mispredicted branch, so a table is kept very sparse while it fits near the core.
+
+SPARSE_SLOT_BITS = 14
 
 
 def _as_bits(array: Array) -> Array:

@@ -28,6 +28,10 @@ class Pairs(NamedTuple):
     def size(self) -> int:
         return int(self.counts.sum())
 
+    def new_cursors(self) -> Array:
+        """Room for one job to keep its place in each tap's lists."""
+        return np.empty(self.taps, np.int64)
+
 
 def from_table(taps: Array, sources: Array, targets: Array, volume: int, target_count: int) -> Pairs:
     taps = taps.astype(np.int64)

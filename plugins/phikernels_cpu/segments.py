@@ -72,11 +72,12 @@ def _counting_sort(ctx: Context, keys: Array, count: int, payload: Array | None)
 def run_segments(ctx: Context, job: Callable[[int, int], Any], offsets: Array, width: int) -> None:
     """`job(first, last)` over the segments, cut by their lengths, so that skewed lengths do not idle a thread."""
     count = len(offsets) - 1
-    thread_count = threads.thread_count(ctx, (int(offsets[-1]) + count) * max(width, SORT_COST))
+    cost = int(offsets[-1]) + count
+    thread_count = threads.thread_count(ctx, cost * max(width, SORT_COST))
     if thread_count == 1:
         job(0, count)
         return
-    cuts = np.empty(threads.job_count(thread_count) + 1, np.int64)
+    cuts = np.array(threads.tapering_cuts(cost, threads.job_count(thread_count)), np.int64)
     loops.segments.balance(offsets, count, cuts, len(cuts) - 1)
     threads.run_jobs(ctx, thread_count, job, itertools.pairwise(cuts.tolist()))
 
@@ -101,7 +102,7 @@ def reduce(
     heads, head_width = split_heads(x, values)
     strip = loops.strips.for_rows(x.dtype, head_width)
     job = loops.segments.reduce_segments.over_range(
-        loops.segments.Reduction[reduction], x, out, *segments, divisors, values, edges, heads, head_width, strip
+        int(loops.segments.Reduction[reduction]), x, out, *segments, divisors, values, edges, heads, head_width, strip
     )
     run_segments(ctx, job, segments.offsets, heads * head_width)
     return out

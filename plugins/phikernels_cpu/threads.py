@@ -74,6 +74,11 @@ def even_cuts(count: int, parts: int) -> list[int]:
     return [count * part // parts for part in range(parts + 1)]
 
 
+def tapering_cuts(count: int, parts: int) -> list[int]:
+    """Each part is smaller than the one before, so that the threads finish close together."""
+    return [count - count * left**2 // parts**2 for left in range(parts, -1, -1)]
+
+
 def run_jobs(ctx: Context, threads: int, job: Callable[..., Any], arguments: Iterable[Sequence[Any]]) -> None:
     """`job(*each)` for each of `arguments`. The caller works too, and all threads pull from one queue."""
     # Only the queue refers to the job, so a helper that wakes too late to take any keeps no array alive.
@@ -101,9 +106,9 @@ def run_jobs(ctx: Context, threads: int, job: Callable[..., Any], arguments: Ite
 
 
 def run_range(ctx: Context, job: Callable[[int, int], Any], count: int, work: int) -> None:
-    """`job(first, last)` over even pieces of `range(count)`, which together touch about `work` elements."""
+    """`job(first, last)` over pieces of `range(count)`, which together touch about `work` elements."""
     threads = thread_count(ctx, work)
     if threads == 1:
         job(0, count)
     else:
-        run_jobs(ctx, threads, job, itertools.pairwise(even_cuts(count, job_count(threads))))
+        run_jobs(ctx, threads, job, itertools.pairwise(dict.fromkeys(tapering_cuts(count, job_count(threads)))))

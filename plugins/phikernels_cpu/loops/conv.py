@@ -3,15 +3,17 @@
 from typing import NamedTuple
 
 from phikernels_cpu.common import Array
-from phikernels_cpu.loops.windows import seek
+from phikernels_cpu.loops.pairs import source_ahead, start_walk, take_block
 from phikernels_cpu.pairs import Pairs
 from phikernels_cpu.simd.compiler import Loop
 from phikernels_cpu.simd.kinds import Strip
 from phikernels_cpu.simd.tiles import accumulate, add_outer, listed_offsets, row_offsets, rows_of, zero_tile
-from phikernels_cpu.simd.vectors import filled, lanes_of, leading, load, store
+from phikernels_cpu.simd.vectors import filled, lanes_of, leading, load, prefetch, store
 
 # The weight gradient sweeps this many pairs for each tile of weights, so their rows stay in the first-level cache.
-RUN = 64
+RUN = 48
+# How many tiles ahead the product asks for its rows.
+TILES_AHEAD = 2
 
 
 class Channels(NamedTuple):
@@ -29,6 +31,7 @@ def convolve(
     weights: Array,
     out: Array,
     pairs: Pairs,
+    cursors: Array,
     channels: Channels,
     sums: Array,
     block: int,
@@ -44,14 +47,20 @@ def convolve(
     groups, inputs, outputs, padded = channels
     lanes, whole = lanes_of(strip), leading(strip, lanes_of(strip))
     in_width, sums_width = groups * inputs, groups * padded
+    start_walk(pairs, cursors, first)
     for start in range(first, last, block):
         stop = min(start + block, last)
         for tap in range(pairs.taps):
-            begin, end = seek(pairs, tap, start), seek(pairs, tap, stop)
+            begin, end = take_block(pairs, cursors, tap, start, stop)
             sources, targets = pairs.source_starts[tap], pairs.target_starts[tap]
             for column in range(0, sums_width, lanes):
                 panel, group_start = (tap * sums_width + column) * inputs, column // padded * inputs
+                starts_group = column % padded == 0
                 for pair in range(begin, end, rows_of(strip)):
+                    for each in range(pair, pair + rows_of(strip) * starts_group):
+                        coming = source_ahead(pairs, tap, each + TILES_AHEAD * rows_of(strip)) * in_width
+                        for channel in range(0, inputs, lanes):
+                            prefetch(x, coming + group_start + channel, whole)
                     rows = listed_offsets(strip, pairs.rows, sources + pair, sources + end, in_width)
                     tile = zero_tile(strip)
                     for channel in range(inputs):
@@ -75,32 +84,44 @@ def sum_outer_products(
     out_grad: Array,
     sums: Array,
     pairs: Pairs,
+    cursors: Array,
     channels: Channels,
     block: int,
     strip: Strip,
+    run_sources: Array,
+    run_grads: Array,
     first_tap: int,
     last_tap: int,
     first: int,
     last: int,
 ) -> None:
-    """Add `outer(x[source], out_grad[target])` to `sums[tap]`, which is `[inputs, groups, padded]`."""
+    """Add `outer(x[source], out_grad[target])` to `sums[tap]`, which is `[inputs, groups, padded]`.
+
+    For each run of pairs, `run_sources` gets their offsets in `x` and `run_grads` a strip of their gradients, so
+    that the sweeps read aligned vectors and follow no index.
+    """
     groups, inputs, outputs, padded = channels
+    lanes, whole = lanes_of(strip), leading(strip, lanes_of(strip))
     in_width, out_width, sums_width = groups * inputs, groups * outputs, groups * padded
+    start_walk(pairs, cursors, first)
     for start in range(first, last, block):
         for tap in range(first_tap, last_tap):
-            begin, end = seek(pairs, tap, start), seek(pairs, tap, min(start + block, last))
+            begin, end = take_block(pairs, cursors, tap, start, min(start + block, last))
             sources, targets = pairs.source_starts[tap], pairs.target_starts[tap]
             for run in range(begin, end, RUN):
-                for column in range(0, sums_width, lanes_of(strip)):
+                length = min(RUN, end - run)
+                for column in range(0, sums_width, lanes):
                     group, within = divmod(column, padded)
                     columns = leading(strip, outputs - within)
+                    for at in range(length):
+                        target = pairs.order[pairs.ranks[targets + run + at]] * out_width + group * outputs
+                        store(run_grads, at * lanes, load(out_grad, target + within, columns), whole)
+                        run_sources[at] = pairs.rows[sources + run + at] * in_width + group * inputs
+                        prefetch(x, run_sources[at] + within, whole)
                     for channel in range(0, inputs, rows_of(strip)):
                         picked, tile = row_offsets(strip, channel, inputs, 1), zero_tile(strip)
-                        for pair in range(run, min(run + RUN, end)):
-                            target = pairs.order[pairs.ranks[targets + pair]]
-                            grads = load(out_grad, target * out_width + group * outputs + within, columns)
-                            source = pairs.rows[sources + pair] * in_width + group * inputs
-                            tile = add_outer(tile, x, picked, source, grads)
+                        for at in range(length):
+                            tile = add_outer(tile, x, picked, run_sources[at], load(run_grads, at * lanes, whole))
                         rows = row_offsets(strip, channel, inputs, sums_width)
                         accumulate(sums, rows, tap * inputs * sums_width + column, tile)
 
@@ -111,6 +132,7 @@ def sum_products(
     out_grad: Array,
     sums: Array,
     pairs: Pairs,
+    cursors: Array,
     channels: Channels,
     block: int,
     strip: Strip,
@@ -121,9 +143,10 @@ def sum_products(
 ) -> None:
     """For a depthwise kernel: add `x[source] * out_grad[target]` to `sums[tap]`."""
     width = channels.groups
+    start_walk(pairs, cursors, first)
     for start in range(first, last, block):
         for tap in range(first_tap, last_tap):
-            begin, end = seek(pairs, tap, start), seek(pairs, tap, min(start + block, last))
+            begin, end = take_block(pairs, cursors, tap, start, min(start + block, last))
             sources, targets = pairs.source_starts[tap], pairs.target_starts[tap]
             for column in range(0, width, lanes_of(strip)):
                 columns, at = leading(strip, width - column), tap * width + column

@@ -5,7 +5,9 @@ from typing import NamedTuple
 import numpy as np
 
 from phikernels_cpu.common import Array
+from phikernels_cpu.loops.segments import LOOKAHEAD
 from phikernels_cpu.simd.compiler import Loop, inlined
+from phikernels_cpu.simd.vectors import prefetch_line
 
 # 2**64 divided by the golden ratio: its multiples spread both counting numbers and floats evenly.
 SPREAD = np.uint64(0x9E3779B97F4A7C15)
@@ -79,6 +81,9 @@ def find_modes(lanes: Lanes, scratch: Scratch, values: Array, indices: Array, fi
                 keys[1 + position] = _key(lanes, bits[start + position])
         else:
             for position in range(length):
+                # The processor's own prefetcher does not follow a stride of a page or more.
+                prefetch_line(bits, start + (position + LOOKAHEAD) * inner)
+                prefetch_line(bits, start + (position + LOOKAHEAD) * inner + batch - 1)
                 for each in range(batch):
                     keys[each * (length + 1) + 1 + position] = _key(lanes, bits[start + position * inner + each])
         for each in range(batch):

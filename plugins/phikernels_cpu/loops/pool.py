@@ -5,12 +5,12 @@ import enum
 import numpy as np
 
 from phikernels_cpu.common import Array
-from phikernels_cpu.loops.segments import propagating_max
-from phikernels_cpu.loops.windows import seek
+from phikernels_cpu.loops.pairs import source_ahead, start_walk, take_block
+from phikernels_cpu.loops.segments import LOOKAHEAD, propagating_max
 from phikernels_cpu.pairs import Pairs
 from phikernels_cpu.simd.compiler import Loop
 from phikernels_cpu.simd.kinds import Strip
-from phikernels_cpu.simd.vectors import filled, lanes_of, leading, load, store, where
+from phikernels_cpu.simd.vectors import filled, lanes_of, leading, load, prefetch, store, where
 
 
 class Fold(enum.IntEnum):
@@ -33,6 +33,7 @@ def fold_pairs(
     by_target: Array,
     out: Array,
     pairs: Pairs,
+    cursors: Array,
     width: int,
     padded: int,
     partial: Array,
@@ -44,17 +45,22 @@ def fold_pairs(
     """`partial` holds a `padded` row for each target in a block, in the cache, while all the taps visit it."""
     lanes, whole = lanes_of(strip), leading(strip, lanes_of(strip))
     zero = filled(0, whole)
+    start_walk(pairs, cursors, first)
     for start in range(first, last, block):
         stop = min(start + block, last)
         for at in range(0, (stop - start) * padded, lanes):
             store(partial, at, filled(-np.inf, whole) if fold == Fold.MAX else zero, whole)
         for tap in range(pairs.taps):
-            begin, end = seek(pairs, tap, start), seek(pairs, tap, stop)
+            begin, end = take_block(pairs, cursors, tap, start, stop)
             sources, targets = pairs.source_starts[tap], pairs.target_starts[tap]
             for column in range(0, width, lanes):
                 columns = leading(strip, width - column)
                 weights = load(by_tap, tap * width + column, columns) if fold == Fold.WEIGHTED else zero
                 for pair in range(begin, end):
+                    coming = source_ahead(pairs, tap, pair + LOOKAHEAD) * width + column
+                    prefetch(x, coming, columns)
+                    if fold == Fold.WHERE_EQUAL:
+                        prefetch(by_source, coming, columns)
                     source, rank = pairs.rows[sources + pair] * width + column, pairs.ranks[targets + pair]
                     at = (rank - start) * padded + column
                     result, value = load(partial, at, whole), load(x, source, columns)

@@ -7,7 +7,17 @@ from typing import Any
 from phikernels_cpu.common import Array
 from phikernels_cpu.simd.compiler import Loop, inlined
 from phikernels_cpu.simd.kinds import Strip
-from phikernels_cpu.simd.vectors import filled, lanes_of, leading, load, load_repeated, prefetch, store, where
+from phikernels_cpu.simd.vectors import (
+    filled,
+    lanes_of,
+    leading,
+    load,
+    load_repeated,
+    prefetch,
+    prefetch_line,
+    store,
+    where,
+)
 
 # How many members ahead a gather asks for its row. A list of members ends with this many spare entries.
 LOOKAHEAD = 16
@@ -16,6 +26,8 @@ RUN = 1024
 
 
 class Reduction(enum.IntEnum):
+    """Loops take its plain value, so that one compiled variant serves them all, for a branch on each segment."""
+
     SUM = enum.auto()
     MEAN = enum.auto()
     SQRT = enum.auto()
@@ -43,6 +55,7 @@ def start_cursors(cursors: Array, parts: int, count: int, offsets: Array) -> Non
 @Loop
 def place_members(keys: Array, payload: Array | None, cursors: Array, members: Array, first: int, last: int) -> None:
     for position in range(first, last):
+        prefetch_line(members, cursors[keys[min(position + 2 * LOOKAHEAD, last - 1)]])
         key = keys[position]
         place = cursors[key]
         cursors[key] = place + 1
@@ -51,10 +64,9 @@ def place_members(keys: Array, payload: Array | None, cursors: Array, members: A
 
 @Loop
 def balance(offsets: Array, count: int, cuts: Array, parts: int) -> None:
-    """Cut the segments into parts of equal cost, where a segment costs one more than its length."""
+    """Turn each of `cuts` from a cost into the segment that reaches it. A segment costs one more than its length."""
     for part in range(parts + 1):
-        goal = (offsets[count] + count) * part // parts
-        low, high = 0, count
+        goal, low, high = cuts[part], 0, count
         while low < high:
             middle = (low + high) >> 1
             if offsets[middle] + middle < goal:
@@ -64,13 +76,24 @@ def balance(offsets: Array, count: int, cuts: Array, parts: int) -> None:
         cuts[part] = low
 
 
+@Loop
+def measure(offsets: Array, count: int, lengths: Array) -> None:
+    for segment in range(count):
+        lengths[segment] = offsets[segment + 1] - offsets[segment]
+
+
 @inlined
 def propagating_max(best: Any, value: Any) -> Any:
     return where((value > best) | (value != value), value, best)
 
 
 @inlined
-def scaled(reduction: Reduction, total: Any, length: int, columns: Any) -> Any:
+def propagating_min(best: Any, value: Any) -> Any:
+    return where((value < best) | (value != value), value, best)
+
+
+@inlined
+def scaled(reduction: int, total: Any, length: int, columns: Any) -> Any:
     if reduction == Reduction.MEAN:
         return total / filled(max(length, 1), columns)
     if reduction == Reduction.SQRT:
@@ -86,6 +109,8 @@ def _message(terms: Any, rows: Array | None, weights: Any, divisors: Array | Non
     if rows is not None:
         row = rows[at]
         prefetch(x, rows[at + LOOKAHEAD] * width + column, columns)
+    else:
+        prefetch(x, (at + LOOKAHEAD) * width + column, columns)
     value = load(x, row * width + column, columns)
     if divisors is not None:
         value = value / filled(max(divisors[row], 1), columns)
@@ -96,7 +121,7 @@ def _message(terms: Any, rows: Array | None, weights: Any, divisors: Array | Non
 
 @Loop
 def reduce_segments(
-    reduction: Reduction,
+    reduction: int,
     x: Array,
     out: Array,
     offsets: Array,
@@ -132,10 +157,10 @@ def reduce_segments(
                     result = scaled(reduction, result, stop - start, columns)
                 elif start < stop:
                     result = _message(terms, rows, weights, divisors, start, spot)
-                    for at in range(start + 1, stop):
-                        value = _message(terms, rows, weights, divisors, at, spot)
-                        if reduction == Reduction.MAX:
-                            result = propagating_max(result, value)
-                        else:
-                            result = where((value < result) | (value != value), value, result)
+                    if reduction == Reduction.MAX:
+                        for at in range(start + 1, stop):
+                            result = propagating_max(result, _message(terms, rows, weights, divisors, at, spot))
+                    else:
+                        for at in range(start + 1, stop):
+                            result = propagating_min(result, _message(terms, rows, weights, divisors, at, spot))
                 store(out, segment * width + spot[1], result, columns)

@@ -1,10 +1,20 @@
 """The parts of sequence pooling that are not plain reductions."""
 
 from phikernels_cpu.common import Array
-from phikernels_cpu.loops.segments import Reduction, scaled
+from phikernels_cpu.loops.segments import LOOKAHEAD, scaled
 from phikernels_cpu.simd.compiler import Loop
 from phikernels_cpu.simd.kinds import Strip
-from phikernels_cpu.simd.vectors import filled, filled_indices, lanes_of, leading, load, load_indices, store, where
+from phikernels_cpu.simd.vectors import (
+    filled,
+    filled_indices,
+    lanes_of,
+    leading,
+    load,
+    load_indices,
+    prefetch,
+    store,
+    where,
+)
 
 
 @Loop
@@ -20,6 +30,7 @@ def find_maxima(
             if start < stop:
                 best, best_rows = load(x, start * width + column, columns), filled_indices(start, columns)
             for row in range(start + 1, stop):
+                prefetch(x, (row + LOOKAHEAD) * width + column, columns)
                 value = load(x, row * width + column, columns)
                 wins = ((value > best) | (value != value)) & (best == best)
                 best, best_rows = where(wins, value, best), where(wins, filled_indices(row, columns), best_rows)
@@ -29,7 +40,7 @@ def find_maxima(
 
 @Loop
 def spread_gradients(
-    reduction: Reduction,
+    reduction: int,
     out_grad: Array,
     max_index: Array | None,
     x_grad: Array,

@@ -12,7 +12,7 @@ from phikernels_cpu.simd.kinds import Strip, element_type
 
 def _strip(dtype: np.dtype[Any], width: int, vectors: int, rows: int) -> Strip:
     lanes = vectors * _vector_lanes(dtype)
-    return Strip(element_type(accumulator(dtype)), lanes, rows, target.MASKS_ARE_FREE or width % lanes != 0)
+    return Strip(element_type(accumulator(dtype)), lanes, rows, vectors == 3 or width % lanes != 0)
 
 
 def _vector_lanes(dtype: np.dtype[Any]) -> int:
@@ -41,7 +41,7 @@ def for_products(dtype: np.dtype[Any], width: int) -> Strip:
     """For a matrix product: the tile that pads `width` least, and whose sums and factors fit in the registers."""
     needed, widest = _vectors_in(dtype, width), target.VECTOR_REGISTERS // 8
     # Three vectors are handled as four, under a mask.
-    choices = [count for count in range(widest, min(needed, 2) - 1, -1) if count != 3 or target.MASKS_ARE_FREE]
+    choices = [count for count in range(widest, min(needed, 2) - 1, -1) if count != 3 or target.HAS_MASK_REGISTERS]
     vectors = min(choices, key=lambda count: -needed % count)
     # More than eight rows would need more address registers than x86 has.
     return _strip(dtype, width, vectors, 6 if vectors == widest else 8)

@@ -1,4 +1,4 @@
-"""Finds a rulebook's pairs, one line of taps at a time, and walks them.
+"""Finds a rulebook's pairs, one line of taps at a time.
 
 A hit is as likely as a miss, so the searches write every candidate and advance only past the hits, with no branch.
 Each list therefore has room for one entry more than it can keep.
@@ -7,7 +7,6 @@ Each list therefore has room for one entry more than it can keep.
 from typing import NamedTuple
 
 from phikernels_cpu.common import Array
-from phikernels_cpu.pairs import Pairs
 from phikernels_cpu.simd.compiler import Loop, inlined
 
 # The sorted cells end with this many that are greater than any real one.
@@ -84,14 +83,3 @@ def output_cells(
         shift = tap_shifts[tap]
         for pair in range(starts[tap], starts[tap + 1]):
             cells[pair] = origins[inputs[pair]] - shift
-
-
-@inlined
-def seek(pairs: Pairs, tap: int, rank: int) -> int:
-    """How many of a tap's pairs have a target before `rank`."""
-    start, low, size = pairs.target_starts[tap], 0, pairs.counts[tap]
-    while size > 0:
-        half = size >> 1
-        is_before = pairs.ranks[start + low + half] < rank
-        low, size = (low + half + 1, size - half - 1) if is_before else (low, half)
-    return low

@@ -10,8 +10,7 @@ DESCRIPTION: tuple[str, str, str] = cpu_target.target_context.codegen().magic_tu
 _features = DESCRIPTION[2].split(",")
 _is_arm = platform.machine().lower() in ("aarch64", "arm64")
 
-# AVX-512 loads and stores part of a vector as cheaply as all of it. Elsewhere it pays to compile without masks.
-MASKS_ARE_FREE = "+avx512bw" in _features
-VECTOR_BYTES = 64 if MASKS_ARE_FREE else 32 if "+avx" in _features else 16
-VECTOR_REGISTERS = 32 if MASKS_ARE_FREE or _is_arm else 16
+HAS_MASK_REGISTERS = "+avx512bw" in _features
+VECTOR_BYTES = 64 if HAS_MASK_REGISTERS else 32 if "+avx" in _features else 16
+VECTOR_REGISTERS = 32 if HAS_MASK_REGISTERS or _is_arm else 16
 CONVERTS_FLOAT16 = _is_arm or "+f16c" in _features

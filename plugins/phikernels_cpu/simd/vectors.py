@@ -12,6 +12,7 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic, lower_builtin, type_callable
 
+from phikernels_cpu.simd import target
 from phikernels_cpu.simd.conversions import I32, convert
 from phikernels_cpu.simd.kinds import Half, Mask, Vector
 
@@ -80,6 +81,11 @@ def leading(strip: Any, count: Any) -> Any:
             return ir.VectorType(ir.IntType(1), lanes)([1] * lanes)
         limit = wanted.type(strip.lanes)
         taken = builder.trunc(builder.select(builder.icmp_signed("<", wanted, limit), wanted, limit), I32)
+        if target.HAS_MASK_REGISTERS:
+            # LLVM would repeat a comparison wherever its result is used, but it keeps these bits in a register.
+            one = ir.IntType(128)(1)
+            bits = builder.sub(builder.shl(one, builder.zext(taken, one.type)), one)
+            return builder.bitcast(builder.trunc(bits, ir.IntType(lanes)), ir.VectorType(ir.IntType(1), lanes))
         positions = ir.VectorType(I32, lanes)(list(range(lanes)))
         return builder.icmp_signed("<", positions, broadcast(builder, taken, lanes))
 
@@ -133,17 +139,29 @@ def store(array: Any, at: Any, vector: Any, columns: Any) -> Any:
     return types.none, emit
 
 
+def _prefetch(builder: Any, start: Any, byte_offsets: list[int]) -> None:
+    for offset in byte_offsets:
+        line = builder.gep(builder.bitcast(start, cgutils.voidptr_t), [I32(offset)])
+        _call(builder, "llvm.prefetch.p0", ir.VoidType(), line, I32(0), I32(3), I32(1))
+
+
 @instruction
 def prefetch(array: Any, at: Any, columns: Any) -> Any:
     """Ask for the cache lines that `load` would read. An address outside the array is harmless."""
 
     def emit(context: Any, builder: Any, pointer: Any, index: Any, _: Any) -> Any:
-        start = builder.bitcast(builder.gep(pointer, [index]), cgutils.voidptr_t)
         size = columns.lanes * context.get_abi_sizeof(context.get_value_type(array.dtype))
         # The last byte too, because a row that does not start a line ends on one more.
-        for offset in (*range(0, size, 64), size - 1):
-            line = builder.gep(start, [I32(offset)])
-            _call(builder, "llvm.prefetch.p0", ir.VoidType(), line, I32(0), I32(3), I32(1))
+        _prefetch(builder, builder.gep(pointer, [index]), [*range(0, size, 64), size - 1])
+        return context.get_dummy_value()
+
+    return types.none, emit
+
+
+@instruction
+def prefetch_line(array: Any, at: Any) -> Any:
+    def emit(context: Any, builder: Any, pointer: Any, index: Any) -> Any:
+        _prefetch(builder, builder.gep(pointer, [index]), [0])
         return context.get_dummy_value()
 
     return types.none, emit

@@ -1,0 +1,41 @@
+"""Walks a rulebook's pairs, one block of targets after another, with a cursor in each tap's lists."""
+
+from phikernels_cpu.common import Array
+from phikernels_cpu.pairs import Pairs
+from phikernels_cpu.simd.compiler import inlined
+
+
+@inlined
+def _seek(pairs: Pairs, tap: int, low: int, size: int, rank: int) -> int:
+    """The first of `size` pairs, from `low` on, whose target is not before `rank`."""
+    start = pairs.target_starts[tap]
+    while size > 1:
+        half = size >> 1
+        low += half * (pairs.ranks[start + low + half - 1] < rank)
+        size -= half
+    return low + (size > 0 and pairs.ranks[start + low] < rank)
+
+
+@inlined
+def start_walk(pairs: Pairs, cursors: Array, rank: int) -> None:
+    for tap in range(pairs.taps):
+        cursors[tap] = _seek(pairs, tap, 0, pairs.counts[tap], rank)
+
+
+@inlined
+def take_block(pairs: Pairs, cursors: Array, tap: int, start: int, stop: int) -> tuple[int, int]:
+    """The range of a tap's pairs whose targets are in the walk's next block."""
+    begin = end = cursors[tap]
+    count = pairs.counts[tap]
+    # One search is enough, unless a user's table gives a target two sources under one tap.
+    while end < count and pairs.ranks[pairs.target_starts[tap] + end] < stop:
+        end = _seek(pairs, tap, end, min(stop - start, count - end), stop)
+    cursors[tap] = end
+    return begin, end
+
+
+@inlined
+def source_ahead(pairs: Pairs, tap: int, pair: int) -> int:
+    """The row to prefetch for `pair`, which may be past the end of the tap's list if that is not empty."""
+    row: int = pairs.rows[pairs.source_starts[tap] + min(pair, pairs.counts[tap] - 1)]
+    return row
