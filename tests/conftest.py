@@ -1,5 +1,6 @@
 import importlib
 import os
+import signal
 from pathlib import Path
 
 import cuda_shim
@@ -55,6 +56,14 @@ def scratch_registry():
     for plugin, backends in loaded.items():
         plugin.loaded_backends = backends
     registry.derived.clear()
+
+
+@pytest.fixture
+def ctrl_c_raises():
+    """A test process may have been started with SIGINT ignored."""
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    assert signal.signal(signal.SIGINT, previous) is signal.default_int_handler
 
 
 def folder_from(variable):

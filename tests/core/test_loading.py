@@ -1,7 +1,6 @@
 """The order of plugin loading, and what is left when it is cut short."""
 
 import importlib
-import signal
 import sys
 import warnings
 
@@ -125,14 +124,6 @@ def test_ctrl_c_during_loading_is_no_failure_and_the_next_call_finishes_the_job(
     with pytest.raises(KeyboardInterrupt):
         server()
     assert server() == server(x=X.astype("float64")) == "slow"
-
-
-@pytest.fixture
-def ctrl_c_raises():
-    """A test process may have been started with SIGINT ignored."""
-    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
-    yield
-    assert signal.signal(signal.SIGINT, previous) is signal.default_int_handler
 
 
 @pytest.mark.parametrize(("presses", "completes"), [(1, True), (2, False)])

@@ -77,7 +77,7 @@ print(threading.active_count())
     assert python("-c", script, PHIKERNELS_THREADS="", **TESTS).stdout.split() == ["1"]
 
 
-def test_ctrl_c_abandons_the_remaining_jobs_and_leaves_the_pool_usable(quiet_run):
+def test_ctrl_c_abandons_the_remaining_jobs_and_leaves_the_pool_usable(quiet_run, ctrl_c_raises):
     done, interrupted = [], threading.Event()
 
     def job(number):

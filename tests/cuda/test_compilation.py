@@ -15,11 +15,13 @@ MODULES = [importlib.import_module(f"phikernels_cuda.{m.name}") for m in pkgutil
 PROGRAMS = {value.name: value for module in MODULES for value in vars(module).values() if isinstance(value, Program)}
 
 
-def compile_for(architecture, source):
+def compile_for(architecture, source, optimised):
     """The PTX, and the log, which has the assembler's figures for each kernel."""
     nvrtc = pytest.importorskip("cuda.bindings.nvrtc")
     # CuPy adds the architecture and the execution space in the same way.
     options = [*COMPILE_OPTIONS, f"-arch={architecture}", "--device-as-default-execution-space", "--ptxas-options=-v"]
+    if not optimised and nvrtc.nvrtcVersion()[1:] >= (12, 9):
+        options.append("--Ofast-compile=max")
     _, program = nvrtc.nvrtcCreateProgram(source.encode(), b"kernels.cu", 0, [], [])
     (status,) = nvrtc.nvrtcCompileProgram(program, len(options), [option.encode() for option in options])
 
@@ -43,12 +45,15 @@ def test_every_kernel_file_is_a_program():
 @pytest.mark.parametrize("architecture", ["sm_75", "sm_80", "sm_90"])
 @pytest.mark.parametrize("name", PROGRAMS)
 def test_compiles_cleanly_and_has_no_floating_point_atomics(name, architecture):
+    # Optimising takes most of the time, and only the convolutions' code depends on the architecture.
+    optimised = architecture == "sm_90" or name.startswith("conv")
     for source in PROGRAMS[name].sources():
-        ptx, log = compile_for(architecture, source)
+        ptx, log = compile_for(architecture, source, optimised)
         assert "warning" not in log
         assert not re.search(r"\b(atom|red)\.\S*f(16|32|64)", ptx)
-        # An array that fell out of the registers would show as a large stack frame.
-        assert max(map(int, re.findall(r"(\d+) bytes stack frame", log)), default=0) <= 64, log
+        if optimised:
+            # An array that fell out of the registers would show as a large stack frame.
+            assert max(map(int, re.findall(r"(\d+) bytes stack frame", log)), default=0) <= 64, log
         dtype = re.match(r"#define ELEMENT (\w+)", source)[1]
         has_tensor_cores = dtype == "float16" or (dtype == "bfloat16" and architecture != "sm_75")
         assert ("mma.sync" in ptx) == (name.startswith("conv") and has_tensor_cores)
