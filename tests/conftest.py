@@ -1,3 +1,4 @@
+import gc
 import importlib
 import os
 import signal
@@ -15,6 +16,11 @@ common = {"deadline": None, "database": None, "suppress_health_check": list(Heal
 settings.register_profile("quick", derandomize=True, max_examples=40, **common)
 settings.register_profile("long", max_examples=3000, **common)
 settings.load_profile("quick")
+
+
+def pytest_collection_finish():
+    # Numba's compiler sets the collector off often, and it would walk all of torch each time.
+    gc.freeze()
 
 
 @pytest.fixture

@@ -14,8 +14,8 @@ COUNT_COST = 8
 # Lanes that are read together hold at most about this many elements, to stay in the second-level cache.
 BATCH_ELEMENTS = 1 << 16
 # A collision is a mispredicted branch, so a table is kept very sparse while it fits near the core.
-
 SPARSE_SLOT_BITS = 14
+CACHE_LINE = 64
 
 
 def _as_bits(array: Array) -> Array:
@@ -35,12 +35,16 @@ def mode(ctx: Context, x: Tensor, *, axis: int, keepdim: bool) -> tuple[Array, A
     infinity = 0 if x.dtype.kind == "i" else int(_as_bits(np.array(np.inf, x.dtype)))
     lanes = loops.mode.Lanes(bits, length, inner, (1 << 8 * bits.itemsize - 1) - 1, infinity)
     batch = max(min(inner, BATCH_ELEMENTS // length, 64), 1)
+    # Lanes an odd number of cache lines apart do not compete for one set of the cache.
+    per_line = CACHE_LINE // bits.itemsize
+    pitch = (length // per_line + 1 | 1) * per_line
     length_bits = (length - 1).bit_length()
     slot_bits = max(min(length_bits + 3, SPARSE_SLOT_BITS), length_bits + 1)
 
     def job(first: int, last: int) -> None:
-        keys, counts = np.empty((batch, length + 1), bits.dtype), np.empty(length + 1, np.int32)
-        scratch = loops.mode.Scratch(keys, batch, counts, np.empty(1 << slot_bits, np.int32), slot_bits)
+        keys, counts = np.empty((batch, pitch), bits.dtype), np.empty(length + 1, np.int32)
+        slots = np.empty(1 << slot_bits, np.int32)
+        scratch = loops.mode.Scratch(keys, batch, pitch, counts, slots, slot_bits)
         loops.mode.find_modes(lanes, scratch, _as_bits(values), indices, first, last)
 
     if indices.size:

@@ -33,7 +33,9 @@ def short_network():
 
 @pytest.mark.filterwarnings("ignore:.*torch.jit.script_method")
 @pytest.mark.parametrize(("build", "compiler"), [(strided_network, "aot_eager"), (short_network, "inductor")])
-def test_one_compiled_strided_network_serves_every_size(build, compiler):
+def test_one_compiled_strided_network_serves_every_size(build, compiler, monkeypatch):
+    # Inductor would otherwise compile a probe for each vector instruction set.
+    monkeypatch.setattr("torch._inductor.config.cpp.vec_isa_ok", False)
     model = build()
 
     def forward(features, indices):

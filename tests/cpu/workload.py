@@ -7,12 +7,12 @@ import numpy as np
 import phikernels as phi
 
 
-def calls(width=16):
+def calls(width=16, side=60):
     random = np.random.default_rng(0)
-    x = random.standard_normal((30_000, width), np.float32)
-    src, dst = random.integers(0, len(x), (2, 200_000))
-    cells = random.permutation(60**3)[: len(x)]
-    sparse = phi.sparse_coo(np.unravel_index(cells, (1, 60, 60, 60)), x, (1, 60, 60, 60, width))
+    x = random.standard_normal((side**3 // 7, width), np.float32)
+    src, dst = random.integers(0, len(x), (2, side**3))
+    cells = random.permutation(side**3)[: len(x)]
+    sparse = phi.sparse_coo(np.unravel_index(cells, (1, side, side, side)), x, (1, side, side, side, width))
     kernel = random.standard_normal((3, 3, 3, width, width), np.float32)
     yield "sparse_conv3d", (sparse, kernel), {"subm": True}
     yield "sparse_conv3d", (sparse, kernel), {"strides": 2}

@@ -45,8 +45,8 @@ def test_every_kernel_file_is_a_program():
 @pytest.mark.parametrize("architecture", ["sm_75", "sm_80", "sm_90"])
 @pytest.mark.parametrize("name", PROGRAMS)
 def test_compiles_cleanly_and_has_no_floating_point_atomics(name, architecture):
-    # Optimising takes most of the time, and only the convolutions' code depends on the architecture.
-    optimised = architecture == "sm_90" or name.startswith("conv")
+    # Optimising takes most of the time, and the only code that depends on the architecture is convolution on sm_75.
+    optimised = architecture == "sm_80" or (architecture == "sm_75" and name.startswith("conv"))
     for source in PROGRAMS[name].sources():
         ptx, log = compile_for(architecture, source, optimised)
         assert "warning" not in log

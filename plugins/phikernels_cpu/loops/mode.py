@@ -24,10 +24,11 @@ class Lanes(NamedTuple):
 
 
 class Scratch(NamedTuple):
-    """`keys` holds `batch` lanes, each after one spare entry. `slots` has `2**slot_bits` entries."""
+    """`keys` holds `batch` lanes, `pitch` apart and each after one spare entry. `slots` has `2**slot_bits` entries."""
 
     keys: Array
     batch: int
+    pitch: int
     counts: Array
     slots: Array
     slot_bits: int
@@ -85,9 +86,12 @@ def find_modes(lanes: Lanes, scratch: Scratch, values: Array, indices: Array, fi
                 prefetch_line(bits, start + (position + LOOKAHEAD) * inner)
                 prefetch_line(bits, start + (position + LOOKAHEAD) * inner + batch - 1)
                 for each in range(batch):
-                    keys[each * (length + 1) + 1 + position] = _key(lanes, bits[start + position * inner + each])
+                    keys[each * scratch.pitch + 1 + position] = bits[start + position * inner + each]
+            # In a pass of its own, this is vectorised.
+            for at in range(batch * scratch.pitch):
+                keys[at] = _key(lanes, keys[at])
         for each in range(batch):
-            index = _most_frequent(scratch, each * (length + 1), length, greatest)
+            index = _most_frequent(scratch, each * scratch.pitch, length, greatest)
             indices[lane + each], values[lane + each] = index, bits[start + index * inner + each]
         lane += batch
 

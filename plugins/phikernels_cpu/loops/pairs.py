@@ -24,13 +24,9 @@ def start_walk(pairs: Pairs, cursors: Array, rank: int) -> None:
 
 @inlined
 def take_block(pairs: Pairs, cursors: Array, tap: int, start: int, stop: int) -> tuple[int, int]:
-    """The range of a tap's pairs whose targets are in the walk's next block."""
-    begin = end = cursors[tap]
-    count = pairs.counts[tap]
-    # One search is enough, unless a user's table gives a target two sources under one tap.
-    while end < count and pairs.ranks[pairs.target_starts[tap] + end] < stop:
-        end = _seek(pairs, tap, end, min(stop - start, count - end), stop)
-    cursors[tap] = end
+    """The range of a tap's pairs whose targets are in the walk's next block. Each target has at most one."""
+    begin = cursors[tap]
+    end = cursors[tap] = _seek(pairs, tap, begin, min(stop - start, pairs.counts[tap] - begin), stop)
     return begin, end
 
 
