@@ -28,7 +28,8 @@ def for_rows(dtype: np.dtype[Any], width: int) -> Strip:
     """For a loop that reduces rows: one, two or four vectors, which keeps the variants to compile few."""
     # Integer division has no vector instruction, so a wide strip of integers would only be more code.
     needed = 1 if dtype.kind == "i" else _vectors_in(dtype, width)
-    return _strip(dtype, width, needed if needed <= 2 else 4, 1)
+    # Six vectors go as three pairs, since a half-empty strip would prefetch lines that nobody reads.
+    return _strip(dtype, width, {1: 1, 2: 2, 6: 2}.get(needed, 4), 1)
 
 
 def for_elements(dtype: np.dtype[Any], width: int) -> Strip:
