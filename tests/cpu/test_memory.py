@@ -82,7 +82,7 @@ def test_a_graph_holds_no_buffer_of_edges_by_width(pool_type):
         )
 
 
-@pytest.mark.skipif(not os.environ.get("PHIKERNELS_HUGE"), reason="set PHIKERNELS_HUGE=1 to use 16 GB of memory")
+@pytest.mark.skipif(not os.environ.get("PHIKERNELS_HUGE"), reason="set PHIKERNELS_HUGE=1 to use 12 GB of memory")
 def test_more_than_two_to_the_31_elements():
     rows, width = 2**25 + 3, 64
     x = np.zeros((rows, width), np.float16)
