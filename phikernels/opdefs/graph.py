@@ -51,17 +51,24 @@ def _check_weight(x: Meta, weight: Meta, edges: int) -> None:
         raise InvalidArgumentError(f"weight must have shape [{edges}]{per_head} to go with x, {x}; got {weight}")
 
 
+def _require_a_row_each(out_grad: Meta, name: str, saved: Meta) -> None:
+    if out_grad.shape[0] != saved.shape[0]:
+        raise InvalidArgumentError(f"out_grad must have one row for each row of {name}, {saved}; got {out_grad}")
+
+
 def _check_saved(out_grad: Meta, x: Meta, out: Meta | None, dst_count: Meta | None, pool_type: str) -> None:
     require_dense("x", x)
     require_rows("x", x)
     require_values("out_grad", out_grad, (None, *x.shape[1:]), x)
     require_within("the number of rows in out_grad", out_grad.shape[0], MAX_ROWS)
     if out is not None:
-        require_values("out", out, out_grad.shape, x)
+        require_values("out", out, (None, *x.shape[1:]), x)
+        _require_a_row_each(out_grad, "out", out)
     elif pool_type in ("MIN", "MAX"):
         raise InvalidArgumentError(f"{pool_type} needs out, the result of the forward op")
     if dst_count is not None:
-        require_index("dst_count", dst_count, out_grad.shape[:1])
+        require_index("dst_count", dst_count, (None,))
+        _require_a_row_each(out_grad, "dst_count", dst_count)
     elif pool_type == "MEAN":
         raise InvalidArgumentError("MEAN needs dst_count, from the forward op")
 

@@ -57,7 +57,7 @@ def _counting_sort(ctx: Context, keys: Array, count: int, payload: Array | None)
     parts = max(min(threads.thread_count(ctx, SORT_COST * len(keys)), len(keys) // max(count, 1) // 2), 1)
     cursors, offsets = np.zeros((parts, count), np.int32), np.empty(count + 1, np.int64)
     members = new_members(len(keys))
-    cuts = [len(keys) * part // parts for part in range(parts + 1)]
+    cuts = threads.even_cuts(len(keys), parts)
     stretches = list(zip(cursors, cuts[:-1], cuts[1:], strict=True))
 
     def place(own: Array, first: int, last: int) -> None:

@@ -217,3 +217,12 @@ def test_a_weighted_maximum_finds_its_edge_though_the_product_was_rounded(dtype)
     x, weight = column([1 / 3, 0.01], dtype), column([0.7, 0.7], dtype)
     _, pullback = phi.vjp("graph_send_ue_recv", x, weight, [0, 1], [0, 0], pool_type="MAX", out_size=1)
     assert flat(pullback(column([1], dtype))[0]) == [float(weight[0, 0]), 0]
+
+
+@pytest.mark.parametrize("pool_type", ["SUM", "MEAN", "MAX"])
+def test_a_pullback_blames_a_gradient_with_too_many_rows(pool_type):
+    _, pullback = phi.vjp("graph_send_recv", np.ones((3, 2)), [0], [1], pool_type=pool_type)
+    with pytest.raises(
+        phi.InvalidArgumentError, match=r"out_grad must have one row for each row of out, float64\[3, 2\]"
+    ):
+        pullback(np.ones((5, 2)))
