@@ -1,6 +1,7 @@
 import pytest
 import torch
 from bridge.support import attention, graph, sparse_tensor, strided_network, voxels, with_gradients
+from torch._inductor import config as inductor_config
 from torch.testing import assert_close
 
 import phikernels as phi
@@ -33,15 +34,15 @@ def short_network():
 
 @pytest.mark.filterwarnings("ignore:.*torch.jit.script_method")
 @pytest.mark.parametrize(("build", "compiler"), [(strided_network, "aot_eager"), (short_network, "inductor")])
-def test_one_compiled_strided_network_serves_every_size(build, compiler, monkeypatch):
-    # Inductor would otherwise compile a probe for each vector instruction set.
-    monkeypatch.setattr("torch._inductor.config.cpp.vec_isa_ok", False)
+def test_one_compiled_strided_network_serves_every_size(build, compiler):
     model = build()
 
     def forward(features, indices):
         return model(sparse_tensor(features, indices)).features
 
-    assert_one_graph_serves(forward, compiler, map(voxels, (60, 95, 21)), lambda *inputs: list(model.parameters()))
+    # Inductor would otherwise compile a probe for each vector instruction set.
+    with inductor_config.patch({"cpp.vec_isa_ok": False}):
+        assert_one_graph_serves(forward, compiler, map(voxels, (60, 95, 21)), lambda *inputs: list(model.parameters()))
 
 
 def test_sparse_tensors_pass_between_eager_and_compiled_layers():
