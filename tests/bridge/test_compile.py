@@ -13,13 +13,13 @@ def compiled(function, backend="aot_eager", **options):
     return torch.compile(function, backend=backend, fullgraph=True, **options)
 
 
-def assert_one_graph_serves(function, backend, calls, leaves_of):
+def assert_one_graph_serves(function, backend, calls, leaves_of, **tolerances):
     network = compiled(function, backend, dynamic=True)
     for number, inputs in enumerate(calls):
         with torch.compiler.set_stance("fail_on_recompile" if number else "default"):
             out = network(*inputs)
         leaves = leaves_of(*inputs)
-        assert_close(with_gradients(out, *leaves), with_gradients(function(*inputs), *leaves), rtol=1e-4, atol=1e-4)
+        assert_close(with_gradients(out, *leaves), with_gradients(function(*inputs), *leaves), **tolerances)
 
 
 def test_one_compiled_graph_network_serves_every_size():
@@ -42,7 +42,10 @@ def test_one_compiled_strided_network_serves_every_size(build, compiler):
 
     # Inductor would otherwise compile a probe for each vector instruction set.
     with inductor_config.patch({"cpp.vec_isa_ok": False}):
-        assert_one_graph_serves(forward, compiler, map(voxels, (60, 95, 21)), lambda *inputs: list(model.parameters()))
+        calls = map(voxels, (60, 95, 21))
+        assert_one_graph_serves(
+            forward, compiler, calls, lambda *inputs: list(model.parameters()), rtol=1e-4, atol=1e-4
+        )
 
 
 def test_sparse_tensors_pass_between_eager_and_compiled_layers():
