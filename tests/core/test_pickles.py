@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from core.mocks import X
+from core.stored_objects import objects
 from ops.support import K3, bits, column, line, on_reference
 
 import phikernels as phi
@@ -73,3 +74,15 @@ def test_a_device_tensor_returns_to_its_place(device):
 
 def test_a_deep_copy_has_its_own_values():
     assert not np.shares_memory(copy.deepcopy(phi.tensor(X)).data, X)
+
+
+def test_every_other_object_that_the_first_release_pickled_still_opens():
+    stored, fresh = pickle.loads((Path(__file__).parent / "objects-0.1.pickle").read_bytes()), objects()
+    assert stored.keys() == fresh.keys()
+    for name in ("error", "kernel", "explanation", "refusal"):
+        old, new = stored.pop(name), fresh[name]
+        assert (type(old), str(old)) == (type(new), str(new))
+    record = stored.pop("record")
+    assert type(record) is type(fresh["record"]) and record.seconds > 0
+    assert (record.key, record.transforms, record.fallback) == (fresh["key"], fresh["record"].transforms, False)
+    assert stored == {name: fresh[name] for name in stored}
