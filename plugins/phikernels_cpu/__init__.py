@@ -1,7 +1,7 @@
 """The `cpu` backend: Numba, with explicit vectors and threads.
 
-The modules here register kernels and plan their work, and import no Numba. The arithmetic is in `loops`, written in
-the vector language of `simd`.
+Each module here registers the kernels of one family of ops, and is found by listing this folder. A family may import
+`primitives`, `loops` and `runtime`, but never another family, and it imports no Numba until a kernel runs.
 """
 
 import importlib

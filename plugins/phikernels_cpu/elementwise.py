@@ -1,27 +1,9 @@
 """Ops on the stored values, whatever the layout."""
 
-from typing import Any
-
 from phikernels import Context, Layout, Tensor
-from phikernels_cpu import loops
-from phikernels_cpu.common import Array, F, accumulator, kernel, row_width
-from phikernels_cpu.threads import run_range
-
-
-def combine(ctx: Context, rule: str, x: Array, y: Array, dtype: Any, y_rows: Array | None = None) -> Array:
-    """`rule(x, y)` as a new array of `dtype`. With `y_rows`, row `r` of `x` meets row `y_rows[r]` of `y`."""
-    out: Array = ctx.empty(x.shape, dtype)
-    # Jobs are cut at any element, so a flat loop always needs masks.
-    width, count = (1, x.size) if y_rows is None else (row_width(x), len(x))
-    strip = loops.strips.for_elements(accumulator(x.dtype), width)
-    job = loops.elementwise.combine.over_range(loops.elementwise.Rule[rule], x, y, y_rows, out, width, strip)
-    run_range(ctx, job, count, 2 * x.size)
-    return out
-
-
-def cast(ctx: Context, x: Array, dtype: Any) -> Array:
-    """Between a half type and float32, several times as fast as NumPy."""
-    return x if x.dtype == dtype else combine(ctx, "COPY", x, x, dtype)
+from phikernels_cpu.primitives.elementwise import combine
+from phikernels_cpu.runtime.arrays import Array
+from phikernels_cpu.runtime.registration import F, kernel
 
 
 def _for_every_layout(function: F) -> F:

@@ -3,10 +3,12 @@
 import numpy as np
 
 from phikernels import Context, Tensor
-from phikernels_cpu import loops, segments
-from phikernels_cpu.common import NUMBERS, Array, kernel
-from phikernels_cpu.segments import Weights
-from phikernels_cpu.threads import run_range
+from phikernels_cpu import loops
+from phikernels_cpu.primitives import segments
+from phikernels_cpu.primitives.segments import Weights
+from phikernels_cpu.runtime.arrays import Array
+from phikernels_cpu.runtime.registration import NUMBERS, kernel
+from phikernels_cpu.runtime.threads import run_range
 
 
 def _weights_by(ctx: Context, weight: Tensor | None, keys: Tensor, count: int) -> Weights | None:

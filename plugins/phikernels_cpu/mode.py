@@ -6,8 +6,9 @@ import numpy as np
 
 from phikernels import Context, Tensor
 from phikernels_cpu import loops
-from phikernels_cpu.common import NUMBERS, Array, kernel
-from phikernels_cpu.threads import run_range
+from phikernels_cpu.runtime.arrays import Array
+from phikernels_cpu.runtime.registration import NUMBERS, kernel
+from phikernels_cpu.runtime.threads import run_range
 
 # Counting one element takes about as long as streaming this many.
 COUNT_COST = 8

@@ -4,8 +4,10 @@ import numpy as np
 
 import phikernels as phi
 from phikernels import Context, Layout, Tensor
-from phikernels_cpu import loops, segments
-from phikernels_cpu.common import Array, kernel, row_width
+from phikernels_cpu import loops
+from phikernels_cpu.primitives import segments
+from phikernels_cpu.runtime.arrays import Array, row_width
+from phikernels_cpu.runtime.registration import kernel
 
 REDUCTIONS = {"SUM": "SUM", "AVERAGE": "MEAN", "SQRT": "SQRT", "MAX": "MAX"}
 

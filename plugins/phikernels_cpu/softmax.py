@@ -3,9 +3,10 @@
 import numpy as np
 
 from phikernels import Context, Tensor
-from phikernels_cpu import segments
-from phikernels_cpu.common import Array, accumulator, kernel
-from phikernels_cpu.elementwise import combine
+from phikernels_cpu.primitives import segments
+from phikernels_cpu.primitives.elementwise import combine
+from phikernels_cpu.runtime.arrays import Array, accumulator
+from phikernels_cpu.runtime.registration import kernel
 
 
 @kernel("segment_softmax")

@@ -6,10 +6,12 @@ import numpy as np
 
 import phikernels as phi
 from phikernels import Context, Tensor
-from phikernels_cpu import loops, segments, sites
-from phikernels_cpu.common import Array, accumulator, kernel
-from phikernels_cpu.elementwise import cast
-from phikernels_cpu.threads import run_range
+from phikernels_cpu import loops
+from phikernels_cpu.primitives import segments, sites
+from phikernels_cpu.primitives.elementwise import cast
+from phikernels_cpu.runtime.arrays import Array, accumulator
+from phikernels_cpu.runtime.registration import kernel
+from phikernels_cpu.runtime.threads import run_range
 
 # Three float64 divisions take about as long as streaming this many elements.
 LOCATE_COST = 16

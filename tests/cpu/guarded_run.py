@@ -59,7 +59,7 @@ def main(dtypes):
     Loop.__call__ = run_fenced
     Loop.over_range = lambda loop, *arguments: functools.partial(run_fenced, loop, *arguments)
     # Jobs are cut as for several threads, but run in turn, since each writes its arrays back whole.
-    from phikernels_cpu import threads
+    from phikernels_cpu.runtime import threads
 
     threads.WORK_PER_THREAD = 2000
     threads._pool = refuse_work

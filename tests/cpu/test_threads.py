@@ -10,7 +10,7 @@ from cpu import workload
 import phikernels as phi
 from phikernels.context import Context
 from phikernels.devices import CPU
-from phikernels_cpu import threads
+from phikernels_cpu.runtime import threads
 
 TESTS = {"PYTHONPATH": os.pathsep.join([str(Path(__file__).parents[1]), os.environ.get("PYTHONPATH", "")])}
 

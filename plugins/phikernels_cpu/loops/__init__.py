@@ -1,21 +1,17 @@
-"""The compiled loops. Each module is imported on first use, because importing one imports Numba.
+"""The compiled loops, which do the arithmetic and check no index. They may import each other, `simd` and `runtime`.
 
-No loop checks an index: the dispatcher and the code that plans the work have done that.
+Higher layers write `from phikernels_cpu import loops` and then use `loops.<file>.<name>` inside a function. A file is
+imported on that first use, because importing it imports Numba.
 """
 
 import importlib
 from types import ModuleType
-from typing import TYPE_CHECKING
 
-from phikernels_cpu.threads import compiling
-
-if TYPE_CHECKING:
-    from phikernels_cpu.loops import conv, elementwise, graph, mode, pool, segments, sequence, sites, strips, windows
-
-__all__ = ["conv", "elementwise", "graph", "mode", "pool", "segments", "sequence", "sites", "strips", "windows"]
+from phikernels_cpu.runtime.threads import compiling
 
 
 def __getattr__(name: str) -> ModuleType:
-    if name not in __all__:
+    # Tools such as `inspect` ask every module for names like `__wrapped__`.
+    if name.startswith("_"):
         raise AttributeError(name)
     return compiling(lambda: importlib.import_module(f"{__name__}.{name}"))

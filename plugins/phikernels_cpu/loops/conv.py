@@ -2,9 +2,9 @@
 
 from typing import NamedTuple
 
-from phikernels_cpu.common import Array
 from phikernels_cpu.loops.pairs import source_ahead, start_walk, take_block
-from phikernels_cpu.pairs import Pairs
+from phikernels_cpu.runtime.arrays import Array
+from phikernels_cpu.runtime.pairs import Pairs
 from phikernels_cpu.simd.compiler import Loop
 from phikernels_cpu.simd.kinds import Strip
 from phikernels_cpu.simd.tiles import accumulate, add_outer, listed_offsets, row_offsets, rows_of, zero_tile

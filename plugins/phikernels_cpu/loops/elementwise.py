@@ -2,7 +2,7 @@
 
 import enum
 
-from phikernels_cpu.common import Array
+from phikernels_cpu.runtime.arrays import Array
 from phikernels_cpu.simd.compiler import Loop
 from phikernels_cpu.simd.kinds import Strip
 from phikernels_cpu.simd.vectors import filled, lanes_of, leading, load, store, where

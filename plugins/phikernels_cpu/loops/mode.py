@@ -4,8 +4,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from phikernels_cpu.common import Array
 from phikernels_cpu.loops.segments import LOOKAHEAD
+from phikernels_cpu.runtime.arrays import Array
 from phikernels_cpu.simd.compiler import Loop, inlined
 from phikernels_cpu.simd.vectors import prefetch_line
 

@@ -1,7 +1,7 @@
 """Walks a rulebook's pairs, one block of targets after another, with a cursor in each tap's lists."""
 
-from phikernels_cpu.common import Array
-from phikernels_cpu.pairs import Pairs
+from phikernels_cpu.runtime.arrays import Array
+from phikernels_cpu.runtime.pairs import Pairs
 from phikernels_cpu.simd.compiler import inlined
 
 

@@ -4,10 +4,10 @@ import enum
 
 import numpy as np
 
-from phikernels_cpu.common import Array
 from phikernels_cpu.loops.pairs import source_ahead, start_walk, take_block
 from phikernels_cpu.loops.segments import LOOKAHEAD, propagating_max
-from phikernels_cpu.pairs import Pairs
+from phikernels_cpu.runtime.arrays import Array
+from phikernels_cpu.runtime.pairs import Pairs
 from phikernels_cpu.simd.compiler import Loop
 from phikernels_cpu.simd.kinds import Strip
 from phikernels_cpu.simd.vectors import filled, lanes_of, leading, load, prefetch, store, where

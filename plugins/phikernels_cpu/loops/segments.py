@@ -4,7 +4,7 @@ import enum
 import math
 from typing import Any
 
-from phikernels_cpu.common import Array
+from phikernels_cpu.runtime.arrays import Array
 from phikernels_cpu.simd.compiler import Loop, inlined
 from phikernels_cpu.simd.kinds import Strip
 from phikernels_cpu.simd.vectors import (

@@ -1,7 +1,7 @@
 """The parts of sequence pooling that are not plain reductions."""
 
-from phikernels_cpu.common import Array
 from phikernels_cpu.loops.segments import LOOKAHEAD, scaled
+from phikernels_cpu.runtime.arrays import Array
 from phikernels_cpu.simd.compiler import Loop
 from phikernels_cpu.simd.kinds import Strip
 from phikernels_cpu.simd.vectors import (

@@ -2,7 +2,7 @@
 
 import math
 
-from phikernels_cpu.common import Array
+from phikernels_cpu.runtime.arrays import Array
 from phikernels_cpu.simd.compiler import Loop
 
 

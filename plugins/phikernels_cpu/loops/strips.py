@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from phikernels_cpu.common import accumulator
+from phikernels_cpu.runtime.arrays import accumulator
 from phikernels_cpu.simd import target
 from phikernels_cpu.simd.kinds import Strip, element_type
 

@@ -6,7 +6,7 @@ Each list therefore has room for one entry more than it can keep.
 
 from typing import NamedTuple
 
-from phikernels_cpu.common import Array
+from phikernels_cpu.runtime.arrays import Array
 from phikernels_cpu.simd.compiler import Loop, inlined
 
 # The sorted cells end with this many that are greater than any real one.

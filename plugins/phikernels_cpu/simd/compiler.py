@@ -15,9 +15,9 @@ import numpy as np
 from numba import types
 from numba.core import event
 
+from phikernels_cpu.runtime.threads import compiling
 from phikernels_cpu.simd import target
 from phikernels_cpu.simd.kinds import Pointer, element_type
-from phikernels_cpu.threads import compiling
 
 F = TypeVar("F", bound=Callable[..., Any])
 

@@ -6,9 +6,10 @@ import numpy as np
 
 import phikernels as phi
 from phikernels import Context, Tensor
-from phikernels_cpu import loops, segments
-from phikernels_cpu.common import Array
-from phikernels_cpu.threads import run_range
+from phikernels_cpu import loops
+from phikernels_cpu.primitives import segments
+from phikernels_cpu.runtime.arrays import Array
+from phikernels_cpu.runtime.threads import run_range
 
 
 def sort_cells(ctx: Context, cells: Array, limit: int) -> Array:

@@ -8,8 +8,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from phikernels import Context, Tensor
-from phikernels_cpu import loops, threads
-from phikernels_cpu.common import Array, row_width
+from phikernels_cpu import loops
+from phikernels_cpu.runtime import threads
+from phikernels_cpu.runtime.arrays import Array, row_width
 
 # A counting sort moves one scattered index in about the time that a stream moves this many elements.
 SORT_COST = 8

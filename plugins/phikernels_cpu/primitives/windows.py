@@ -3,15 +3,17 @@
 import itertools
 import math
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 import phikernels as phi
 from phikernels import Context, Geometry, Rulebook, Tensor
-from phikernels_cpu import loops, pairs, sites, threads
-from phikernels_cpu.common import Array
-from phikernels_cpu.pairs import Pairs
+from phikernels_cpu import loops
+from phikernels_cpu.primitives import sites, tables
+from phikernels_cpu.runtime import threads
+from phikernels_cpu.runtime.arrays import Array
+from phikernels_cpu.runtime.pairs import Pairs
 
 # Testing one site against one tap takes about as long as streaming this many elements.
 SEARCH_COST = 4
@@ -27,7 +29,7 @@ class Routes(NamedTuple):
 def find(ctx: Context, x: Tensor, geometry: Geometry) -> tuple[Routes, Rulebook]:
     indices, build = x.indices, _submanifold if geometry.subm else _regular
     routes, new_sites = indices.cached((find, geometry), lambda: build(ctx, indices.data, geometry))
-    return routes, Rulebook(indices, geometry, new_sites or indices, lambda: pairs.to_table(routes.backward))
+    return routes, Rulebook(indices, geometry, new_sites or indices, lambda: tables.to_table(routes.backward))
 
 
 def for_gradient(ctx: Context, x: Tensor, rulebook: Tensor | None, geometry: Geometry, **outputs: Tensor) -> Routes:
@@ -37,8 +39,8 @@ def for_gradient(ctx: Context, x: Tensor, rulebook: Tensor | None, geometry: Geo
         own.check_outputs(**outputs)
         return routes
     taps, inputs, out_rows = rulebook.data
-    forward = pairs.from_table(taps, inputs, out_rows, geometry.volume, outputs["out_grad"].shape[0])
-    return Routes(forward, pairs.from_table(taps, out_rows, inputs, geometry.volume, len(x.data)))
+    forward = tables.from_table(taps, inputs, out_rows, geometry.volume, outputs["out_grad"].shape[0])
+    return Routes(forward, tables.from_table(taps, out_rows, inputs, geometry.volume, len(x.data)))
 
 
 def on_output_sites(rulebook: Rulebook, x: Tensor, values: Array) -> Tensor:
@@ -147,7 +149,7 @@ def _regular(ctx: Context, indices: Array, geometry: Geometry) -> tuple[Routes, 
     return Routes(forward, backward), sites.sites_of(ctx, cells[:out_count], out_grid, indices.dtype)
 
 
-def _axis(coordinates: Array, geometry: Geometry, axis: int) -> "loops.windows.Axis":
+def _axis(coordinates: Array, geometry: Geometry, axis: int) -> Any:
     stride = geometry.strides[axis]
     remainders = np.add(coordinates, geometry.paddings[axis], dtype=np.int32, casting="unsafe")
     quotients = remainders // stride

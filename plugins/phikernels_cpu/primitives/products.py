@@ -1,0 +1,104 @@
+"""Multiplies the rows that a rulebook pairs by each tap's weights, and finds the gradient of those weights."""
+
+import itertools
+import math
+from typing import Any
+
+import numpy as np
+
+from phikernels import Context
+from phikernels_cpu import loops
+from phikernels_cpu.primitives.elementwise import cast
+from phikernels_cpu.primitives.folds import fold
+from phikernels_cpu.runtime import threads
+from phikernels_cpu.runtime.arrays import Array
+from phikernels_cpu.runtime.pairs import Pairs
+
+# Targets are taken in blocks whose rows stay in the second-level cache while every tap visits them.
+BLOCK_ROWS = 512
+BLOCK_BYTES = 256 * 1024
+# The weight gradient is summed in up to this many parts. Their number depends on the sizes alone, never on the
+# number of threads, and they are added in order.
+MAX_PARTS = 16
+# This many multiply-adds take about as long as streaming one element.
+PRODUCTS_PER_ELEMENT = 8
+
+
+def _channels(weights: Array) -> tuple[Any, Any]:
+    _, groups, inputs, outputs = weights.shape
+    strip = loops.strips.for_products(weights.dtype, outputs)
+    return loops.conv.Channels(groups, inputs, outputs, -(-outputs // strip.lanes) * strip.lanes), strip
+
+
+def _block_rows(row_bytes: int) -> int:
+    return min(max(BLOCK_BYTES // max(row_bytes, 1), BLOCK_ROWS // 4), BLOCK_ROWS)
+
+
+def _work(pairs: Pairs, channels: Any) -> int:
+    return int(pairs.size * channels.groups * channels.padded * (1 + channels.inputs // PRODUCTS_PER_ELEMENT))
+
+
+def _zeros(ctx: Context, shape: tuple[int, ...], dtype: Any) -> Array:
+    """Unlike `ctx.zeros`, these start on a cache line."""
+    zeros: Array = ctx.empty(shape, dtype)
+    zeros.fill(0)
+    return zeros
+
+
+def _panels(ctx: Context, weights: Array, lanes: int) -> Array:
+    """`[taps, groups, strips, inputs, lanes]`, the order in which the loop reads them."""
+    taps, groups, inputs, outputs = weights.shape
+    starts = range(0, outputs, lanes)
+    panels: Array = ctx.empty((taps, groups, len(starts), inputs, lanes), weights.dtype)
+    for number, start in enumerate(starts):
+        used = min(lanes, outputs - start)
+        panels[:, :, number, :, :used] = weights[..., start : start + used]
+        panels[:, :, number, :, used:] = 0
+    return panels
+
+
+def convolve(ctx: Context, x: Array, weights: Array, pairs: Pairs, dtype: Any) -> Array:
+    if weights.shape[2:] == (1, 1):
+        return cast(ctx, fold(ctx, "WEIGHTED", pairs, x, by_tap=np.ascontiguousarray(weights)), dtype)
+    (channels, strip), count = _channels(weights), len(pairs.order)
+    out, panels = ctx.empty((count, channels.groups * channels.outputs), x.dtype), _panels(ctx, weights, strip.lanes)
+    sums_width = channels.groups * channels.padded
+    block = _block_rows(sums_width * x.itemsize)
+
+    def job(first: int, last: int) -> None:
+        sums = _zeros(ctx, (min(block, last - first), sums_width), x.dtype)
+        loops.conv.convolve(x, panels, out, pairs, pairs.new_cursors(), channels, sums, block, strip, first, last)
+
+    threads.run_range(ctx, job, count, _work(pairs, channels))
+    return cast(ctx, out, dtype)
+
+
+def weight_gradient(ctx: Context, x: Array, out_grad: Array, weights: Array, pairs: Pairs) -> Array:
+    """`[taps, inputs, groups, outputs]`."""
+    (channels, strip), count, is_depthwise = _channels(weights), len(pairs.order), weights.shape[2:] == (1, 1)
+    thread_count = threads.thread_count(ctx, _work(pairs, channels))
+    if is_depthwise:
+        channels, strip = channels._replace(padded=1), loops.strips.for_rows(x.dtype, channels.groups)
+    shape = (pairs.taps, channels.inputs, channels.groups, channels.padded)
+    # Together the parts take no more memory than the rulebook's table would.
+    parts = max(min(MAX_PARTS, count // (4 * BLOCK_ROWS), 3 * pairs.size // max(math.prod(shape), 1)), 1)
+    sums, cuts = ctx.empty((parts, *shape), x.dtype), threads.even_cuts(count, parts)
+    block = _block_rows(out_grad.shape[1] * x.itemsize)
+
+    def job(part: int, taps: tuple[int, int]) -> None:
+        sums[part, slice(*taps)] = 0
+        operands = (x, out_grad, sums[part], pairs, pairs.new_cursors(), channels, block, strip)
+        share = (*taps, cuts[part], cuts[part + 1])
+        if is_depthwise:
+            loops.conv.sum_products(*operands, *share)
+        else:
+            run = np.empty(loops.conv.RUN, np.int64), ctx.empty((loops.conv.RUN, strip.lanes), x.dtype)
+            loops.conv.sum_outer_products(*operands, *run, *share)
+
+    # Taps have sums of their own, so sharing them out among threads changes no bit.
+    tap_ranges = itertools.pairwise(threads.even_cuts(pairs.taps, -(-threads.job_count(thread_count) // parts)))
+    threads.run_jobs(ctx, thread_count, job, itertools.product(range(parts), tap_ranges))
+    total: Array = ctx.empty(shape[:3] + weights.shape[3:], x.dtype)
+    with np.errstate(all="ignore"):
+        np.sum(sums[..., : channels.outputs], axis=0, out=total)
+    return total

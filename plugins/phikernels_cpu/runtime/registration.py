@@ -1,0 +1,15 @@
+"""Registers a kernel for this backend."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import phikernels as phi
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+FLOATS = ("float16", "bfloat16", "float32", "float64")
+NUMBERS = (*FLOATS, "int32", "int64")
+
+
+def kernel(op: str, layout: phi.Layout = phi.Layout.ANY, dtypes: Sequence[str] = FLOATS) -> Callable[[F], F]:
+    return phi.register_kernel(op, backend="cpu", layout=layout, dtypes=dtypes)
