@@ -1,10 +1,15 @@
-"""The `cuda` backend and the place `gpu`: CUDA kernels, compiled on first use and launched through CuPy."""
+"""The `cuda` backend and the place `gpu`: CUDA kernels, compiled on first use and launched through CuPy.
+
+Each op family is one `.py` file here, beside the `.cu` file that it launches, and every such file is loaded without
+being listed. A family, like `place.py`, may import `primitives` and `runtime`, but never another family.
+"""
 
 import importlib
 import pkgutil
 
 import phikernels as phi
 from phikernels_cuda import runtime
+from phikernels_cuda.place import GPU
 
 
 @phi.hookimpl
@@ -14,7 +19,7 @@ def phikernels_backends() -> list[phi.Backend]:
 
 @phi.hookimpl
 def phikernels_places() -> list[phi.PlaceKind]:
-    return [runtime.GPU]
+    return [GPU]
 
 
 @phi.hookimpl

@@ -1,5 +1,5 @@
 // Sparse convolution as an implicit GEMM. With the weights transposed, it is also the gradient of the input.
-#include "tiles.cuh"
+#include "primitives/tiles.cuh"
 
 // The channels that a warp takes at a time: on tensor cores each member of a quad loads 16 bytes of its own.
 constexpr int STEP = TENSOR_CORES ? 4 * PER_16_BYTES : PER_16_BYTES;

@@ -3,11 +3,12 @@
 from typing import Any, NamedTuple
 
 from phikernels import Context, Geometry, Layout, Rulebook, Tensor
-from phikernels_cuda import common, runtime, windows
-from phikernels_cuda.common import FLOATS, accumulator
-from phikernels_cuda.pairs import INPUT, OUTPUT, Neighbours, Pairs, opposite
-from phikernels_cuda.programs import WARP, Program, divide_up
+from phikernels_cuda import runtime
+from phikernels_cuda.primitives import common, windows
+from phikernels_cuda.primitives.common import FLOATS, accumulator
+from phikernels_cuda.primitives.pairs import INPUT, OUTPUT, Neighbours, Pairs, opposite
 from phikernels_cuda.runtime import Array
+from phikernels_cuda.runtime.programs import WARP, Program, divide_up
 
 TILE_COLUMNS = (16, 32, 64)
 PRODUCT = Program("conv", FLOATS, block=128, COLUMNS=TILE_COLUMNS)

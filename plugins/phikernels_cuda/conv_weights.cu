@@ -1,6 +1,6 @@
 // The gradient of a sparse convolution's weights: for each tap, the sum over its pairs of an outer product.
 // The pairs are cut into runs, whose partial sums are then added in a fixed order.
-#include "tiles.cuh"
+#include "primitives/tiles.cuh"
 
 struct Pair {
   int source, target;

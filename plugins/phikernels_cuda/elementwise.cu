@@ -1,5 +1,5 @@
 // Ops on the stored values. A thread takes 16 bytes.
-#include "common.cuh"
+#include "runtime/common.cuh"
 
 template <class Function>
 DEVICE void combine(const T* x, const T* y, i64 size, T* out, Function function) {

@@ -1,9 +1,9 @@
 """Ops on the stored values, whatever the layout."""
 
 from phikernels import Context, Layout, Tensor
-from phikernels_cuda.common import FLOATS, F, kernel
-from phikernels_cuda.programs import Program, divide_up
-from phikernels_cuda.runtime import GPU, Array
+from phikernels_cuda.primitives.common import FLOATS, F, kernel
+from phikernels_cuda.runtime import Array, copy
+from phikernels_cuda.runtime.programs import Program, divide_up
 
 PROGRAM = Program("elementwise", FLOATS)
 
@@ -37,4 +37,4 @@ def add(ctx: Context, x: Tensor, y: Tensor) -> Tensor:
 
 @_for_every_layout
 def add_grad(ctx: Context, x: Tensor, out_grad: Tensor) -> tuple[Array, ...]:
-    return tuple(GPU.copy(out_grad.data, x.dtype, None, ctx.place.device) for _ in range(2))
+    return tuple(copy(out_grad.data) for _ in range(2))

@@ -1,69 +1,14 @@
 """Message passing: the edges are sorted by one end, and then reduced as segments."""
 
-from typing import NamedTuple
-
 import numpy as np
 
 from phikernels import Context, Tensor
 from phikernels_cuda import runtime
-from phikernels_cuda.common import NUMBERS, accumulator, kernel, width_of
-from phikernels_cuda.grouping import Groups, groups_of, rows_named_by, write_lengths
-from phikernels_cuda.programs import WARP, Program, power_of_two_from
+from phikernels_cuda.primitives.common import NUMBERS, kernel
+from phikernels_cuda.primitives.grouping import groups_of, rows_named_by, write_lengths
+from phikernels_cuda.primitives.messages import Messages, Upstream, receive, send_back
 from phikernels_cuda.runtime import Array
-from phikernels_cuda.segments import Reducer, reducer_for
-
-PROGRAM = Program("graph", NUMBERS, WIDE=(False, True), WEIGHTED=(False, True))
-# For each pool type, its kernel and that kernel's flag.
-RECEIVERS = {
-    "SUM": ("receive_sum", False),
-    "MEAN": ("receive_sum", True),
-    "MAX": ("receive_extreme", False),
-    "MIN": ("receive_extreme", True),
-}
-
-
-class Messages(NamedTuple):
-    """The struct of that name in graph.cu."""
-
-    x: Array
-    weight: Array | None
-    width: int
-    heads: int
-    head_width: int
-
-    @classmethod
-    def of(cls, x: Array, weight: Array | None = None) -> "Messages":
-        width, heads = width_of(x), 1 if weight is None else width_of(weight)
-        return cls(x, weight, width, heads, width // max(heads, 1))
-
-    def reducer(self, *others: Array | None) -> Reducer:
-        constants = [self.weight is not None]
-        return reducer_for(PROGRAM, self.x.dtype, self.width, self.head_width, self.x, *others, constants=constants)
-
-
-class Upstream(NamedTuple):
-    """The struct of that name in graph.cu."""
-
-    out_grad: Array
-    destinations: Array
-    counts: Array | None
-    out: Array | None
-
-
-def receive(ctx: Context, messages: Messages, by_destination: Groups, sources: Array | None, pool_type: str) -> Array:
-    x, (segments, order) = messages.x, by_destination
-    out = ctx.empty((segments.size, *x.shape[1:]), x.dtype)
-    name, flag = RECEIVERS[pool_type]
-    messages.reducer(out).reduce(name, segments, accumulator(x.dtype).itemsize, messages, order, sources, flag, out)
-    return out
-
-
-def send_back(ctx: Context, messages: Messages, upstream: Upstream, by_source: Groups) -> Array:
-    x, (segments, order) = messages.x, by_source
-    x_grad = ctx.empty(x.shape, x.dtype)
-    reducer = messages.reducer(upstream.out_grad, upstream.out, x_grad)
-    reducer.reduce("send_back", segments, accumulator(x.dtype).itemsize, messages, upstream, order, x_grad)
-    return x_grad
+from phikernels_cuda.runtime.programs import WARP, power_of_two_from
 
 
 def _receive_and_count(

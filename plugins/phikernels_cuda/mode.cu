@@ -1,6 +1,6 @@
 // The most frequent value of each lane, by counting in a hash table: in shared memory if the lane is short enough.
 // Which slot a value lands in varies from run to run, but its count and last index do not.
-#include "segments.cuh"
+#include "primitives/segments.cuh"
 
 // As in mode.py.
 constexpr int PER_THREAD = 8;

@@ -7,10 +7,10 @@ import numpy as np
 
 from phikernels import Context, Tensor
 from phikernels_cuda import runtime
-from phikernels_cuda.common import NUMBERS, kernel
-from phikernels_cuda.programs import Program, divide_up, power_of_two_from
+from phikernels_cuda.primitives.common import NUMBERS, kernel
+from phikernels_cuda.primitives.segments import Reducer, Segments
 from phikernels_cuda.runtime import Array
-from phikernels_cuda.segments import Reducer, Segments
+from phikernels_cuda.runtime.programs import Program, divide_up, power_of_two_from
 
 PROGRAM = Program("mode", NUMBERS, WIDE=(False,))
 # As in mode.cu.

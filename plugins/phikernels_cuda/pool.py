@@ -3,10 +3,10 @@
 from typing import Any
 
 from phikernels import Context, Geometry, Layout, Rulebook, Tensor
-from phikernels_cuda import windows
-from phikernels_cuda.common import kernel
-from phikernels_cuda.graph import Messages, Upstream, receive, send_back
-from phikernels_cuda.pairs import INPUT, OUTPUT
+from phikernels_cuda.primitives import windows
+from phikernels_cuda.primitives.common import kernel
+from phikernels_cuda.primitives.messages import Messages, Upstream, receive, send_back
+from phikernels_cuda.primitives.pairs import INPUT, OUTPUT
 from phikernels_cuda.runtime import Array
 
 

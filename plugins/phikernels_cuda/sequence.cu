@@ -1,5 +1,5 @@
 // Pooling over the sequences of a ragged tensor.
-#include "segments.cuh"
+#include "primitives/segments.cuh"
 
 // In the order of POOL_TYPES in sequence.py.
 enum PoolType { SUM, AVERAGE, SQRT, MAX, FIRST, LAST };

@@ -5,11 +5,11 @@ import numpy as np
 import phikernels as phi
 from phikernels import Context, Layout, Tensor
 from phikernels_cuda import runtime
-from phikernels_cuda.common import FLOATS, accumulator, kept, kernel, width_of
-from phikernels_cuda.grouping import owners_of
-from phikernels_cuda.programs import Program
+from phikernels_cuda.primitives.common import FLOATS, accumulator, kept, kernel, width_of
+from phikernels_cuda.primitives.grouping import owners_of
+from phikernels_cuda.primitives.segments import Segments, reducer_for
 from phikernels_cuda.runtime import Array
-from phikernels_cuda.segments import Segments, reducer_for
+from phikernels_cuda.runtime.programs import Program
 
 PROGRAM = Program("sequence", FLOATS, WIDE=(False, True))
 # In the order of PoolType in sequence.cu.

@@ -1,5 +1,5 @@
 // Softmax within groups of rows: a reduction for each segment, and then a pass over the elements.
-#include "segments.cuh"
+#include "primitives/segments.cuh"
 
 static_assert(PACK == 1, "scores have a column for each head, which is too few for wide loads");
 

@@ -2,11 +2,11 @@
 
 from phikernels import Context, Tensor
 from phikernels_cuda import runtime
-from phikernels_cuda.common import FLOATS, accumulator, kernel, width_of
-from phikernels_cuda.grouping import groups_of, rows_named_by
-from phikernels_cuda.programs import Program
+from phikernels_cuda.primitives.common import FLOATS, accumulator, kernel, width_of
+from phikernels_cuda.primitives.grouping import groups_of, rows_named_by
+from phikernels_cuda.primitives.segments import Reducer
 from phikernels_cuda.runtime import Array
-from phikernels_cuda.segments import Reducer
+from phikernels_cuda.runtime.programs import Program
 
 PROGRAM = Program("softmax", FLOATS, WIDE=(False,))
 

@@ -1,5 +1,5 @@
 // From points to the cells that hold them.
-#include "common.cuh"
+#include "runtime/common.cuh"
 
 // All in the order x, y, z.
 struct Voxels {

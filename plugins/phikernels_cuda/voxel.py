@@ -5,12 +5,12 @@ import numpy as np
 import phikernels as phi
 from phikernels import Context, Tensor
 from phikernels_cuda import runtime
-from phikernels_cuda.common import FLOATS, kernel
-from phikernels_cuda.graph import Messages, receive
-from phikernels_cuda.grouping import group_distinct
-from phikernels_cuda.programs import Program
+from phikernels_cuda.primitives.common import FLOATS, kernel
+from phikernels_cuda.primitives.grouping import group_distinct
+from phikernels_cuda.primitives.messages import Messages, receive
+from phikernels_cuda.primitives.windows import sites_at
 from phikernels_cuda.runtime import Array
-from phikernels_cuda.windows import sites_at
+from phikernels_cuda.runtime.programs import Program
 
 PROGRAM = Program("voxel", FLOATS)
 

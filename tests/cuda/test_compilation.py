@@ -1,27 +1,26 @@
-"""NVRTC compiles every variant of every kernel file. That needs no GPU."""
+"""NVRTC compiles every version of every kernel file. That needs no GPU."""
 
 import importlib
+import json
 import pkgutil
 import re
-from importlib import resources
+from importlib import metadata
+from pathlib import Path
 
 import pytest
+from cuda_shim import cache
 
 import phikernels_cuda
-from phikernels_cuda.programs import Program
-from phikernels_cuda.runtime import COMPILE_OPTIONS
+from phikernels_cuda.runtime.compiler import COMPILE_OPTIONS
+from phikernels_cuda.runtime.programs import Program
 
-MODULES = [importlib.import_module(f"phikernels_cuda.{m.name}") for m in pkgutil.iter_modules(phikernels_cuda.__path__)]
+PACKAGE = Path(phikernels_cuda.__file__).parent
+MODULES = [importlib.import_module(each.name) for each in pkgutil.walk_packages([str(PACKAGE)], "phikernels_cuda.")]
 PROGRAMS = {value.name: value for module in MODULES for value in vars(module).values() if isinstance(value, Program)}
+NVRTC_PACKAGES = sorted({(each.name, each.version) for each in metadata.distributions() if "nvrtc" in each.name})
 
 
-def compile_for(architecture, source, optimised):
-    """The PTX, and the log, which has the assembler's figures for each kernel."""
-    nvrtc = pytest.importorskip("cuda.bindings.nvrtc")
-    # CuPy adds the architecture and the execution space in the same way.
-    options = [*COMPILE_OPTIONS, f"-arch={architecture}", "--device-as-default-execution-space", "--ptxas-options=-v"]
-    if not optimised and nvrtc.nvrtcVersion()[1:] >= (12, 9):
-        options.append("--Ofast-compile=max")
+def run_nvrtc(nvrtc, source, options):
     _, program = nvrtc.nvrtcCreateProgram(source.encode(), b"kernels.cu", 0, [], [])
     (status,) = nvrtc.nvrtcCompileProgram(program, len(options), [option.encode() for option in options])
 
@@ -34,26 +33,32 @@ def compile_for(architecture, source, optimised):
     assert status == nvrtc.nvrtcResult.NVRTC_SUCCESS, log
     ptx = read(nvrtc.nvrtcGetPTXSize, nvrtc.nvrtcGetPTX)
     nvrtc.nvrtcDestroyProgram(program)
-    return ptx, log
+    return " ".join(sorted(set(re.findall(r"\b[a-z][\w:]*(?:\.[\w:]+)+", ptx)))), log
+
+
+def compile_for(architecture, source):
+    """Return the distinct PTX instructions, and the log, which has the assembler's figures for each kernel."""
+    nvrtc = pytest.importorskip("cuda.bindings.nvrtc")
+    # CuPy adds the architecture and the execution space in the same way.
+    options = [*COMPILE_OPTIONS, f"-arch={architecture}", "--device-as-default-execution-space", "--ptxas-options=-v"]
+    inputs = (nvrtc.nvrtcVersion()[1:], NVRTC_PACKAGES, options, source)
+    path = cache.made_once(inputs, ".json", lambda new: new.write_text(json.dumps(run_nvrtc(nvrtc, source, options))))
+    return json.loads(path.read_text())
 
 
 def test_every_kernel_file_is_a_program():
-    files = {file.name for file in resources.files(phikernels_cuda).iterdir() if file.name.endswith(".cu")}
-    assert files == {f"{name}.cu" for name in PROGRAMS}
+    assert {file.relative_to(PACKAGE).with_suffix("").as_posix() for file in PACKAGE.rglob("*.cu")} == set(PROGRAMS)
 
 
 @pytest.mark.parametrize("architecture", ["sm_75", "sm_80", "sm_90"])
 @pytest.mark.parametrize("name", PROGRAMS)
 def test_compiles_cleanly_and_has_no_floating_point_atomics(name, architecture):
-    # Optimising takes most of the time, and the only code that depends on the architecture is convolution on sm_75.
-    optimised = architecture == "sm_80" or (architecture == "sm_75" and name.startswith("conv"))
     for source in PROGRAMS[name].sources():
-        ptx, log = compile_for(architecture, source, optimised)
+        instructions, log = compile_for(architecture, source)
         assert "warning" not in log
-        assert not re.search(r"\b(atom|red)\.\S*f(16|32|64)", ptx)
-        if optimised:
-            # An array that fell out of the registers would show as a large stack frame.
-            assert max(map(int, re.findall(r"(\d+) bytes stack frame", log)), default=0) <= 64, log
+        assert not re.search(r"\b(atom|red)\.\S*f(16|32|64)", instructions)
+        # An array that fell out of the registers would show as a large stack frame.
+        assert max(map(int, re.findall(r"(\d+) bytes stack frame", log))) <= 64, log
         dtype = re.match(r"#define ELEMENT (\w+)", source)[1]
         has_tensor_cores = dtype == "float16" or (dtype == "bfloat16" and architecture != "sm_75")
-        assert ("mma.sync" in ptx) == (name.startswith("conv") and has_tensor_cores)
+        assert ("mma.sync" in instructions) == (name in ("conv", "conv_weights") and has_tensor_cores)

@@ -7,7 +7,7 @@ from ops.support import FLOATS, assert_agree, bits, line, on_reference
 
 import phikernels as phi
 from phikernels import ops
-from phikernels_cuda import programs
+from phikernels_cuda.runtime import programs
 
 pytestmark = pytest.mark.usefixtures("cupy")
 
@@ -177,7 +177,7 @@ KERNEL both_products(const int* words, float* out) {
 
 
 def test_the_bfloat16_product_for_sm_75_equals_the_tensor_cores(monkeypatch):
-    tiles = programs._text("tiles.cuh")
+    tiles = programs._text("primitives/tiles.cuh")
     monkeypatch.setattr(programs, "_text", lambda name: tiles + BOTH_PRODUCTS)
     words = phi.tensor(small_integers((32, 12), "bfloat16").view(np.int32), place="gpu")
     out = phi.tensor(np.zeros((2, 128), np.float32), place="gpu")

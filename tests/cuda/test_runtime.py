@@ -14,8 +14,9 @@ from ops.support import K3, flat, line
 
 import phikernels as phi
 from phikernels import ops
-from phikernels_cuda import programs, runtime
-from phikernels_cuda.runtime import GPU
+from phikernels_cuda import runtime
+from phikernels_cuda.place import GPU
+from phikernels_cuda.runtime import compiler, probe, programs
 
 needs_cupy = pytest.mark.skipif(
     not any(each.name.startswith("cupy") for each in metadata.distributions()), reason="CuPy is not installed"
@@ -52,7 +53,7 @@ def test_without_cupy_the_cure_is_the_extra(machine, monkeypatch):
 
 
 def test_a_missing_driver_is_named(machine, monkeypatch):
-    monkeypatch.setattr(runtime, "DRIVER", "libabsent.so")
+    monkeypatch.setattr(probe, "DRIVER", "libabsent.so")
     assert "no NVIDIA driver" in refusal()
 
 
@@ -78,7 +79,7 @@ def test_cpu_calls_and_a_probe_that_finds_no_driver_do_not_import_cupy():
     script = """
 import array, sys, phikernels as phi
 from phikernels_cuda import runtime
-runtime.DRIVER = "libabsent.so"
+runtime.probe.DRIVER = "libabsent.so"
 with phi.options(backends=["reference"]):
     phi.ops.relu(array.array("f", [1]))
 print(len(phi.kernels(backend="cuda")) > 0, bool(runtime.problem()), "cupy" in sys.modules)
@@ -110,10 +111,10 @@ def test_the_shim_leaves_nothing_behind():
 def test_compiled_kernels_are_kept_on_disk_and_a_missing_folder_is_no_error(machine, monkeypatch, tmp_path):
     source = next(programs.Program("elementwise", ["float32"]).sources())
     for folder in (tmp_path / "absent", tmp_path):
-        monkeypatch.setattr(runtime, "_cache_folder", lambda folder=folder: folder)
-        assert runtime.load(source)("relu")
+        monkeypatch.setattr(compiler, "_cache_folder", lambda folder=folder: folder)
+        assert compiler.load(source)("relu")
     monkeypatch.setattr(builds, "build_kernels", fail_with("compiled again"))
-    assert runtime.load(source)("relu")
+    assert compiler.load(source)("relu")
     assert len(list(tmp_path.iterdir())) == 1
 
 

@@ -3,7 +3,8 @@
 import numpy as np
 import pytest
 
-from phikernels_cuda import programs, runtime
+from phikernels_cuda import runtime
+from phikernels_cuda.runtime import programs
 
 FAULTY = """
 KERNEL reads_past_the_end(float* x) { x[0] = x[threadIdx.x + 1]; }
@@ -23,7 +24,7 @@ KERNEL takes_an_int(int count) {}
 
 @pytest.fixture
 def launch(machine, monkeypatch):
-    common = programs._text("common.cuh")
+    common = programs._text("runtime/common.cuh")
     monkeypatch.setattr(programs, "_text", lambda name: common + FAULTY)
     return programs.Program("faulty", block=64)(np.float32)
 

@@ -7,18 +7,18 @@ import sys
 
 import pytest
 
-from cuda_shim import builds, fake_cupy
+from cuda_shim import builds, cache, fake_cupy
 from phikernels import registry
-from phikernels_cuda import programs, runtime
+from phikernels_cuda.runtime import compiler, devices, probe, programs
 
 # Loaded kernels outlive a test, but must not be found by a later one that uses a real GPU.
 _launcher = functools.cache(programs._launcher.__wrapped__)
 
 
 def forget_probes():
-    runtime.problem.cache_clear()
-    runtime._require.cache_clear()
-    runtime._properties.cache_clear()
+    probe.problem.cache_clear()
+    probe.require.cache_clear()
+    devices.properties.cache_clear()
     registry._probed.pop(registry.backends.get("cuda"), None)
     registry.derived.clear()
 
@@ -30,8 +30,8 @@ def installed():
         pytest.skip("running CUDA kernels on the host needs g++")
     with pytest.MonkeyPatch.context() as patch:
         patch.setitem(sys.modules, "cupy", fake_cupy.module)
-        patch.setattr(runtime, "DRIVER", builds.scheduler_path())
-        patch.setattr(runtime, "_cache_folder", lambda: builds.CACHE / "absent")
+        patch.setattr(probe, "DRIVER", builds.scheduler_path())
+        patch.setattr(compiler, "_cache_folder", lambda: cache.FOLDER / "absent")
         patch.setattr(programs, "_launcher", _launcher)
         patch.setattr(fake_cupy, "machine", fake_cupy.Machine())
         forget_probes()

@@ -2,17 +2,15 @@
 
 import ctypes
 import functools
-import hashlib
 import os
 import platform
 import re
 import subprocess
-import tempfile
 from pathlib import Path
 
+from cuda_shim import cache
+
 HERE = Path(__file__).parent
-# Kernels are built for this processor, so machines that share a checkout do not share builds.
-CACHE = HERE / "__pycache__" / f"builds-{platform.node()}"
 COMMON_FLAGS = ("-std=c++17", "-shared", "-fPIC", "-U_FORTIFY_SOURCE", "-fcf-protection=none")
 KERNEL_FLAGS = (
     *(
@@ -31,18 +29,21 @@ KERNEL_FLAGS = (
 EACH_PARAMETER = ctypes.CFUNCTYPE(None, ctypes.c_char_p, ctypes.c_ulong)
 
 
+@functools.cache
+def toolchain():
+    """g++'s predefined macros, which name its version and every feature of this processor, and the C library."""
+    return subprocess.check_output(["g++", "-march=native", "-dM", "-E", "-xc++", os.devnull]), platform.libc_ver()
+
+
 def build(source, *flags, libraries=()):
-    """The path of a shared library. It appears by a rename, so parallel test processes never see half of one."""
+    """Return the path of a shared library."""
     command = ["g++", *COMMON_FLAGS, *flags, "-xc++", "-", "-xnone", *libraries]
-    path = CACHE / f"{hashlib.sha256(repr((command, source)).encode()).hexdigest()}.so"
-    if not path.exists():
-        CACHE.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=CACHE) as scratch:
-            output = Path(scratch, path.name)
-            done = subprocess.run([*command, "-o", output], input=source, text=True, capture_output=True)
-            assert done.returncode == 0, done.stderr
-            os.replace(output, path)
-    return str(path)
+
+    def make(output):
+        done = subprocess.run([*command, "-o", output], input=source, text=True, capture_output=True)
+        assert done.returncode == 0, done.stderr
+
+    return str(cache.made_once((toolchain(), command, source), ".so", make))
 
 
 @functools.cache

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from phikernels_cuda import runtime
-from phikernels_cuda.programs import Launch, Program
 from phikernels_cuda.runtime import Array
+from phikernels_cuda.runtime.programs import Launch, Program
 
 # As in segments.cuh.
 TILE_BITS = 6

@@ -3,7 +3,7 @@
 // The lanes form 8 quads of 4 members. In sums[i][half][j], a lane has row 4 * quad + i and column
 // SPAN * (2 * member + half) + j. That is the layout of mma's results, up to a renaming of rows and columns which
 // makes each lane's share adjacent in memory. float32 and float64 use the same layout with plain multiply-adds.
-#include "common.cuh"
+#include "runtime/common.cuh"
 
 #define TENSOR_CORES (ELEMENT_BYTES == 2)
 

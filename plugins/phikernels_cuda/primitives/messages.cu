@@ -1,5 +1,5 @@
 // Message passing. Each kernel but the last reduces over edges, which `order` lists segment by segment.
-#include "segments.cuh"
+#include "primitives/segments.cuh"
 
 // A message is a row of x, times its edge's weight for each head if WEIGHTED.
 struct Messages {

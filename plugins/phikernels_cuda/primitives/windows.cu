@@ -1,5 +1,5 @@
 // Finds the rulebook of a sparse convolution or pooling. Sites are [4, rows] of T: batch, z, y, x.
-#include "common.cuh"
+#include "runtime/common.cuh"
 
 // As in windows.py.
 constexpr int STRIP = 128;

@@ -1,5 +1,5 @@
 // Other forms of a rulebook's [3, count] table of (tap, input row, output row).
-#include "common.cuh"
+#include "runtime/common.cuh"
 
 KERNEL reorder(const int* table, const int* order, i64 count, int* reordered) {
   i64 at = thread_number();

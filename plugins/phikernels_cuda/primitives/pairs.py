@@ -6,11 +6,11 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 
 from phikernels_cuda import runtime
-from phikernels_cuda.grouping import Groups, group
-from phikernels_cuda.programs import Program
+from phikernels_cuda.primitives.grouping import Groups, group
 from phikernels_cuda.runtime import Array, Shared
+from phikernels_cuda.runtime.programs import Program
 
-PROGRAM = Program("pairs")
+PROGRAM = Program("primitives/pairs")
 V = TypeVar("V")
 
 # A side of the pairs, named by its row in the table.

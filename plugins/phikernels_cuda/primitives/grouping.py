@@ -6,12 +6,12 @@ import numpy as np
 
 from phikernels import Tensor
 from phikernels_cuda import runtime
-from phikernels_cuda.common import kept
-from phikernels_cuda.programs import Program
+from phikernels_cuda.primitives.common import kept
+from phikernels_cuda.primitives.segments import Segments
 from phikernels_cuda.runtime import Array
-from phikernels_cuda.segments import Segments
+from phikernels_cuda.runtime.programs import Program
 
-PROGRAM = Program("grouping")
+PROGRAM = Program("primitives/grouping")
 
 
 class Groups(NamedTuple):

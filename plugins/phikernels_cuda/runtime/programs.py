@@ -10,7 +10,9 @@ from typing import Any
 import numpy as np
 
 import phikernels as phi
-from phikernels_cuda import runtime
+from phikernels_cuda.runtime import compiler
+from phikernels_cuda.runtime.arrays import address
+from phikernels_cuda.runtime.devices import current_device
 
 WARP = 32
 MAX_BLOCKS = 2**31 - 1
@@ -20,7 +22,10 @@ Launch = Callable[..., None]
 
 
 class Program:
-    """One .cu file, which is compiled once for each dtype and each choice of its other constants."""
+    """One .cu file, which is compiled once for each dtype and each choice of its other constants.
+
+    `name` is the file's path in the package, without the suffix. Its includes are named from there too.
+    """
 
     def __init__(self, name: str, dtypes: Sequence[str] = ("int32",), block: int = 256, **choices: Sequence[int]):
         self.name, self.dtypes, self.block, self.choices = name, dtypes, block, choices
@@ -37,18 +42,18 @@ class Program:
 
     def __call__(self, dtype: Any = np.int32, *constants: int) -> Launch:
         """The launcher of one variant, on the current device."""
-        return _launcher(self, runtime.current_device(), np.dtype(dtype), constants)
+        return _launcher(self, current_device(), np.dtype(dtype), constants)
 
 
 def _text(name: str) -> str:
     """A file with its includes written out, so that the text alone decides what is compiled."""
-    text = resources.files(__package__).joinpath(name).read_text("utf-8")
+    text = resources.files("phikernels_cuda").joinpath(name).read_text("utf-8")
     return re.sub(r'^#include "(.+)"$', lambda include: _text(include[1]), text, flags=re.MULTILINE)
 
 
 @functools.cache
 def _launcher(program: Program, device: int, dtype: np.dtype[Any], constants: tuple[int, ...]) -> Launch:
-    kernel_named = runtime.load(program.source(dtype, *constants))
+    kernel_named = compiler.load(program.source(dtype, *constants))
 
     def launch(name: str, threads: int, *arguments: Any) -> None:
         blocks = divide_up(threads, program.block)
@@ -75,7 +80,7 @@ def _word(member: Any) -> int:
         return member
     if isinstance(member, float):
         return int(np.float64(member).view(np.int64))
-    return 0 if member is None else runtime.address(member)
+    return 0 if member is None else address(member)
 
 
 def divide_up(count: int, step: int) -> int:

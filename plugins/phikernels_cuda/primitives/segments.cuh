@@ -11,7 +11,7 @@
 //   read(segment, row, column)             Pack<Partial> for one row
 //   write(segment, column, length, totals)
 // `read` and `join` should compile to no branch: one would hold a row's loads back until the last row's have arrived.
-#include "common.cuh"
+#include "runtime/common.cuh"
 
 constexpr int PACK = WIDE ? PER_16_BYTES : 1;
 constexpr int TILE_BITS = 6;

@@ -7,12 +7,12 @@ import numpy as np
 import phikernels as phi
 from phikernels import Geometry, Rulebook, Tensor
 from phikernels_cuda import runtime
-from phikernels_cuda.grouping import group_distinct
-from phikernels_cuda.pairs import OUTPUT, Pairs
-from phikernels_cuda.programs import WARP, Program, divide_up
+from phikernels_cuda.primitives.grouping import group_distinct
+from phikernels_cuda.primitives.pairs import OUTPUT, Pairs
 from phikernels_cuda.runtime import Array, Shared
+from phikernels_cuda.runtime.programs import WARP, Program, divide_up
 
-PROGRAM = Program("windows", ("int32", "int64"))
+PROGRAM = Program("primitives/windows", ("int32", "int64"))
 # The rows that one warp looks through. As in windows.cu.
 STRIP = 128
 MAX_PAIRS = 2**31 - 1

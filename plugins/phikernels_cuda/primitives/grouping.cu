@@ -1,5 +1,5 @@
 // Turns sorted keys into segments. `order` always lists the items by rising key.
-#include "common.cuh"
+#include "runtime/common.cuh"
 
 KERNEL find_offsets(const int* keys, const int* order, i64 items, i64 segments, i64* offsets) {
   i64 segment = thread_number();

@@ -1,0 +1,111 @@
+"""The place `gpu`: how the framework allocates, copies and checks arrays on an NVIDIA device."""
+
+import contextlib
+import sys
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+import phikernels as phi
+from phikernels_cuda.primitives.windows import hash_sites
+from phikernels_cuda.runtime.arrays import Array, device_of, download, empty, known_bounds, zeros
+from phikernels_cuda.runtime.devices import cupy, device_numbers, properties
+from phikernels_cuda.runtime.probe import require
+
+
+class _ForeignStream(NamedTuple):
+    handle: int
+
+    def __cuda_stream__(self) -> tuple[int, int]:
+        return 0, self.handle
+
+
+class Gpu(phi.PlaceKind):
+    """NVIDIA device memory, as CuPy arrays. Work is queued on CuPy's current stream."""
+
+    name = "gpu"
+    aliases = ("cuda",)
+    # Device memory, and managed memory.
+    dlpack_devices = (2, 13)
+
+    def device_of(self, array: object) -> int | None:
+        # Another thread may be half way through importing CuPy.
+        array_type = getattr(sys.modules.get("cupy"), "ndarray", ())
+        return device_of(array) if isinstance(array, array_type) else None
+
+    def device_names(self) -> list[str]:
+        return [
+            f"{found['name'].decode()}, {found['totalGlobalMem'] / 2**30:.0f} GiB, sm_{found['major']}{found['minor']}"
+            for found in map(properties, device_numbers())
+        ]
+
+    def activate(self, device: int) -> Any:
+        require(device)
+        return cupy().cuda.Device(device)
+
+    def stream(self, device: int) -> Any:
+        return cupy().cuda.get_current_stream(device)
+
+    @contextlib.contextmanager
+    def using_stream(self, device: int, handle: int) -> Iterator[None]:
+        """CuPy's pool reuses a block only on the stream that allocated it, so results are safe on this one."""
+        with self.activate(device), cupy().cuda.Stream.from_external(_ForeignStream(handle)):
+            yield
+
+    def synchronize(self, device: int) -> None:
+        with self.activate(device):
+            self.stream(device).synchronize()
+
+    def empty(self, shape: tuple[int, ...], dtype: np.dtype[Any], device: int) -> Array:
+        with self.activate(device):
+            return empty(shape, dtype)
+
+    def zeros(self, shape: tuple[int, ...], dtype: np.dtype[Any], device: int) -> Array:
+        with self.activate(device):
+            return zeros(shape, dtype)
+
+    def upload(self, host: NDArray[Any], device: int) -> Array:
+        with self.activate(device):
+            array = empty(host.shape, host.dtype)
+            array.set(host)
+        # The caller may overwrite pinned memory at once, and a frozen tensor's copy is kept for every stream.
+        self.synchronize(device)
+        return array
+
+    def download(self, array: Array) -> NDArray[Any]:
+        with self.activate(device_of(array)):
+            return download(array)
+
+    def copy(self, array: Array, dtype: np.dtype[Any], axes: tuple[int, ...] | None, device: int) -> Array:
+        with self.activate(device):
+            return (array if axes is None else array.transpose(axes)).astype(dtype, order="C")
+
+    def is_packed(self, array: Array) -> bool:
+        return bool(array.flags.c_contiguous)
+
+    def extremes(self, array: Array) -> tuple[int, int]:
+        if known := known_bounds.get(id(array)):
+            return known
+        with self.activate(device_of(array)):
+            least, greatest = array.min(), array.max()
+            return int(download(least)), int(download(greatest))
+
+    def sites_are_valid(self, sites: Array, grid: tuple[int, ...]) -> bool:
+        with self.activate(device_of(sites)):
+            return len(grid) == 4 and sites.dtype in (np.int32, np.int64) and hash_sites(sites, grid) is not None
+
+    def from_dlpack(self, source: Any) -> Array:
+        with self.activate(source.__dlpack_device__()[1]):
+            return cupy().from_dlpack(source)
+
+    def to_dlpack(self, array: Array, **request: Any) -> Any:
+        # CuPy orders the consumer after the current stream of the current device, and copies only to the host.
+        with self.activate(device_of(array)):
+            if request.get("copy"):
+                array, request = array.astype(array.dtype, order="C"), request | {"copy": None}
+            return array.__dlpack__(**request)
+
+
+GPU = Gpu()

@@ -1,0 +1,67 @@
+"""Makes, reads and sorts device arrays, on the current device and stream."""
+
+import weakref
+from typing import Any, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+import phikernels as phi
+from phikernels_cuda.runtime.devices import cupy
+
+# A cupy.ndarray.
+Array: TypeAlias = Any
+# By the id of a living frozen tensor's array.
+known_bounds: dict[int, tuple[int, int]] = {}
+
+
+def bounded(indices: Array, least: int, greatest: int) -> phi.Tensor:
+    """Indices that a kernel made, frozen, so that its gradient can take them with no wait for a bounds check."""
+    frozen = phi.tensor(indices).freeze()
+    known_bounds[id(frozen.data)] = least, greatest
+    weakref.finalize(frozen, known_bounds.pop, id(frozen.data))
+    return frozen
+
+
+def device_of(array: Array) -> int:
+    return int(array.data.device_id)
+
+
+def empty(shape: int | tuple[int, ...], dtype: Any) -> Array:
+    return cupy().empty(shape, dtype)
+
+
+def zeros(shape: int | tuple[int, ...], dtype: Any) -> Array:
+    return cupy().zeros(shape, dtype)
+
+
+def download(array: Array) -> NDArray[Any]:
+    """Waits for the current stream."""
+    host: NDArray[Any] = array.get()
+    return host
+
+
+def address(array: Array) -> int:
+    return int(array.data.ptr)
+
+
+def cast(array: Array, dtype: Any) -> Array:
+    """`array` itself if it has this dtype."""
+    return array if array.dtype == dtype else array.astype(dtype, order="C")
+
+
+def copy(array: Array) -> Array:
+    return array.astype(array.dtype, order="C")
+
+
+def stable_order(keys: Array) -> Array:
+    """The int32 positions of a vector's elements, by rising value and then position."""
+    return cast(cupy().argsort(keys, kind="stable"), np.int32) if keys.size else empty(0, np.int32)
+
+
+def running_sum(counts: Array) -> tuple[Array, int]:
+    """A vector's int64 inclusive sums, and its total, for which the host waits."""
+    if not counts.size:
+        return empty(0, np.int64), 0
+    sums = cupy().cumsum(counts, dtype=np.int64)
+    return sums, int(download(sums[-1:])[0])

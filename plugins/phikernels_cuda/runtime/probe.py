@@ -1,0 +1,54 @@
+"""Finds out whether a GPU can be used, and if not, why."""
+
+import ctypes
+import functools
+import importlib
+import importlib.util
+import sys
+from collections.abc import Callable
+
+import phikernels as phi
+from phikernels_cuda.runtime.compiler import compile_source
+from phikernels_cuda.runtime.devices import capability, device_numbers
+
+DRIVER = "nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1"
+INSTALL = "pip install 'phikernels[cuda12]', or [cuda13] for a CUDA 13 driver"
+LEAST_CAPABILITY = 75
+
+
+@functools.cache
+def problem() -> str | None:
+    """Why no GPU can be used, and the cure. The cheap checks come first, as importing CuPy takes seconds."""
+    if importlib.util.find_spec("cupy") is None:
+        return f"CuPy is not installed; {INSTALL}"
+    try:
+        ctypes.CDLL(DRIVER)
+    except OSError:
+        return f"there is no NVIDIA driver ({DRIVER} cannot be loaded); install one on a machine with an NVIDIA GPU"
+    steps: list[tuple[Callable[[], object], str, str]] = [
+        (lambda: importlib.import_module("cupy"), "CuPy cannot be imported", INSTALL),
+        (_require_a_device, "no GPU can be used", "check nvidia-smi, the driver's version and CUDA_VISIBLE_DEVICES"),
+        (lambda: compile_source(""), "NVRTC cannot compile", INSTALL),
+    ]
+    for step, what, cure in steps:
+        try:
+            step()
+        except Exception as error:
+            return f"{what} ({type(error).__name__}: {' '.join(str(error).split())}); {cure}"
+    return None
+
+
+def _require_a_device() -> None:
+    if max(map(capability, device_numbers()), default=0) < LEAST_CAPABILITY:
+        raise RuntimeError(f"none has compute capability {LEAST_CAPABILITY / 10} or later")
+
+
+@functools.cache
+def require(device: int) -> None:
+    reason = problem()
+    if not reason and device not in device_numbers():
+        reason = f"the last GPU is gpu:{device_numbers()[-1]}"
+    if not reason and (found := capability(device)) < LEAST_CAPABILITY:
+        reason = f"its compute capability is {found / 10}, and {LEAST_CAPABILITY / 10} is the least that works"
+    if reason:
+        raise phi.BackendUnavailableError(f"gpu:{device} cannot be used: {reason}")
