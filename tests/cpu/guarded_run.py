@@ -45,7 +45,7 @@ def with_fences(value, at_end, copies):
 
 
 def run_fenced(loop, *arguments):
-    loops_run.add(loop._function.__name__)
+    loops_run.add(loop.function.__name__)
     for at_end in (False, True):
         copies = {}
         result = loop._for(arguments)(*with_fences(arguments, at_end, copies))

@@ -1,56 +1,8 @@
 import os
 import platform
-from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-
-RELU = """
-import sys, numpy as np, phikernels as phi
-with phi.trace() as calls:
-    for dtype in sys.argv[1:] or ["float32"]:
-        assert phi.ops.relu(np.array([-1, 2, 3], dtype)).numpy().tolist() == [0, 2, 3]
-print(calls[0].key.backend)
-"""
-
-
-def test_the_first_run_says_that_it_compiles_and_the_second_loads_from_disk(python, tmp_path):
-    cache = {"NUMBA_CACHE_DIR": str(tmp_path)}
-    assert "compiling" in python("-c", RELU, **cache).stderr
-    assert len(list(tmp_path.rglob("*.nbc"))) == 1
-    assert python("-c", RELU, **cache).stderr == ""
-
-
-def test_processes_that_fill_one_cache_at_once_each_get_their_own_code(python, tmp_path):
-    dtypes = ["float16", "float32", "float64"]
-
-    def run(*order):
-        return python("-c", RELU, *order, NUMBA_CACHE_DIR=str(tmp_path))
-
-    with ThreadPoolExecutor(2) as pool:
-        list(pool.map(lambda order: run(*order), [dtypes, dtypes[::-1]]))
-    assert len(list(tmp_path.rglob("*.nbi"))) == len(dtypes)
-    assert run(*dtypes).stderr == ""
-
-
-@pytest.mark.parametrize("suffix", ["nbi", "nbc"])
-def test_a_damaged_cache_file_is_survived(python, tmp_path, suffix):
-    python("-c", RELU, NUMBA_CACHE_DIR=str(tmp_path))
-    (file,) = tmp_path.rglob(f"*.{suffix}")
-    file.write_bytes(file.read_bytes()[:40])
-    assert python("-c", RELU, NUMBA_CACHE_DIR=str(tmp_path)).stdout == "cpu\n"
-
-
-def test_calls_succeed_when_the_cache_has_nowhere_to_live(python):
-    # Permissions do not stop root, so this refuses the writes with which Numba tries each folder.
-    read_only = """
-import os, tempfile
-def refuse(*arguments, **keywords):
-    raise OSError(30, "Read-only file system")
-os.makedirs = tempfile.TemporaryFile = refuse
-"""
-    done = python("-c", read_only + RELU)
-    assert done.stdout == "cpu\n"
-    assert "compiling" in done.stderr
+from cpu.workload import RELU
 
 
 @pytest.mark.parametrize(

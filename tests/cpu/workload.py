@@ -6,6 +6,15 @@ import numpy as np
 
 import phikernels as phi
 
+# A program that compiles one small loop for each dtype that it is given, and prints the backend.
+RELU = """
+import sys, numpy as np, phikernels as phi
+with phi.trace() as calls:
+    for dtype in sys.argv[1:] or ["float32"]:
+        assert phi.ops.relu(np.array([-1, 2, 3], dtype)).numpy().tolist() == [0, 2, 3]
+print(calls[0].key.backend)
+"""
+
 
 def calls(width=16, side=60):
     random = np.random.default_rng(0)

@@ -7,7 +7,7 @@ imported on that first use, because importing it imports Numba.
 import importlib
 from types import ModuleType
 
-from phikernels_cpu.runtime.threads import compiling
+from phikernels_cpu.runtime.compiling import compiling
 
 
 def __getattr__(name: str) -> ModuleType:

@@ -106,7 +106,7 @@ def scaled(reduction: int, total: Any, length: int, columns: Any) -> Any:
 def _message(terms: Any, rows: Array | None, weights: Any, divisors: Array | None, at: int, spot: Any) -> Any:
     x, width, edges, heads = terms
     head, column, columns = spot
-    keep_rolled(columns)
+    keep_rolled()
     row = at
     if rows is not None:
         row = rows[at]

@@ -9,21 +9,16 @@ import contextlib
 import functools
 import itertools
 import os
-import threading
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Any, TypeVar
+from typing import Any
 
 from phikernels import Context
-
-T = TypeVar("T")
 
 # A hand-off costs tens of microseconds, so each thread should get at least this many elements to read or write.
 WORK_PER_THREAD = 400_000
 # Several jobs for each thread even out jobs of unequal cost, and processors that are also busy elsewhere.
 JOBS_PER_THREAD = 4
-
-_compile_lock = threading.RLock()
 
 
 @functools.lru_cache(maxsize=4)
@@ -32,32 +27,8 @@ def _pool(workers: int) -> ThreadPoolExecutor:
 
 
 if hasattr(os, "register_at_fork"):
-    # A child has none of its parent's threads: not the workers, nor one that was halfway through compiling.
+    # A child has none of its parent's threads.
     os.register_at_fork(after_in_child=_pool.cache_clear)
-    os.register_at_fork(
-        before=_compile_lock.acquire, after_in_parent=_compile_lock.release, after_in_child=_compile_lock.release
-    )
-
-
-def compiling(task: Callable[[], T]) -> T:
-    """Import or compile loops: one task at a time, and off the main thread, which alone receives Ctrl-C.
-
-    Numba imports more of itself as it compiles, and cannot recover from being stopped halfway through an import.
-    """
-
-    def locked() -> T:
-        with _compile_lock:
-            return task()
-
-    if threading.current_thread() is not threading.main_thread():
-        return locked()
-    with ThreadPoolExecutor(1, "phikernels-compiler") as compiler:
-        try:
-            outcome = compiler.submit(locked)
-        except RuntimeError:
-            # The interpreter is shutting down.
-            return locked()
-        return outcome.result()
 
 
 def thread_count(ctx: Context, work: int) -> int:

@@ -2,7 +2,6 @@
 
 import enum
 import functools
-import hashlib
 import pickle
 import sys
 from collections.abc import Callable, Hashable
@@ -13,10 +12,14 @@ from typing import Any, TypeVar, cast
 import numba
 import numpy as np
 from numba import types
-from numba.core import event
+from numba.core import serialize
+from numba.core.compiler import CompileResult
+from numba.core.registry import cpu_target
+from numba.misc.appdirs import AppDirs
 
-from phikernels_cpu.runtime.threads import compiling
-from phikernels_cpu.simd import target
+from phikernels_cpu.runtime.cache import DiskCache
+from phikernels_cpu.runtime.compiling import announcing, compiling
+from phikernels_cpu.simd.fingerprints import fingerprint
 from phikernels_cpu.simd.kinds import Pointer, element_type
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -37,7 +40,7 @@ class Loop:
     """
 
     def __init__(self, function: Callable[..., Any]) -> None:
-        self._function = function
+        self.function = function
         self._compiled: dict[Hashable, Callable[..., Any]] = {}
 
     def __call__(self, *arguments: Any) -> Any:
@@ -56,7 +59,7 @@ class Loop:
     def _add(self, key: Hashable, arguments: tuple[Any, ...]) -> None:
         # Another thread may have got there while this one waited for its turn.
         if key not in self._compiled:
-            self._compiled[key] = _compile(self._function, tuple(map(_numba_type, arguments)))
+            self._compiled[key] = _load_or_compile(self.function, tuple(map(_numba_type, arguments)))
 
 
 def _variant(argument: Any) -> Any:
@@ -83,55 +86,27 @@ def _numba_type(argument: Any) -> Any:
 
 
 @functools.cache
-def _source_digest() -> str:
-    files = sorted(Path(__file__).parents[1].rglob("*.py"))
-    return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()
+def disk_cache() -> DiskCache:
+    """Return the cache, in the folders that Numba's own would use."""
+    named = [Path(numba.config.CACHE_DIR)] if numba.config.CACHE_DIR else []
+    # A bundled application may be unpacked into a new folder for every run.
+    beside_source = [] if getattr(sys, "frozen", False) else [Path(__file__).parents[1] / "__pycache__"]
+    users = Path(AppDirs(appname="numba", appauthor=False).user_cache_dir)
+    return DiskCache([folder / "phikernels" for folder in (*named, *beside_source, users)])
 
 
-def _compile(function: Callable[..., Any], signature: tuple[Any, ...]) -> Callable[..., Any]:
-    # Numba names its cache files after the function. It numbers a function's variants as they come, so two processes
-    # can give one number to different code, and it does not notice edits to helpers in other files. A name that
-    # spells out everything that the code depends on avoids both.
-    identity = repr((signature, target.DESCRIPTION, numba.__version__, _source_digest()))
-    name = f"{function.__name__}_{hashlib.sha256(identity.encode()).hexdigest()[:16]}"
+def _load_or_compile(function: Any, signature: tuple[Any, ...]) -> Any:
+    # Numba's own cache is keyed by the source's path, misses edits to helpers in other files, and ignores a folder
+    # that it cannot write to. So only its way of serialising a result is used here.
+    name = f"{function.__name__}_{fingerprint(function, signature)}"
+    if saved := disk_cache().load(name):
+        return CompileResult._rebuild(cpu_target.target_context, *pickle.loads(saved)).entry_point
+    # Code from many processes is loaded side by side, so each variant's symbols need a name of their own.
     variant = FunctionType(function.__code__, function.__globals__, name)
     variant.__qualname__ = name
-
-    def build(cache: bool) -> Callable[..., Any]:
-        return cast(Callable[..., Any], numba.njit(nogil=True, cache=cache, **OPTIONS)(variant).compile(signature))
-
-    with event.install_listener("numba:compile", _Progress(function.__name__)):
-        try:
-            return build(cache=True)
-        except (RuntimeError, OSError, EOFError, pickle.UnpicklingError):
-            # The cache has nowhere to live, no room, or a damaged file.
-            return build(cache=False)
-
-
-class _Progress(event.Listener):
-    """Says what is being compiled: on a terminal in a line that vanishes, and in a log only the first time."""
-
-    has_spoken = False
-
-    def __init__(self, name: str) -> None:
-        self.message = f"phikernels: compiling {name} for this processor; later runs load it from disk"
-        self.depth = 0
-
-    def on_start(self, _: Any) -> None:
-        self.depth += 1
-        if self.depth == 1 and _on_terminal():
-            print(self.message, end="\r", file=sys.stderr, flush=True)
-        elif sys.stderr and not _on_terminal() and not _Progress.has_spoken:
-            _Progress.has_spoken = True
-            print(
-                "phikernels: compiling cpu kernels as they are needed; later runs load them from disk", file=sys.stderr
-            )
-
-    def on_end(self, _: Any) -> None:
-        self.depth -= 1
-        if self.depth == 0 and _on_terminal():
-            print(" " * len(self.message), end="\r", file=sys.stderr, flush=True)
-
-
-def _on_terminal() -> bool:
-    return bool(sys.stderr and sys.stderr.isatty())
+    dispatcher = numba.njit(nogil=True, **OPTIONS)(variant)
+    with announcing(function.__name__):
+        dispatcher.compile(signature)
+    result = dispatcher.overloads[signature]
+    disk_cache().save(name, serialize.dumps(result._reduce()))
+    return result.entry_point

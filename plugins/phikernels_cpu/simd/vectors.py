@@ -33,7 +33,7 @@ def instruction(define: Callable[..., Any]) -> Any:
     def packed(typing_context: Any, *arguments: Any) -> Any:
         return typed(typing_context, types.StarArgTuple.from_types([types.unliteral(kind) for kind in arguments]))
 
-    packed.__name__ = define.__name__
+    packed.__name__, packed.__module__ = define.__name__, define.__module__
     return intrinsic(packed)
 
 
@@ -168,10 +168,10 @@ def prefetch_line(array: Any, at: Any) -> Any:
 
 
 @instruction
-def keep_rolled(columns: Any) -> Any:
-    """Stops LLVM unrolling the loop around it. Over short segments, the extra branches would mispredict."""
+def keep_rolled() -> Any:
+    """Stop LLVM unrolling the loop around it. Over short segments, the extra branches would mispredict."""
 
-    def emit(context: Any, builder: Any, _: Any) -> Any:
+    def emit(context: Any, builder: Any) -> Any:
         builder.asm(ir.FunctionType(ir.VoidType(), []), "", "", [], side_effect=True)
         return context.get_dummy_value()
 
