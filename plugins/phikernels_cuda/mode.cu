@@ -2,12 +2,11 @@
 // Which slot a value lands in varies from run to run, but its count and last index do not.
 #include "primitives/segments.cuh"
 
-// As in mode.py.
 constexpr int PER_THREAD = 8;
 
 // x is [outer, length, inner], and a lane runs along the middle axis.
 struct Lanes {
-  i64 count, length, inner;
+  i64 number, length, inner;
 
   DEVICE i64 element(i64 lane, i64 index) const { return (lane / inner * length + index) * inner + lane % inner; }
 };
@@ -23,6 +22,8 @@ struct alignas(16) Candidate {
   Acc value;
   int count, last;
 };
+constexpr int CANDIDATE_BYTES = 16;
+static_assert(sizeof(Candidate) == CANDIDATE_BYTES);
 
 DEVICE u64 bits_of(float value) { return __float_as_uint(value); }
 DEVICE u64 bits_of(double value) { return __double_as_longlong(value); }
@@ -57,7 +58,7 @@ KERNEL short_modes(Lanes lanes, const T* x, i64 team_size, T* values, i64* indic
   __shared__ Candidate best[BLOCK];
   int team = team_size, member = threadIdx.x % team, slots = 2 * lanes.length - 1;
   i64 lane = thread_number() / team;
-  bool has_lane = lane < lanes.count;
+  bool has_lane = lane < lanes.number;
   const T* start = x + (has_lane ? lanes.element(lane, 0) : 0);
   Slot* table = tables + threadIdx.x / team * slots;
 
@@ -86,7 +87,7 @@ KERNEL short_modes(Lanes lanes, const T* x, i64 team_size, T* values, i64* indic
 
 // `tables` and `offsets` start as zeros. The offsets make each lane's table a segment.
 KERNEL tally_long_lanes(Lanes lanes, const T* x, i64 slots, int* tables, i64* offsets) {
-  i64 at = lanes.count * lanes.length - 1 - thread_number();
+  i64 at = lanes.number * lanes.length - 1 - thread_number();
   if (at < 0) return;
   i64 index = at / lanes.inner % lanes.length, lane = at / lanes.inner / lanes.length * lanes.inner + at % lanes.inner;
   tally((Slot*)tables + lane * slots, slots, x + lanes.element(lane, 0), lanes.inner, index);
@@ -119,5 +120,5 @@ KERNEL long_modes(Segments segments, Lanes lanes, const T* x, const int* tables,
 // `x_grad` starts as zeros.
 KERNEL mode_grad(Lanes lanes, const i64* indices, const T* out_grad, T* x_grad) {
   i64 lane = thread_number();
-  if (lane < lanes.count) x_grad[lanes.element(lane, indices[lane])] = out_grad[lane];
+  if (lane < lanes.number) x_grad[lanes.element(lane, indices[lane])] = out_grad[lane];
 }

@@ -10,17 +10,13 @@ from phikernels_cuda import runtime
 from phikernels_cuda.primitives.common import NUMBERS, kernel
 from phikernels_cuda.primitives.segments import Reducer, Segments
 from phikernels_cuda.runtime import Array
-from phikernels_cuda.runtime.programs import Program, divide_up, power_of_two_from
+from phikernels_cuda.runtime.programs import Program, constant, divide_up, power_of_two_from
 
 PROGRAM = Program("mode", NUMBERS, WIDE=(False,))
-# As in mode.cu.
-PER_THREAD = 8
-CANDIDATE_BYTES = 16
+PER_THREAD, CANDIDATE_BYTES = constant("mode.cu", "PER_THREAD"), constant("mode.cu", "CANDIDATE_BYTES")
 
 
 class Lanes(NamedTuple):
-    """The struct of that name in mode.cu."""
-
     number: int
     length: int
     inner: int

@@ -3,23 +3,17 @@
 import contextlib
 import sys
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 import phikernels as phi
-from phikernels_cuda.primitives.windows import hash_sites
+from phikernels_cuda.primitives import cells
+from phikernels_cuda.runtime import streams
 from phikernels_cuda.runtime.arrays import Array, device_of, download, empty, known_bounds, zeros
-from phikernels_cuda.runtime.devices import cupy, device_numbers, properties
+from phikernels_cuda.runtime.devices import cupy, device_numbers, on_device, properties
 from phikernels_cuda.runtime.probe import require
-
-
-class _ForeignStream(NamedTuple):
-    handle: int
-
-    def __cuda_stream__(self) -> tuple[int, int]:
-        return 0, self.handle
 
 
 class Gpu(phi.PlaceKind):
@@ -43,19 +37,20 @@ class Gpu(phi.PlaceKind):
 
     def activate(self, device: int) -> Any:
         require(device)
-        return cupy().cuda.Device(device)
+        return on_device(device)
 
     def stream(self, device: int) -> Any:
-        return cupy().cuda.get_current_stream(device)
+        return streams.current_stream(device)
 
     @contextlib.contextmanager
     def using_stream(self, device: int, handle: int) -> Iterator[None]:
-        """CuPy's pool reuses a block only on the stream that allocated it, so results are safe on this one."""
-        with self.activate(device), cupy().cuda.Stream.from_external(_ForeignStream(handle)):
+        """Queue work on a stream. A pool reuses a block only on the stream that allocated it, so results are safe."""
+        with self.activate(device), streams.using_stream(handle):
             yield
 
     def synchronize(self, device: int) -> None:
         with self.activate(device):
+            streams.refuse_capture()
             self.stream(device).synchronize()
 
     def empty(self, shape: tuple[int, ...], dtype: np.dtype[Any], device: int) -> Array:
@@ -68,6 +63,7 @@ class Gpu(phi.PlaceKind):
 
     def upload(self, host: NDArray[Any], device: int) -> Array:
         with self.activate(device):
+            streams.refuse_capture("copies an input from the host")
             array = empty(host.shape, host.dtype)
             array.set(host)
         # The caller may overwrite pinned memory at once, and a frozen tensor's copy is kept for every stream.
@@ -89,16 +85,22 @@ class Gpu(phi.PlaceKind):
         if known := known_bounds.get(id(array)):
             return known
         with self.activate(device_of(array)):
-            least, greatest = array.min(), array.max()
-            return int(download(least)), int(download(greatest))
+            both = empty(2, array.dtype)
+            both[:1], both[1:] = array.min(), array.max()
+            least, greatest = download(both).tolist()
+            return least, greatest
 
     def sites_are_valid(self, sites: Array, grid: tuple[int, ...]) -> bool:
         with self.activate(device_of(sites)):
-            return len(grid) == 4 and sites.dtype in (np.int32, np.int64) and hash_sites(sites, grid) is not None
+            return len(grid) == 4 and sites.dtype in (np.int32, np.int64) and cells.are_valid(phi.tensor(sites), grid)
 
     def from_dlpack(self, source: Any) -> Array:
         with self.activate(source.__dlpack_device__()[1]):
-            return cupy().from_dlpack(source)
+            if streams.current_stream().ptr != streams.PER_THREAD_STREAM:
+                return cupy().from_dlpack(source)
+            # torch refuses to export to a per-thread stream. CUDA orders such a stream after the legacy one anyway.
+            with streams.using_stream(streams.LEGACY_STREAM):
+                return cupy().from_dlpack(source)
 
     def to_dlpack(self, array: Array, **request: Any) -> Any:
         # CuPy orders the consumer after the current stream of the current device, and copies only to the host.

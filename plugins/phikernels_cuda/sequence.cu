@@ -1,7 +1,6 @@
 // Pooling over the sequences of a ragged tensor.
 #include "primitives/segments.cuh"
 
-// In the order of POOL_TYPES in sequence.py.
 enum PoolType { SUM, AVERAGE, SQRT, MAX, FIRST, LAST };
 
 DEVICE Acc divisor(i64 pooltype, i64 length) {

@@ -5,19 +5,18 @@ import numpy as np
 import phikernels as phi
 from phikernels import Context, Layout, Tensor
 from phikernels_cuda import runtime
-from phikernels_cuda.primitives.common import FLOATS, accumulator, kept, kernel, width_of
+from phikernels_cuda.primitives.common import FLOATS, accumulator, guarded, kept, kernel, width_of
 from phikernels_cuda.primitives.grouping import owners_of
 from phikernels_cuda.primitives.segments import Segments, reducer_for
 from phikernels_cuda.runtime import Array
-from phikernels_cuda.runtime.programs import Program
+from phikernels_cuda.runtime.programs import Program, enumerators
 
 PROGRAM = Program("sequence", FLOATS, WIDE=(False, True))
-# In the order of PoolType in sequence.cu.
-POOL_TYPES = ("SUM", "AVERAGE", "SQRT", "MAX", "FIRST", "LAST")
+POOL_TYPES = enumerators("sequence.cu", "PoolType")
 
 
 def _sequences(x: Tensor) -> Segments:
-    return Segments(x.offsets.data, x.shape[0], x.shape[0])
+    return Segments(guarded(x.offsets), x.shape[0], x.shape[0])
 
 
 @kernel("sequence_pool", Layout.RAGGED)

@@ -3,7 +3,7 @@
 from phikernels import Context, Tensor
 from phikernels_cuda import runtime
 from phikernels_cuda.primitives.common import FLOATS, accumulator, kernel, width_of
-from phikernels_cuda.primitives.grouping import groups_of, rows_named_by
+from phikernels_cuda.primitives.grouping import groups_in_use
 from phikernels_cuda.primitives.segments import Reducer
 from phikernels_cuda.runtime import Array
 from phikernels_cuda.runtime.programs import Program
@@ -16,10 +16,10 @@ def _reduce_then_map(
 ) -> Array:
     """The first kernel finds `sums` numbers for each segment and column, and the second uses them on each element."""
     dtype, width, result = inputs[0].dtype, width_of(inputs[0]), ctx.empty(inputs[0].shape, inputs[0].dtype)
-    (segments, order), launch = groups_of(segment_ids, num_segments), PROGRAM(dtype, False)
-    found = runtime.empty((num_segments, width, sums), accumulator(dtype))
+    ((segments, order), ids), launch = groups_in_use(segment_ids, num_segments), PROGRAM(dtype, False)
+    found = runtime.empty((segments.size, width, sums), accumulator(dtype))
     Reducer(launch, width).reduce(kernels[0], segments, sums * found.dtype.itemsize, *inputs, order, found)
-    launch(kernels[1], result.size, *inputs, rows_named_by(segment_ids), found, result.size, width, result)
+    launch(kernels[1], result.size, *inputs, ids, found, result.size, width, result)
     return result
 
 

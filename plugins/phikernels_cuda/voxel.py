@@ -1,18 +1,26 @@
 """From a point cloud to a sparse tensor: the points are sorted by cell, and each cell takes their mean."""
 
+from typing import NamedTuple
+
 import numpy as np
 
 import phikernels as phi
 from phikernels import Context, Tensor
 from phikernels_cuda import runtime
+from phikernels_cuda.primitives.cells import sites_at
 from phikernels_cuda.primitives.common import FLOATS, kernel
 from phikernels_cuda.primitives.grouping import group_distinct
 from phikernels_cuda.primitives.messages import Messages, receive
-from phikernels_cuda.primitives.windows import sites_at
 from phikernels_cuda.runtime import Array
 from phikernels_cuda.runtime.programs import Program
 
 PROGRAM = Program("voxel", FLOATS)
+
+
+class Voxels(NamedTuple):
+    size: tuple[float, ...]
+    origin: tuple[float, ...]
+    extent: tuple[int, ...]
 
 
 @kernel("voxelize")
@@ -21,7 +29,7 @@ def voxelize(
 ) -> tuple[Tensor, Array]:
     count, width = points.shape
     cells, point_rows = runtime.empty(count, np.int64), ctx.empty(count, np.int32)
-    voxels = (*map(float, voxel_size), *map(float, origin), *reversed(grid))
+    voxels = Voxels(tuple(map(float, voxel_size)), tuple(map(float, origin)), grid[::-1])
     PROGRAM(points.dtype)("find_cells", count, voxels, points.data, count, width, cells)
     occupied, by_cell = group_distinct(cells, point_rows)
     means = receive(ctx, Messages.of(points.data), by_cell, None, "MEAN")

@@ -61,4 +61,4 @@ def test_compiles_cleanly_and_has_no_floating_point_atomics(name, architecture):
         assert max(map(int, re.findall(r"(\d+) bytes stack frame", log))) <= 64, log
         dtype = re.match(r"#define ELEMENT (\w+)", source)[1]
         has_tensor_cores = dtype == "float16" or (dtype == "bfloat16" and architecture != "sm_75")
-        assert ("mma.sync" in instructions) == (name in ("conv", "conv_weights") and has_tensor_cores)
+        assert ("mma.sync" in instructions) == ("/warp_" in name and has_tensor_cores)

@@ -45,7 +45,7 @@ def assert_matches_reference(op, *tensors, **attrs):
 
 
 def fresh(tensor):
-    """Without the plans that an earlier run left on it."""
+    """Without the rulebooks that an earlier run left on it."""
     if isinstance(tensor, phi.Tensor) and tensor.layout is phi.Layout.SPARSE_COO:
         return phi.sparse_coo(tensor.indices.numpy(), tensor.values, tensor.shape)
     return tensor
@@ -177,10 +177,10 @@ KERNEL both_products(const int* words, float* out) {
 
 
 def test_the_bfloat16_product_for_sm_75_equals_the_tensor_cores(monkeypatch):
-    tiles = programs._text("primitives/tiles.cuh")
+    tiles = programs._text("primitives/convolution/mma.cuh")
     monkeypatch.setattr(programs, "_text", lambda name: tiles + BOTH_PRODUCTS)
     words = phi.tensor(small_integers((32, 12), "bfloat16").view(np.int32), place="gpu")
     out = phi.tensor(np.zeros((2, 128), np.float32), place="gpu")
-    programs.Program("products", block=32, COLUMNS=[16])("bfloat16", 16)("both_products", 32, words.data, out.data)
+    programs.Program("products", block=32)("bfloat16")("both_products", 32, words.data, out.data)
     by_instruction, by_shuffles = out.numpy().tolist()
     assert by_shuffles == by_instruction != [0] * 128

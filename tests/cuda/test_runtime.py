@@ -47,9 +47,9 @@ def fail_with(message):
     return fail
 
 
-def test_without_cupy_the_cure_is_the_extra(machine, monkeypatch):
+def test_without_cupy_the_message_names_the_packages(machine, monkeypatch):
     monkeypatch.setitem(sys.modules, "cupy", None)
-    assert "CuPy is not installed; pip install 'phikernels[cuda12]'" in refusal()
+    assert "CuPy is not installed; run pip install 'cupy-cuda13x>=14.1'" in refusal()
 
 
 def test_a_missing_driver_is_named(machine, monkeypatch):
@@ -64,7 +64,7 @@ def test_a_driver_that_sees_no_device_gives_its_own_reason(machine, monkeypatch)
 
 def test_a_missing_nvrtc_is_found_before_the_first_call(machine, monkeypatch):
     monkeypatch.setattr(fake_cupy.module.cuda.compiler, "compile_using_nvrtc", fail_with("no libnvrtc.so.12"))
-    assert "NVRTC cannot compile (RuntimeError: no libnvrtc.so.12); pip install" in refusal()
+    assert "NVRTC cannot compile (RuntimeError: no libnvrtc.so.12); run pip install" in refusal()
 
 
 def test_an_old_or_absent_device_is_refused_and_the_others_work(machine):
@@ -108,14 +108,16 @@ def test_the_shim_leaves_nothing_behind():
     assert (sys.modules.get("cupy"), runtime.problem()) == before
 
 
-def test_compiled_kernels_are_kept_on_disk_and_a_missing_folder_is_no_error(machine, monkeypatch, tmp_path):
-    source = next(programs.Program("elementwise", ["float32"]).sources())
-    for folder in (tmp_path / "absent", tmp_path):
-        monkeypatch.setattr(compiler, "_cache_folder", lambda folder=folder: folder)
-        assert compiler.load(source)("relu")
-    monkeypatch.setattr(builds, "build_kernels", fail_with("compiled again"))
+@pytest.mark.parametrize("bytes_left", [None, 0, 100])
+def test_a_kernel_is_compiled_once_and_once_more_if_its_file_is_damaged(machine, monkeypatch, tmp_path, bytes_left):
+    source, compiled, build = next(programs.Program("elementwise", ["float32"]).sources()), [], builds.build_kernels
+    monkeypatch.setattr(compiler, "_cache_folder", lambda: tmp_path / "new")
+    monkeypatch.setattr(builds, "build_kernels", lambda source: compiled.append(source) or build(source))
     assert compiler.load(source)("relu")
-    assert len(list(tmp_path.iterdir())) == 1
+    (file,) = (tmp_path / "new").iterdir()
+    file.write_bytes(file.read_bytes()[:bytes_left])
+    assert compiler.load(source)("relu") and compiler.load(source)("relu")
+    assert len(compiled) == (1 if bytes_left is None else 2)
 
 
 def training_step(place="gpu"):

@@ -2,12 +2,14 @@
 
 import contextlib
 import functools
+import os
 import shutil
 import sys
+from pathlib import Path
 
 import pytest
 
-from cuda_shim import builds, cache, fake_cupy
+from cuda_shim import builds, fake_cupy, structs
 from phikernels import registry
 from phikernels_cuda.runtime import compiler, devices, probe, programs
 
@@ -31,8 +33,9 @@ def installed():
     with pytest.MonkeyPatch.context() as patch:
         patch.setitem(sys.modules, "cupy", fake_cupy.module)
         patch.setattr(probe, "DRIVER", builds.scheduler_path())
-        patch.setattr(compiler, "_cache_folder", lambda: cache.FOLDER / "absent")
+        patch.setattr(compiler, "_cache_folder", lambda: Path(os.devnull))
         patch.setattr(programs, "_launcher", _launcher)
+        patch.setattr(programs, "_argument", structs.remembering_tuples(programs._argument))
         patch.setattr(fake_cupy, "machine", fake_cupy.Machine())
         forget_probes()
         try:

@@ -42,16 +42,21 @@ V min(V a, V b) { return b < a ? b : a; }
 template <class V>
 V max(V a, V b) { return a < b ? b : a; }
 
-// For int alone, so that a floating-point atomic does not compile.
-inline int exchanged(int* at, int value) {
-  int old = *at;
+// For integers alone, so that a floating-point atomic does not compile.
+template <class V>
+V exchanged(V* at, V value) {
+  V old = *at;
   *at = value;
   return old;
 }
-inline int atomicAdd(int* at, int value) { return exchanged(at, *at + value); }
-inline int atomicOr(int* at, int value) { return exchanged(at, *at | value); }
-inline int atomicMax(int* at, int value) { return exchanged(at, max(*at, value)); }
-inline int atomicCAS(int* at, int expected, int value) { return exchanged(at, *at == expected ? value : *at); }
+#define ATOMICS(V)                                                                                   \
+  inline V atomicAdd(V* at, V value) { return exchanged<V>(at, *at + value); }                       \
+  inline V atomicOr(V* at, V value) { return exchanged<V>(at, *at | value); }                        \
+  inline V atomicMin(V* at, V value) { return exchanged(at, min(*at, value)); }                      \
+  inline V atomicMax(V* at, V value) { return exchanged(at, max(*at, value)); }                      \
+  inline V atomicCAS(V* at, V expected, V value) { return exchanged(at, *at == expected ? value : *at); }
+ATOMICS(int)
+ATOMICS(unsigned long long)
 
 inline int __popc(unsigned bits) { return __builtin_popcount(bits); }
 inline unsigned __float_as_uint(float value) { return __builtin_bit_cast(unsigned, value); }

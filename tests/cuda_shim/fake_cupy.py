@@ -13,7 +13,7 @@ from types import SimpleNamespace
 
 import numpy as np
 
-from cuda_shim import builds
+from cuda_shim import builds, structs
 from phikernels import dlpack
 
 DEVICES = 2
@@ -33,7 +33,9 @@ C_TYPES = {
 class State(threading.local):
     def __init__(self):
         self.device = 0
-        self.streams = [[Stream(ptr=0)] for _ in range(DEVICES)]
+        # As in CuPy, `with` blocks keep a stack of streams, of which `use` knows nothing.
+        self.stacks = [[Stream(ptr=0)] for _ in range(DEVICES)]
+        self.streams = [stack[0] for stack in self.stacks]
 
 
 class Machine:
@@ -46,6 +48,25 @@ class Machine:
         self.allocations_left = math.inf
         # ("launch", kernel, device, stream), ("wait",), ("stream waits", stream, for stream) and ("device wait",).
         self.log = []
+        # The devices on which something opened a context.
+        self.contexts = set()
+        # The streams that are recording a CUDA graph, though their launches still run at once.
+        self.capturing = set()
+        self.bytes_held = self.most_bytes_held = 0
+
+    def launches(self):
+        return [entry[1] for entry in self.log if entry[0] == "launch"]
+
+    def waits(self):
+        return sum(entry[0] in ("wait", "device wait") for entry in self.log)
+
+    def note_wait(self, *entry):
+        assert not self.capturing, "a wait would spoil the capture"
+        self.log.append(entry)
+
+    def note_bytes(self, change):
+        self.bytes_held += change
+        self.most_bytes_held = max(self.most_bytes_held, self.bytes_held)
 
 
 machine = Machine()
@@ -69,7 +90,7 @@ class Device:
         state.device = self.previous
 
     def synchronize(self):
-        machine.log.append(("device wait",))
+        machine.note_wait("device wait")
 
 
 class Event:
@@ -88,28 +109,36 @@ class Stream:
         return cls(ptr=ptr)
 
     def __enter__(self):
-        state.streams[state.device].append(self)
-        return self
+        state.stacks[state.device].append(self)
+        return self.use()
 
     def __exit__(self, *error):
-        state.streams[state.device].pop()
+        state.stacks[state.device].pop()
+        state.stacks[state.device][-1].use()
+
+    def use(self):
+        state.streams[state.device] = self
+        return self
+
+    def is_capturing(self):
+        return self.ptr in machine.capturing
 
     def synchronize(self):
-        machine.log.append(("wait",))
+        machine.note_wait("wait")
 
     def record(self, event):
         event.stream = self.ptr
         return event
 
     def wait_event(self, event):
-        machine.log.append(("stream waits", self.ptr, event.stream))
+        machine.note_wait("stream waits", self.ptr, event.stream)
 
 
 state = State()
 
 
-def get_current_stream(device):
-    return state.streams[device][-1]
+def get_current_stream(device=-1):
+    return state.streams[state.device if device == -1 else device]
 
 
 class Pointer:
@@ -126,6 +155,7 @@ class ndarray:
     def __init__(self, host, device):
         self._host, self._device = host, device
         self.shape, self.dtype, self.size, self.ndim = host.shape, host.dtype, host.size, host.ndim
+        self.nbytes = host.nbytes
         # CuPy has few of NumPy's flags, and no `writeable`.
         self.flags = SimpleNamespace(c_contiguous=host.flags.c_contiguous)
         # An empty CuPy array has a null pointer.
@@ -170,7 +200,7 @@ class ndarray:
         return _holding(self._here().max())
 
     def get(self):
-        machine.log.append(("wait",))
+        machine.note_wait("wait")
         return self._here().copy()
 
     def set(self, host):
@@ -187,6 +217,7 @@ class ndarray:
 
 
 def from_dlpack(source):
+    machine.log.append(("import", get_current_stream().ptr))
     return ndarray(dlpack.to_numpy(source), source.__dlpack_device__()[1])
 
 
@@ -198,6 +229,8 @@ def empty(shape, dtype):
     # CuPy's allocations start at multiples of 256 bytes.
     memory = np.full(size + 256, POISON, np.uint8)
     start = -ctypes.addressof(ctypes.c_char.from_buffer(memory)) % 256
+    machine.note_bytes(size)
+    weakref.finalize(memory, machine.note_bytes, -size)
     return ndarray(np.ndarray(shape, dtype, memory, start), state.device)
 
 
@@ -218,6 +251,11 @@ def argsort(keys, *, kind):
     return _holding(np.argsort(keys._here(), kind="stable"))
 
 
+def sort(keys):
+    assert keys.ndim == 1 and keys.size
+    return _holding(np.sort(keys._here()))
+
+
 def cumsum(counts, *, dtype):
     assert counts.ndim == 1 and counts.size
     return _holding(np.cumsum(counts._here(), dtype=dtype))
@@ -225,15 +263,15 @@ def cumsum(counts, *, dtype):
 
 class Module:
     def load(self, binary):
-        self.path, self.device = binary.decode(), state.device
+        (self.path, self.source), self.device = binary.decode().split("\n", 1), state.device
 
     def get_function(self, name):
-        return Function(builds.HostKernel(self.path, name), self.device)
+        return Function(builds.HostKernel(self.path, name), self.source, self.device)
 
 
 class Function:
-    def __init__(self, kernel, device):
-        self.kernel, self.device = kernel, device
+    def __init__(self, kernel, source, device):
+        self.kernel, self.source, self.device = kernel, source, device
 
     def __call__(self, grid, block, arguments):
         (blocks,), (threads,) = grid, block
@@ -241,6 +279,8 @@ class Function:
         machine.log.append(("launch", self.kernel.name, state.device, get_current_stream(state.device).ptr))
         arrays, values = [], []
         for argument, (c_type, size) in zip(arguments, self.kernel.parameters, strict=True):
+            if isinstance(argument, structs.Packed):
+                structs.check(self.source, c_type, argument.given)
             values.append(_encode(argument, c_type, arrays))
             assert len(values[-1]) == size, f"{self.kernel.name} takes {size} bytes for {c_type}"
         assert all(array._here().flags.c_contiguous for array in arrays), "a kernel was given a strided array"
@@ -270,13 +310,18 @@ def properties_of(device):
     return {"name": b"host shim", "totalGlobalMem": MEMORY_BYTES, "major": major, "minor": minor}
 
 
-def compile_using_nvrtc(source, options):
-    return (builds.build_kernels(source) if source else "").encode(), None
+def compile_using_nvrtc(source, options, arch=None):
+    if arch is None:
+        machine.contexts.add(state.device)
+        arch = "{}{}".format(*machine.capabilities[state.device])
+    if int(arch) < 75:
+        raise RuntimeError("nvrtc: error: invalid value for --gpu-architecture")
+    return f"{builds.build_kernels(source) if source else ''}\n{source}".encode(), None
 
 
 module = types.ModuleType("cupy")
 module.__spec__ = importlib.machinery.ModuleSpec("cupy", None)
-vars(module).update({each.__name__: each for each in (ndarray, empty, zeros, from_dlpack, argsort, cumsum)})
+vars(module).update({each.__name__: each for each in (ndarray, empty, zeros, from_dlpack, argsort, sort, cumsum)})
 module.cuda = SimpleNamespace(
     Device=Device,
     Event=Event,

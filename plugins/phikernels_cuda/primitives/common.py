@@ -1,19 +1,21 @@
-"""How every cuda kernel is registered, and what they all use."""
+"""Registers kernels, and caches what they derive from an index."""
 
 import math
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any, TypeVar
+from typing import Any, NoReturn, TypeVar
 
 import numpy as np
 
 import phikernels as phi
+from phikernels_cuda import runtime
 from phikernels_cuda.runtime import Array, Shared
 
 F = TypeVar("F", bound=Callable[..., Any])
 V = TypeVar("V")
 
 FLOATS = ("float16", "bfloat16", "float32", "float64")
-NUMBERS = (*FLOATS, "int32", "int64")
+INDICES = ("int32", "int64")
+NUMBERS = (*FLOATS, *INDICES)
 
 
 def kernel(op: str, layout: phi.Layout = phi.Layout.ANY, dtypes: Sequence[str] = FLOATS) -> Callable[[F], F]:
@@ -21,15 +23,38 @@ def kernel(op: str, layout: phi.Layout = phi.Layout.ANY, dtypes: Sequence[str] =
 
 
 def kept(index: phi.Tensor, key: Hashable, build: Callable[[], V]) -> V:
-    """A plan that depends on `index` and `key` alone. On a frozen index it is built once, for every stream."""
-    return index.cached(("cuda", key), lambda: Shared(build())).get() if index.frozen else build()
+    """Return `build()`, which depends on `index` and `key` alone. A frozen index caches it, for use on any stream."""
+    if not index.frozen:
+        return build()
+    if not runtime.is_capturing():
+        return index.cached(("cuda", key), lambda: Shared(build())).get()
+    try:
+        shared: Shared[V] = index.cached(("cuda", key), _raise_not_cached)
+    except _NotCached:
+        # What a graph builds has no values until it is replayed, so other calls must not find it.
+        return build()
+    return shared.get_for_graph(index)
+
+
+class _NotCached(Exception):
+    pass
+
+
+def _raise_not_cached() -> NoReturn:
+    raise _NotCached
+
+
+def guarded(index: phi.Tensor) -> Array:
+    """Return the array of an index. A frozen one is our own copy, so we keep it safe for a second stream."""
+    kept(index, "guard", lambda: None)
+    return index.data
 
 
 def accumulator(dtype: np.dtype[Any]) -> np.dtype[Any]:
-    """`Acc` in common.cuh."""
+    """Return the dtype in which kernels keep sums, which they call `Acc`."""
     return np.dtype(np.int64 if dtype.kind == "i" else np.float64 if dtype.itemsize == 8 else np.float32)
 
 
 def width_of(array: Array) -> int:
-    """The number of elements in a row."""
+    """Count the elements in a row."""
     return math.prod(array.shape[1:])

@@ -26,6 +26,12 @@ KERNEL mark_new_keys(const i64* keys, const int* order, i64 items, int* is_new) 
 }
 
 // `seen` is the running sum of the marks.
+KERNEL rank_keys(const int* order, const i64* seen, i64 items, int* ranks) {
+  i64 position = thread_number();
+  if (position < items) ranks[order[position]] = seen[position] - 1;
+}
+
+// rank_keys, which also lists the distinct keys and where each starts.
 KERNEL number_keys(const i64* keys, const int* order, const i64* seen, i64 items, i64* distinct, int* ranks,
                    i64* offsets) {
   i64 position = thread_number();

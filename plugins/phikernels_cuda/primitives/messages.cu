@@ -113,14 +113,15 @@ KERNEL send_back(Segments segments, Messages messages, Upstream upstream, const 
 KERNEL weight_grad(Messages messages, Upstream upstream, const int* sources, i64 edges, i64 team, T* grad) {
   i64 task = thread_number() / team, member = thread_number() % team;
   i64 edge = task / messages.heads, head = task % messages.heads, head_width = messages.head_width;
-  Acc total = 0;
+  LongSum sum;
   if (edge < edges) {
     int source = sources[edge];
     for (i64 column = head * head_width + member * PACK; column < (head + 1) * head_width; column += team * PACK) {
       Pack<Acc> terms = message_grad(messages, upstream, source, edge, column, messages.source(source, column));
-      FOR_EACH_COLUMN(i) total += terms[i];
+      FOR_EACH_COLUMN(i) sum.add(terms[i]);
     }
   }
+  Acc total = sum.total();
   for (int distance = team / 2; distance; distance /= 2) total += __shfl_xor_sync(ALL_LANES, total, distance);
   if (edge < edges && !member) grad[task] = narrow(total);
 }

@@ -20,8 +20,6 @@ RECEIVERS = {
 
 
 class Messages(NamedTuple):
-    """The struct of that name in messages.cu."""
-
     x: Array
     weight: Array | None
     width: int
@@ -39,8 +37,6 @@ class Messages(NamedTuple):
 
 
 class Upstream(NamedTuple):
-    """The struct of that name in messages.cu."""
-
     out_grad: Array
     destinations: Array
     counts: Array | None

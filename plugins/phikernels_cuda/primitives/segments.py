@@ -7,10 +7,9 @@ import numpy as np
 
 from phikernels_cuda import runtime
 from phikernels_cuda.runtime import Array
-from phikernels_cuda.runtime.programs import Launch, Program
+from phikernels_cuda.runtime.programs import Launch, Program, constant
 
-# As in segments.cuh.
-TILE_BITS = 6
+TILE_BITS = constant("primitives/segments.cuh", "TILE_BITS")
 # One thread takes at most this many rows or tiles of the highest level.
 LONGEST_WALK = 2 << TILE_BITS
 
@@ -28,8 +27,20 @@ class Segments(NamedTuple):
         return int(self.offsets.size) - 1
 
 
+class Level(NamedTuple):
+    """What one launch of a reduction reads and makes, which kernels receive as `Segments`."""
+
+    offsets: Array
+    count: int  # type: ignore[assignment]
+    rows: int
+    width: int
+    tiles: Array | None
+    levels: int
+    makes_tiles: bool
+
+
 class Reducer(NamedTuple):
-    """The variant of a program in which a thread takes `pack` of the `width` columns."""
+    """The instance of a program in which a thread takes `pack` of the `width` columns."""
 
     launch: Launch
     width: int
@@ -42,14 +53,15 @@ class Reducer(NamedTuple):
             tile_counts.append(segments.rows >> TILE_BITS * (len(tile_counts) + 1))
         tiles = runtime.empty(sum(tile_counts) * self.width * partial_bytes, np.uint8) if tile_counts else None
         for levels, tasks in enumerate([*tile_counts, segments.size]):
-            layout = (segments.offsets, segments.size, segments.rows, self.width, tiles)
-            self.launch(name, tasks * self.width // self.pack, (*layout, levels, levels < len(tile_counts)), *arguments)
+            makes_tiles = levels < len(tile_counts)
+            level = Level(segments.offsets, segments.size, segments.rows, self.width, tiles, levels, makes_tiles)
+            self.launch(name, tasks * self.width // self.pack, level, *arguments)
 
 
 def reducer_for(
     program: Program, dtype: np.dtype[Any], width: int, run: int, *arrays: Array | None, constants: Sequence[int] = ()
 ) -> Reducer:
-    """The widest variant that suits `arrays`. No thread's columns may straddle a multiple of `run`.
+    """Choose the widest instance that suits `arrays`. No thread's columns may straddle a multiple of `run`.
 
     `constants` are the program's own, which follow WIDE.
     """

@@ -1,119 +1,121 @@
-// Finds the rulebook of a sparse convolution or pooling. Sites are [4, rows] of T: batch, z, y, x.
-#include "runtime/common.cuh"
+// Finds the rulebook of a sparse convolution or pooling.
+#include "primitives/cells.cuh"
 
-// As in windows.py.
+// The rows that one warp looks through for one tap.
 constexpr int STRIP = 128;
-
-struct Grid {
-  i64 extent[4];
-};
 
 struct Window {
   Grid out_grid;
   i64 size[3], padding[3], dilation[3], stride[3];
+
+  DEVICE int taps() const { return size[0] * size[1] * size[2]; }
+
+  // The output coordinate that reads `along` through step `step` of an axis, or -1. A padded axis fits in an int.
+  DEVICE int reader_along(int axis, int step, int along) const {
+    int scaled = along + (int)(padding[axis] - step * dilation[axis]), gap = stride[axis];
+    return scaled < 0 || scaled % gap || scaled / gap >= out_grid.extent[axis + 1] ? -1 : scaled / gap;
+  }
 };
 
-// A hash table from a cell to its row plus one, in which 0 marks an empty slot.
-struct CellTable {
-  const i64* cells;
-  int* entries;
-  i64 slots;
+struct Search {
+  Window window;
+  // The output sites. It has no entries while they are still unknown.
+  CellTable outputs;
+  const T* sites;
+  i64 rows;
 
-  DEVICE int row_of(i64 cell) const {
-    for (i64 slot = first_slot(cell, slots);; slot = next_slot(slot, slots)) {
-      int row = entries[slot] - 1;
-      if (row < 0 || cells[row] == cell) return row;
+  DEVICE i64 strips() const { return divide_up(rows, STRIP); }
+  DEVICE i64 tasks() const { return window.taps() * strips(); }
+
+  // What reads a row through a tap: an output row if they are known, and otherwise an output cell; or -1.
+  DEVICE i64 reader_of(i64 row, int tap) const {
+    int height = window.size[1], width = window.size[2];
+    int steps[3] = {tap / width / height, tap / width % height, tap % width};
+    i64 cell = sites[row];
+    UNROLL for (int axis = 0; axis < 3; axis++) {
+      int along = window.reader_along(axis, steps[axis], sites[(axis + 1) * rows + row]);
+      if (along < 0) return -1;
+      cell = cell * window.out_grid.extent[axis + 1] + along;
+    }
+    return outputs.entries ? outputs.row_of(cell) : cell;
+  }
+
+  // A warp's task is one tap and one strip. This calls found(how many pairs came before, tap, row, reader) for each
+  // of its pairs, and returns their number.
+  template <class Found>
+  DEVICE int visit(i64 task, Found found) const {
+    i64 first = task % strips() * STRIP;
+    int tap = task / strips(), pairs = 0;
+    for (i64 start = first; start < min(rows, first + STRIP); start += WARP) {
+      i64 row = start + lane_number(), reader = row < rows ? reader_of(row, tap) : -1;
+      u32 hits = __ballot_sync(ALL_LANES, reader >= 0);
+      if (reader >= 0) found(pairs + __popc(hits & ((1u << lane_number()) - 1)), tap, row, reader);
+      pairs += __popc(hits);
+    }
+    return pairs;
+  }
+};
+
+// Counts all the pairs with no scratch memory, so that a limit can be checked first.
+KERNEL total_pairs(Search search, i64* total) {
+  i64 row = thread_number();
+  if (row >= search.rows) return;
+  u64 pairs = 0;
+  if (search.outputs.entries) {
+    for (int tap = 0; tap < search.window.taps(); tap++) pairs += search.reader_of(row, tap) >= 0;
+  } else {
+    pairs = 1;
+    UNROLL for (int axis = 0; axis < 3; axis++) {
+      int along = search.sites[(axis + 1) * search.rows + row], readers = 0;
+      for (int step = 0; step < search.window.size[axis]; step++) {
+        readers += search.window.reader_along(axis, step, along) >= 0;
+      }
+      pairs *= readers;
     }
   }
-};
-
-// A site outside the grid gets -1.
-KERNEL flatten(Grid grid, const T* sites, i64 rows, i64* cells) {
-  i64 row = thread_number();
-  if (row >= rows) return;
-  i64 cell = 0;
-  UNROLL for (int axis = 0; axis < 4; axis++) {
-    i64 along = sites[axis * rows + row];
-    cell = cell >= 0 && along >= 0 && along < grid.extent[axis] ? cell * grid.extent[axis] + along : -1;
-  }
-  cells[row] = cell;
+  atomicAdd((u64*)total, pairs);
 }
 
-KERNEL unflatten(Grid grid, const i64* cells, i64 rows, T* sites) {
-  i64 row = thread_number();
-  if (row >= rows) return;
-  i64 cell = cells[row];
-  UNROLL for (int axis = 3; axis >= 0; axis--) {
-    sites[axis * rows + row] = cell % grid.extent[axis];
-    cell /= grid.extent[axis];
-  }
-}
-
-// `faults` counts the sites that are outside the grid or repeated.
-KERNEL insert_cells(CellTable table, i64 rows, int* faults) {
-  i64 row = thread_number();
-  if (row >= rows) return;
-  i64 cell = table.cells[row];
-  for (i64 slot = first_slot(cell, table.slots); cell >= 0; slot = next_slot(slot, table.slots)) {
-    int other = atomicCAS(table.entries + slot, 0, (int)row + 1) - 1;
-    if (other < 0) return;
-    if (table.cells[other] == cell) break;
-  }
-  atomicAdd(faults, 1);
-}
-
-// The output cell that reads a site through the tap at `shift`, or -1. A padded axis fits in an int.
-DEVICE i64 reader_of(const Window& window, const int* shift, const T* site, i64 rows) {
-  i64 cell = site[0];
-  UNROLL for (int axis = 0; axis < 3; axis++) {
-    int scaled = (int)site[(axis + 1) * rows] + shift[axis], stride = window.stride[axis];
-    i64 extent = window.out_grid.extent[axis + 1];
-    if (scaled < 0 || scaled % stride || scaled / stride >= extent) return -1;
-    cell = cell * extent + scaled / stride;
-  }
-  return cell;
-}
-
-// A warp takes one tap and one strip of rows. It calls found(how many pairs came before, tap, row, target) for each
-// pair, and returns their number. A target is an output row if there is a table, and otherwise an output cell.
-template <class Found>
-DEVICE int visit_strip(const Window& window, const CellTable& table, const T* sites, i64 rows, i64 task, Found found) {
-  i64 strips = divide_up(rows, STRIP), first = task % strips * STRIP;
-  int tap = task / strips, shift[3], rest = tap, pairs = 0;
-  UNROLL for (int axis = 2; axis >= 0; axis--) {
-    shift[axis] = window.padding[axis] - rest % (int)window.size[axis] * window.dilation[axis];
-    rest /= (int)window.size[axis];
-  }
-  for (i64 start = first; start < min(rows, first + STRIP); start += WARP) {
-    i64 row = start + lane_number();
-    i64 target = row < rows ? reader_of(window, shift, sites + row, rows) : -1;
-    if (target >= 0 && table.entries) target = table.row_of(target);
-    u32 hits = __ballot_sync(ALL_LANES, target >= 0);
-    if (target >= 0) found(pairs + __popc(hits & ((1u << lane_number()) - 1)), tap, row, target);
-    pairs += __popc(hits);
-  }
-  return pairs;
-}
-
-KERNEL count_pairs(Window window, CellTable table, const T* sites, i64 rows, i64 tasks, int* counts) {
+KERNEL count_pairs(Search search, int* counts) {
   i64 task = thread_number() / WARP;
-  if (task >= tasks) return;
-  int pairs = visit_strip(window, table, sites, rows, task, [](int, int, i64, i64) {});
+  if (task >= search.tasks()) return;
+  int pairs = search.visit(task, [](int, int, i64, i64) {});
   if (!lane_number()) counts[task] = pairs;
 }
 
-// `ends` is the running sum of the counts, so `pairs`, [3, total], comes out by tap and then input row.
-// Without a table, its last row is left for later, and the targets go to `out_cells`.
-KERNEL write_pairs(Window window, CellTable table, const T* sites, i64 rows, i64 tasks, const i64* ends, int* pairs,
-                   i64* out_cells) {
+// count_pairs, which also lists each output cell once, in no fixed order. `seen` is a hash set of cells plus one.
+// `totals` receives the numbers of pairs and of output cells. Both start as zeros.
+KERNEL find_output_cells(Search search, i64* seen, i64 slots, i64* cells, int* totals, int* counts) {
   i64 task = thread_number() / WARP;
-  if (task >= tasks) return;
-  i64 first = task ? ends[task - 1] : 0, total = ends[tasks - 1];
-  visit_strip(window, table, sites, rows, task, [&](int earlier, int tap, i64 row, i64 target) {
-    i64 pair = first + earlier;
-    pairs[pair] = tap;
-    pairs[total + pair] = row;
-    if (table.entries) pairs[2 * total + pair] = target;
-    else out_cells[pair] = target;
+  if (task >= search.tasks()) return;
+  int pairs = search.visit(task, [&](int, int, i64, i64 cell) {
+    for (i64 slot = first_slot(cell, slots);; slot = next_slot(slot, slots)) {
+      i64 held = atomicCAS((u64*)seen + slot, 0ull, (u64)cell + 1);
+      if (!held) cells[atomicAdd(totals + 1, 1)] = cell;
+      if (!held || held == cell + 1) return;
+    }
   });
+  if (!lane_number()) atomicAdd(totals, counts[task] = pairs);
+}
+
+// `ends` is the running sum of the counts, so the pairs come out by tap and then input row. `taps` may be null.
+// So may `tap_starts`, which starts as zeros.
+KERNEL write_pairs(Search search, const i64* ends, int* taps, int* inputs, int* outputs, i64* tap_starts) {
+  i64 task = thread_number() / WARP;
+  if (task >= search.tasks()) return;
+  if (tap_starts && !lane_number() && (task + 1) % search.strips() == 0) {
+    tap_starts[(task + 1) / search.strips()] = ends[task];
+  }
+  i64 first = task ? ends[task - 1] : 0;
+  search.visit(task, [&](int earlier, int tap, i64 row, i64 reader) {
+    if (taps) taps[first + earlier] = tap;
+    inputs[first + earlier] = row;
+    outputs[first + earlier] = reader;
+  });
+}
+
+// [taps, rows]: the output row plus one that reads each row, or 0.
+KERNEL find_readers(Search search, int* readers) {
+  i64 at = thread_number();
+  if (at < search.window.taps() * search.rows) readers[at] = search.reader_of(at % search.rows, at / search.rows) + 1;
 }

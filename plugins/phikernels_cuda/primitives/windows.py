@@ -1,37 +1,152 @@
-"""Rulebooks, built on the device. Memory follows the number of sites and pairs, not the grid."""
+"""Builds rulebooks on the device. Memory follows the number of sites and taps, not the grid.
 
-from typing import Any
+The host waits only to check new sites, and to learn how many output sites there are when they are not the input's.
+"""
+
+import math
+from collections.abc import Callable, Hashable
+from typing import Any, NamedTuple
 
 import numpy as np
 
 import phikernels as phi
 from phikernels import Geometry, Rulebook, Tensor
 from phikernels_cuda import runtime
-from phikernels_cuda.primitives.grouping import group_distinct
-from phikernels_cuda.primitives.pairs import OUTPUT, Pairs
-from phikernels_cuda.runtime import Array, Shared
-from phikernels_cuda.runtime.programs import WARP, Program, divide_up
+from phikernels_cuda.primitives.cells import CellTable, Grid, cell_table, require_valid, sites_at
+from phikernels_cuda.primitives.common import INDICES, kept
+from phikernels_cuda.primitives.pairs import INPUT, OUTPUT, Keep, Neighbours, Pairs, TapLists
+from phikernels_cuda.runtime import Array
+from phikernels_cuda.runtime.programs import WARP, Program, constant, divide_up
 
-PROGRAM = Program("primitives/windows", ("int32", "int64"))
-# The rows that one warp looks through. As in windows.cu.
-STRIP = 128
+__all__ = ["on_output_sites", "pairs_for_gradient", "rulebook_for", "sites_at"]
+
+PROGRAM = Program("primitives/windows", INDICES)
+STRIP = constant("primitives/windows.cu", "STRIP")
 MAX_PAIRS = 2**31 - 1
+# Past this many outputs for each site, a wait for the true number of pairs is better than memory for the most.
+MOST_READERS_ASSUMED = 32
 
-# The struct CellTable in windows.cu.
-CellTable = tuple[Array | None, Array | None, int]
-NO_TABLE: CellTable = (None, None, 0)
+
+class Window(NamedTuple):
+    out_grid: Grid
+    size: tuple[int, ...]
+    padding: tuple[int, ...]
+    dilation: tuple[int, ...]
+    stride: tuple[int, ...]
+
+
+class Search(NamedTuple):
+    window: Window
+    outputs: CellTable
+    sites: Array
+    rows: int
+
+    @classmethod
+    def of(cls, sites: Tensor, geometry: Geometry, out_sites: Tensor | None) -> "Search":
+        steps = (geometry.kernel_sizes, geometry.paddings, geometry.dilations, geometry.strides)
+        outputs = CellTable(None, None, 0) if out_sites is None else cell_table(out_sites, geometry.out_grid)
+        return cls(Window(Grid(geometry.out_grid), *steps), outputs, sites.data, sites.shape[1])
+
+    @property
+    def tasks(self) -> int:
+        return math.prod(self.window.size) * divide_up(self.rows, STRIP)
+
+    def launch(self, name: str, threads: int, *arguments: Any) -> None:
+        PROGRAM(self.sites.dtype)(name, threads, self, *arguments)
+
+    def total_pairs(self) -> int:
+        """Wait for the number of pairs, and raise if it is past the limit."""
+        total = runtime.zeros(1, np.int64)
+        self.launch("total_pairs", self.rows, total)
+        return _within_limit(int(runtime.download(total)[0]))
+
+    def counts(self) -> Array:
+        counts = runtime.empty(self.tasks, np.int32)
+        self.launch("count_pairs", self.tasks * WARP, counts)
+        return counts
+
+    def write_table(self, counts: Array, total: int) -> Array:
+        table = runtime.empty((3, total), np.int32)
+        if total:
+            ends = runtime.cumulative(counts)
+            self.launch("write_pairs", self.tasks * WARP, ends, table[0], table[INPUT], table[OUTPUT], None)
+        return table
+
+
+class SubmanifoldPairs(Pairs):
+    """The pairs of sites with themselves. Only `table` needs their number, so a convolution never waits for it."""
+
+    def __init__(self, sites: Tensor, geometry: Geometry, keep: Keep) -> None:
+        super().__init__(None, geometry.volume, sites.shape[1], sites.shape[1], keep)
+        self._sites, self._geometry = sites, geometry
+
+    def _search(self) -> Search:
+        return Search.of(self._sites, self._geometry, self._sites)
+
+    def _most_pairs(self, search: Search) -> int:
+        return self.taps * search.rows if self.taps * search.rows <= MAX_PAIRS else search.total_pairs()
+
+    @property
+    def table(self) -> Array:
+        def build() -> Array:
+            search = self._search()
+            total = search.total_pairs()
+            return search.write_table(search.counts(), total)
+
+        return self._form("table", build)
+
+    def by_tap(self) -> TapLists:
+        def build() -> TapLists:
+            search = self._search()
+            rows, starts = (
+                runtime.empty((2, self._most_pairs(search)), np.int32),
+                runtime.zeros(self.taps + 1, np.int64),
+            )
+            ends = runtime.cumulative(search.counts())
+            search.launch("write_pairs", search.tasks * WARP, ends, None, rows[0], rows[1], starts)
+            return TapLists(rows[0], rows[1], starts)
+
+        return self._form("by_tap", build)
+
+    def neighbours(self, side: int) -> Neighbours:
+        # The window is centred, so where one site reads another, that one reads it through the opposite tap.
+        return super().neighbours(INPUT)._replace(mirrored=side == OUTPUT)
+
+    def _sources(self, side: int) -> Array:
+        search = self._search()
+        self._most_pairs(search)
+        readers = runtime.empty((self.taps, search.rows), np.int32)
+        search.launch("find_readers", readers.size, readers)
+        return readers
 
 
 def rulebook_for(x: Tensor, geometry: Geometry) -> tuple[Rulebook, Pairs]:
+    """Return the rulebook of the sites of `x`. Each of its forms is cached on them once it is needed."""
     sites = x.indices
-    shared = sites.cached(("cuda", geometry), lambda: Shared(_build(sites, geometry)))
-    pairs, new_sites = shared.get()
-    return Rulebook(sites, geometry, new_sites or sites, lambda: shared.get()[0].table), pairs
+    pairs, out_sites = _pairs_of(sites, geometry)
+
+    def table() -> Array:
+        # The caller may ask at any time, from any device and stream.
+        with runtime.on_device(sites.place.device):
+            return _pairs_of(sites, geometry)[0].table
+
+    return Rulebook(sites, geometry, out_sites, table), pairs
+
+
+def _pairs_of(sites: Tensor, geometry: Geometry) -> tuple[Pairs, Tensor]:
+    def keep(key: Hashable, build: Callable[[], Any]) -> Any:
+        return kept(sites, (geometry, key), build)
+
+    require_valid(sites, geometry.grid)
+    if geometry.subm:
+        return SubmanifoldPairs(sites, geometry, keep), sites
+    table, out_sites = keep("outputs", lambda: _find_outputs(sites, geometry))
+    return Pairs(table, geometry.volume, sites.shape[1], out_sites.shape[1], keep), out_sites
 
 
 def pairs_for_gradient(x: Tensor, rulebook: Tensor | None, geometry: Geometry, **outputs: Tensor) -> Pairs:
     if rulebook is not None and not isinstance(rulebook, Rulebook):
-        _require_few_enough(rulebook.shape[1])
+        _within_limit(rulebook.shape[1])
         return Pairs.from_any_order(rulebook.data, geometry.volume, x.data.shape[0], outputs["out_grad"].shape[0])
     own, pairs = rulebook_for(x, geometry)
     if rulebook is None:
@@ -43,45 +158,31 @@ def on_output_sites(rulebook: Rulebook, values: Array) -> Tensor:
     return phi.sparse_coo(rulebook.out_sites, values, (*rulebook.geometry.out_grid, values.shape[1]), check=False)
 
 
-def sites_at(cells: Array, grid: tuple[int, ...], dtype: Any) -> Tensor:
-    sites = runtime.empty((4, cells.size), dtype)
-    PROGRAM(dtype)("unflatten", cells.size, grid, cells, cells.size, sites)
-    return phi.tensor(sites).freeze()
+def _find_outputs(sites: Tensor, geometry: Geometry) -> tuple[Array, Tensor]:
+    """Return the table and the sorted output sites."""
+    search = Search.of(sites, geometry, None)
+    counts, total, cells = _output_cells(search, geometry)
+    out_sites = sites_at(cells, geometry.out_grid, sites.dtype)
+    return Search.of(sites, geometry, out_sites).write_table(counts, total), out_sites
 
 
-def _build(sites: Tensor, geometry: Geometry) -> tuple[Pairs, Tensor | None]:
-    """The pairs, and the output sites unless they are the input's."""
-    launch, rows = PROGRAM(sites.dtype), sites.shape[1]
-    own_cells = hash_sites(sites.data, geometry.grid)
-    if own_cells is None:
-        # They were built with check=False. The check on the host names the row.
-        phi.sparse_coo(sites.numpy(), np.empty((rows, 0)), (*geometry.grid, 0))
-    window = (*geometry.out_grid, *geometry.kernel_sizes, *geometry.paddings, *geometry.dilations, *geometry.strides)
-    tasks = geometry.volume * divide_up(rows, STRIP)
-    search = (window, own_cells if geometry.subm else NO_TABLE, sites.data, rows, tasks)
-
-    counts = runtime.empty(tasks, np.int32)
-    launch("count_pairs", tasks * WARP, *search, counts)
-    ends, count = runtime.running_sum(counts)
-    _require_few_enough(count)
-    table, out_cells = runtime.empty((3, count), np.int32), None if geometry.subm else runtime.empty(count, np.int64)
-    launch("write_pairs", tasks * WARP, *search, ends, table, out_cells)
-    if geometry.subm:
-        return Pairs(table, geometry.volume, rows, rows), None
-    occupied, _ = group_distinct(out_cells, table[OUTPUT])
-    return Pairs(table, geometry.volume, rows, occupied.size), sites_at(occupied, geometry.out_grid, sites.dtype)
+def _output_cells(search: Search, geometry: Geometry) -> tuple[Array, int, Array]:
+    """Return each task's number of pairs, their total, and the sorted output cells."""
+    # On each axis, only one tap in every stride / gcd(stride, dilation) lands on an output.
+    axes = zip(geometry.kernel_sizes, geometry.strides, geometry.dilations, strict=True)
+    readers = math.prod(divide_up(size, stride // math.gcd(stride, gap)) for size, stride, gap in axes)
+    most = readers * search.rows
+    if readers > MOST_READERS_ASSUMED or most > MAX_PAIRS:
+        most = search.total_pairs()
+    room = min(most, math.prod(geometry.out_grid))
+    seen, cells = runtime.zeros(2 * room, np.int64), runtime.empty(room, np.int64)
+    totals, counts = runtime.zeros(2, np.int32), runtime.empty(search.tasks, np.int32)
+    search.launch("find_output_cells", search.tasks * WARP, seen, seen.size, cells, totals, counts)
+    total, outputs = runtime.download(totals).tolist()
+    return counts, total, runtime.sorted_copy(cells[:outputs])
 
 
-def hash_sites(sites: Array, grid: tuple[int, ...]) -> CellTable | None:
-    """The sites by their cells, or None if one is repeated or outside the grid."""
-    launch, rows = PROGRAM(sites.dtype), sites.shape[1]
-    cells, faults = runtime.empty(rows, np.int64), runtime.zeros(1, np.int32)
-    table = (cells, runtime.zeros(2 * rows, np.int32), 2 * rows)
-    launch("flatten", rows, grid, sites, rows, cells)
-    launch("insert_cells", rows, table, rows, faults)
-    return None if runtime.download(faults)[0] else table
-
-
-def _require_few_enough(pairs: int) -> None:
+def _within_limit(pairs: int) -> int:
     if pairs > MAX_PAIRS:
         raise phi.InvalidArgumentError(f"the rulebook has {pairs:,} pairs, past the limit of {MAX_PAIRS:,} on a GPU")
+    return pairs

@@ -10,15 +10,17 @@ from phikernels_cuda.runtime.arrays import (
     bounded,
     cast,
     copy,
+    cumulative,
     download,
     empty,
     running_sum,
+    sorted_copy,
     stable_order,
     zeros,
 )
-from phikernels_cuda.runtime.devices import current_device
+from phikernels_cuda.runtime.devices import current_device, on_device
 from phikernels_cuda.runtime.probe import problem
-from phikernels_cuda.runtime.streams import Shared
+from phikernels_cuda.runtime.streams import Shared, is_capturing
 
 __all__ = [
     "Array",
@@ -27,11 +29,15 @@ __all__ = [
     "bounded",
     "cast",
     "copy",
+    "cumulative",
     "current_device",
     "download",
     "empty",
+    "is_capturing",
+    "on_device",
     "problem",
     "running_sum",
+    "sorted_copy",
     "stable_order",
     "zeros",
 ]

@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 
 import phikernels as phi
 from phikernels_cuda.runtime.devices import cupy
+from phikernels_cuda.runtime.streams import refuse_capture
 
 # A cupy.ndarray.
 Array: TypeAlias = Any
@@ -36,7 +37,8 @@ def zeros(shape: int | tuple[int, ...], dtype: Any) -> Array:
 
 
 def download(array: Array) -> NDArray[Any]:
-    """Waits for the current stream."""
+    """Copy an array to the host, which waits for the current stream."""
+    refuse_capture()
     host: NDArray[Any] = array.get()
     return host
 
@@ -46,7 +48,7 @@ def address(array: Array) -> int:
 
 
 def cast(array: Array, dtype: Any) -> Array:
-    """`array` itself if it has this dtype."""
+    """Return `array` in `dtype`, with no copy if it has that already."""
     return array if array.dtype == dtype else array.astype(dtype, order="C")
 
 
@@ -55,13 +57,20 @@ def copy(array: Array) -> Array:
 
 
 def stable_order(keys: Array) -> Array:
-    """The int32 positions of a vector's elements, by rising value and then position."""
+    """Return the int32 positions of a vector's elements, by rising value and then position."""
     return cast(cupy().argsort(keys, kind="stable"), np.int32) if keys.size else empty(0, np.int32)
 
 
+def sorted_copy(keys: Array) -> Array:
+    return cupy().sort(keys) if keys.size else keys
+
+
+def cumulative(counts: Array) -> Array:
+    """Return a vector's inclusive sums, as int64."""
+    return cupy().cumsum(counts, dtype=np.int64) if counts.size else empty(0, np.int64)
+
+
 def running_sum(counts: Array) -> tuple[Array, int]:
-    """A vector's int64 inclusive sums, and its total, for which the host waits."""
-    if not counts.size:
-        return empty(0, np.int64), 0
-    sums = cupy().cumsum(counts, dtype=np.int64)
-    return sums, int(download(sums[-1:])[0])
+    """Return a vector's inclusive sums and its total, for which the host waits."""
+    sums = cumulative(counts)
+    return sums, int(download(sums[-1:])[0]) if counts.size else 0

@@ -14,6 +14,7 @@ typedef int int32;
 typedef i64 int64;
 
 // A scalar parameter is an i64 or a T, and a struct holds only 8-byte members: that is all a launch can pass.
+// Python passes a struct as a NamedTuple with the same members, and the tests' host shim checks that they agree.
 #define KERNEL extern "C" __global__ void __launch_bounds__(BLOCK)
 #define DEVICE __device__ __forceinline__
 #define UNROLL _Pragma("unroll")
@@ -69,6 +70,20 @@ DEVICE double highest(double) { return highest(0.0f); }
 DEVICE i64 highest(i64) { return 0x7fffffffffffffff; }
 // The 1 is lost on an infinity, and takes an integer to the very lowest.
 DEVICE Acc lowest() { return -highest(Acc()) - 1; }
+
+// A running sum loses precision with its length, so a long one is added up in parts of this many terms.
+constexpr int PART_TERMS = 2048;
+
+struct LongSum {
+  Acc earlier = 0, recent = 0;
+  int terms = 0;
+
+  DEVICE void add(Acc term) {
+    recent += term;
+    if (++terms == PART_TERMS) earlier += recent, recent = 0, terms = 0;
+  }
+  DEVICE Acc total() const { return earlier + recent; }
+};
 
 // N adjacent elements, aligned so that they move by the widest instructions there are.
 template <class E, int N>

@@ -6,6 +6,8 @@ import importlib.util
 import sys
 from typing import Any
 
+LEAST_CAPABILITY = 75
+
 
 def cupy() -> Any:
     return sys.modules.get("cupy") or importlib.import_module("cupy")
@@ -27,3 +29,8 @@ def capability(device: int) -> int:
 
 def current_device() -> int:
     return int(cupy().cuda.runtime.getDevice())
+
+
+def on_device(device: int) -> Any:
+    """Return a context in which `device` is the current one."""
+    return cupy().cuda.Device(device)

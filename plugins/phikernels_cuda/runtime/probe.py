@@ -9,16 +9,18 @@ from collections.abc import Callable
 
 import phikernels as phi
 from phikernels_cuda.runtime.compiler import compile_source
-from phikernels_cuda.runtime.devices import capability, device_numbers
+from phikernels_cuda.runtime.devices import LEAST_CAPABILITY, capability, device_numbers
 
 DRIVER = "nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1"
-INSTALL = "pip install 'phikernels[cuda12]', or [cuda13] for a CUDA 13 driver"
-LEAST_CAPABILITY = 75
+INSTALL = (
+    "run pip install 'cupy-cuda13x>=14.1' 'cuda-toolkit[nvrtc,cudart]==13.*', "
+    "or the same with 12 for 13 if the driver or torch is for CUDA 12"
+)
 
 
 @functools.cache
 def problem() -> str | None:
-    """Why no GPU can be used, and the cure. The cheap checks come first, as importing CuPy takes seconds."""
+    """Say why no GPU can be used, and what to do. The cheap checks come first, as importing CuPy takes seconds."""
     if importlib.util.find_spec("cupy") is None:
         return f"CuPy is not installed; {INSTALL}"
     try:
@@ -28,7 +30,8 @@ def problem() -> str | None:
     steps: list[tuple[Callable[[], object], str, str]] = [
         (lambda: importlib.import_module("cupy"), "CuPy cannot be imported", INSTALL),
         (_require_a_device, "no GPU can be used", "check nvidia-smi, the driver's version and CUDA_VISIBLE_DEVICES"),
-        (lambda: compile_source(""), "NVRTC cannot compile", INSTALL),
+        # No device is named, since GPU 0 may be too old, or another process's to use.
+        (lambda: compile_source("", str(LEAST_CAPABILITY)), "NVRTC cannot compile", INSTALL),
     ]
     for step, what, cure in steps:
         try:

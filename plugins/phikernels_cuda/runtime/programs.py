@@ -1,4 +1,4 @@
-"""Kernel files: their source text for each variant, and how their kernels are launched."""
+"""Reads the kernel files, compiles each instance of one when it is first needed, and launches its kernels."""
 
 import functools
 import itertools
@@ -12,9 +12,8 @@ import numpy as np
 import phikernels as phi
 from phikernels_cuda.runtime import compiler
 from phikernels_cuda.runtime.arrays import address
-from phikernels_cuda.runtime.devices import current_device
+from phikernels_cuda.runtime.devices import LEAST_CAPABILITY, current_device
 
-WARP = 32
 MAX_BLOCKS = 2**31 - 1
 
 # launch(kernel's name, threads, *arguments)
@@ -22,13 +21,24 @@ Launch = Callable[..., None]
 
 
 class Program:
-    """One .cu file, which is compiled once for each dtype and each choice of its other constants.
+    """One .cu file. An instance of it is compiled for each dtype and each combination of its `choices`.
 
     `name` is the file's path in the package, without the suffix. Its includes are named from there too.
+    `is_used(dtype, *choices)` rules out the combinations that are never launched.
     """
 
-    def __init__(self, name: str, dtypes: Sequence[str] = ("int32",), block: int = 256, **choices: Sequence[int]):
+    def __init__(
+        self,
+        name: str,
+        dtypes: Sequence[str] = ("int32",),
+        block: int = 256,
+        *,
+        least_capability: int = LEAST_CAPABILITY,
+        is_used: Callable[..., bool] = lambda *instance: True,
+        **choices: Sequence[int],
+    ):
         self.name, self.dtypes, self.block, self.choices = name, dtypes, block, choices
+        self.least_capability, self._is_used = least_capability, is_used
 
     def source(self, dtype: np.dtype[Any], *constants: int) -> str:
         named = {"ELEMENT": dtype.name, "ELEMENT_BYTES": dtype.itemsize, "BLOCK": self.block}
@@ -36,19 +46,41 @@ class Program:
         return "".join(f"#define {name} {value}\n" for name, value in named.items()) + _text(f"{self.name}.cu")
 
     def sources(self) -> Iterator[str]:
-        """Every variant that can be launched."""
-        for constants in itertools.product(*self.choices.values()):
-            yield from (self.source(np.dtype(dtype), *constants) for dtype in self.dtypes)
+        """Yield the text of every instance that can be launched."""
+        instances = itertools.product(map(np.dtype, self.dtypes), *self.choices.values())
+        return (self.source(*instance) for instance in instances if self._is_used(*instance))
 
     def __call__(self, dtype: Any = np.int32, *constants: int) -> Launch:
-        """The launcher of one variant, on the current device."""
+        """Return the launcher of one instance, on the current device."""
         return _launcher(self, current_device(), np.dtype(dtype), constants)
 
 
-def _text(name: str) -> str:
-    """A file with its includes written out, so that the text alone decides what is compiled."""
-    text = resources.files("phikernels_cuda").joinpath(name).read_text("utf-8")
-    return re.sub(r'^#include "(.+)"$', lambda include: _text(include[1]), text, flags=re.MULTILINE)
+def _read(name: str) -> str:
+    return resources.files("phikernels_cuda").joinpath(name).read_text("utf-8")
+
+
+def _text(name: str, included: set[str] | None = None) -> str:
+    """Return a file with each include written out once, so that the text alone decides what is compiled."""
+    seen = included or set()
+    if name in seen:
+        return ""
+    seen.add(name)
+    return re.sub(r'^#include "(.+)"$', lambda include: _text(include[1], seen), _read(name), flags=re.MULTILINE)
+
+
+def constant(file: str, name: str) -> int:
+    """Return the value of `constexpr int NAME = NUMBER;` in a kernel file, so that Python need not repeat it."""
+    (value,) = re.findall(rf"constexpr int {name} = (\d+);", _read(file))
+    return int(value)
+
+
+def enumerators(file: str, name: str) -> tuple[str, ...]:
+    """Return the members of `enum NAME { A, B };` in a kernel file, in the order of their values."""
+    (members,) = re.findall(rf"enum {name} {{ ([\w, ]+) }};", _read(file))
+    return tuple(members.split(", "))
+
+
+WARP = constant("runtime/common.cuh", "WARP")
 
 
 @functools.cache
@@ -67,20 +99,27 @@ def _launcher(program: Program, device: int, dtype: np.dtype[Any], constants: tu
 
 
 def _argument(value: Any) -> Any:
-    """An int is passed as an i64, a tuple as a struct of 8-byte members, and a NumPy array of one element by value."""
+    """Pass an int as an i64, a NamedTuple as the struct of its name, and a NumPy array of one element by value."""
     if isinstance(value, int):
         return np.int64(value)
     if isinstance(value, tuple):
-        return np.array([_word(member) for member in value], np.int64).view(f"V{8 * len(value)}")
+        words = _words(value, [])
+        return np.array(words, np.int64).view(f"V{8 * len(words)}")
     return value
 
 
-def _word(member: Any) -> int:
-    if isinstance(member, int):
-        return member
-    if isinstance(member, float):
-        return int(np.float64(member).view(np.int64))
-    return 0 if member is None else address(member)
+def _words(members: tuple[Any, ...], words: list[int]) -> list[int]:
+    """Append a struct's members, each of 8 bytes. A tuple among them is an inner struct or an array."""
+    for member in members:
+        if isinstance(member, int):
+            words.append(member)
+        elif isinstance(member, tuple):
+            _words(member, words)
+        elif isinstance(member, float):
+            words.append(int(np.float64(member).view(np.int64)))
+        else:
+            words.append(0 if member is None else address(member))
+    return words
 
 
 def divide_up(count: int, step: int) -> int:
@@ -88,5 +127,5 @@ def divide_up(count: int, step: int) -> int:
 
 
 def power_of_two_from(count: int) -> int:
-    """The least power of two that is at least `count`."""
+    """Return the least power of two that is at least `count`."""
     return 1 << max(count - 1, 0).bit_length()

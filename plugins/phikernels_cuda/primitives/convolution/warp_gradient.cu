@@ -1,25 +1,6 @@
-// The gradient of a sparse convolution's weights: for each tap, the sum over its pairs of an outer product.
-// The pairs are cut into runs, whose partial sums are then added in a fixed order.
-#include "primitives/tiles.cuh"
-
-struct Pair {
-  int source, target;
-};
-
-// The pairs, listed tap by tap, are cut wherever a tap starts and at every multiple of `length`. Some runs are empty.
-struct Runs {
-  const int *sources, *targets;
-  const i64* tap_starts;
-  i64 taps, length, count;
-
-  DEVICE Pair pair(i64 at, i64 end) const { return at < end ? Pair{sources[at], targets[at]} : Pair{-1, -1}; }
-  DEVICE i64 first_of(i64 tap) const { return tap_starts[tap] / length + tap; }
-  DEVICE void find(i64 run, i64& begin, i64& end) const {
-    i64 tap = count_leading(taps, [&](i64 each) { return first_of(each) <= run; }) - 1;
-    begin = max(tap_starts[tap], (run - tap) * length);
-    end = min(tap_starts[tap + 1], (run - tap + 1) * length);
-  }
-};
+// The gradient of a sparse convolution's weights, with a warp for each tile of each run.
+#include "primitives/convolution/runs.cuh"
+#include "primitives/convolution/warp_tiles.cuh"
 
 // The pairs whose rows are all asked for before any is used. Off tensor cores, as many as the registers hold.
 constexpr int STEP = TENSOR_CORES ? 16 : sizeof(T) * SPAN > 32 ? 1 : sizeof(T) * SPAN > 16 ? 2 : 4;
@@ -54,20 +35,11 @@ DEVICE void add_step(Sums& sums, i64 left, int first, Inputs inputs_of, Grads gr
 #endif
 }
 
-// A warp takes one run, and 32 input channels by COLUMNS output channels of one group.
-// `partials` is [runs, depth, groups * width], with a run where the kernel has a tap.
-KERNEL sum_runs(Channels channels, Runs runs, const T* __restrict__ x, const T* __restrict__ out_grad,
-                Acc* __restrict__ partials) {
-  i64 across = divide_up(channels.width, COLUMNS), down = divide_up(channels.depth, WARP);
-  i64 warp = thread_number() / WARP, run = warp / (across * down * channels.groups);
-  if (run >= runs.count) return;
-  i64 left = warp % across * COLUMNS, top = warp / across % down * WARP + 4 * quad();
-  i64 group = warp / (across * down) % channels.groups, begin, end;
-  runs.find(run, begin, end);
-
+// Sums the outer products of the pairs from `begin` to `end`, for the channels from `top` and `left` of one group.
+DEVICE void add_pairs(Sums& sums, const Channels& channels, const Runs& runs, const T* x, const T* out_grad, i64 group,
+                      i64 top, i64 left, i64 begin, i64 end) {
   // Each lane fetches one pair, a turn ahead, so that the warp does not wait for an index and then for its row.
   Pair upcoming = runs.pair(begin + lane_number(), end);
-  Sums sums = {};
   for (i64 first = begin; first < end; first += WARP) {
     Pair own = upcoming;
     upcoming = runs.pair(first + WARP + lane_number(), end);
@@ -85,13 +57,29 @@ KERNEL sum_runs(Channels channels, Runs runs, const T* __restrict__ x, const T* 
       add_step(sums, left, step, inputs_of, grads_of);
     }
   }
+}
 
-  UNROLL for (int i = 0; i < 4; i++) {
-    if (top + i >= channels.depth) continue;
-    Acc* row = partials + ((run * channels.depth + top + i) * channels.groups + group) * channels.width;
-    UNROLL for (int half = 0; half < 2; half++) {
-      i64 column = left + first_column(half);
-      store_part(row + column, sums[i][half], channels.width - column);
+// A warp takes one run, and 32 input channels by COLUMNS output channels of one group.
+KERNEL sum_runs(Channels channels, Runs runs, const T* __restrict__ x, const T* __restrict__ out_grad,
+                Acc* __restrict__ partials) {
+  i64 across = divide_up(channels.width, COLUMNS), down = divide_up(channels.depth, WARP);
+  i64 warp = thread_number() / WARP, run = warp / (across * down * channels.groups);
+  i64 left = warp % across * COLUMNS, top = warp / across % down * WARP + 4 * quad();
+  i64 group = warp / (across * down) % channels.groups, begin, end;
+  if (!runs.find(run, begin, end)) return;
+
+  for (i64 part = begin; part == begin || part < end; part += PART_TERMS) {
+    Sums sums = {};
+    add_pairs(sums, channels, runs, x, out_grad, group, top, left, part, min(part + PART_TERMS, end));
+    UNROLL for (int i = 0; i < 4; i++) {
+      if (top + i >= channels.depth) continue;
+      Acc* row = partials + ((run * channels.depth + top + i) * channels.groups + group) * channels.width;
+      UNROLL for (int half = 0; half < 2; half++) {
+        i64 column = left + first_column(half);
+        Vec<Acc, SPAN> total = load_part<SPAN>(row + column, part == begin ? 0 : channels.width - column);
+        UNROLL for (int j = 0; j < SPAN; j++) total[j] += sums[i][half][j];
+        store_part(row + column, total, channels.width - column);
+      }
     }
   }
 }
@@ -100,23 +88,12 @@ KERNEL sum_runs(Channels channels, Runs runs, const T* __restrict__ x, const T* 
 KERNEL sum_runs_directly(Channels channels, Runs runs, const T* x, const T* out_grad, Acc* partials) {
   i64 out_width = channels.groups * channels.width, at = thread_number();
   i64 channel = at % out_width, k = at / out_width % channels.depth, run = at / out_width / channels.depth;
-  if (run >= runs.count) return;
   i64 group = channel / channels.width, begin, end;
-  runs.find(run, begin, end);
-  Acc total = 0;
+  if (!runs.find(run, begin, end)) return;
+  LongSum sum;
   for (i64 pair = begin; pair < end; pair++) {
     Acc input = widen(x[(runs.sources[pair] * channels.groups + group) * channels.depth + k]);
-    total += input * widen(out_grad[runs.targets[pair] * out_width + channel]);
+    sum.add(input * widen(out_grad[runs.targets[pair] * out_width + channel]));
   }
-  partials[at] = total;
-}
-
-KERNEL add_runs(Runs runs, const Acc* partials, i64 per_tap, T* kernel_grad) {
-  i64 at = thread_number(), tap = at / per_tap, element = at % per_tap;
-  if (tap >= runs.taps) return;
-  Acc total = 0;
-  for (i64 run = runs.first_of(tap), end = runs.first_of(tap + 1); run < end; run++) {
-    total += partials[run * per_tap + element];
-  }
-  kernel_grad[at] = narrow(total);
+  partials[at] = sum.total();
 }

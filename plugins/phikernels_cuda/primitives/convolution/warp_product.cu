@@ -1,46 +1,10 @@
 // Sparse convolution as an implicit GEMM. With the weights transposed, it is also the gradient of the input.
-#include "primitives/tiles.cuh"
+#include "primitives/convolution/operands.cuh"
+#include "primitives/convolution/warp_tiles.cuh"
 
 // The channels that a warp takes at a time: on tensor cores each member of a quad loads 16 bytes of its own.
-constexpr int STEP = TENSOR_CORES ? 4 * PER_16_BYTES : PER_16_BYTES;
-
-// The kernel as the caller holds it, seen through strides.
-struct Weights {
-  const T* data;
-  i64 group_stride, depth_stride, width_stride;
-
-  DEVICE T at(const Channels& channels, i64 tap, i64 group, i64 k, i64 column) const {
-    i64 per_tap = channels.groups * channels.depth * channels.width;
-    return data[tap * per_tap + group * group_stride + k * depth_stride + column * width_stride];
-  }
-};
-
-// The output rows, in an order that brings together those with the same taps.
-struct Neighbours {
-  // [taps, rows]: the input row plus one that each position reads, or 0.
-  const int* sources;
-  // The output row at each position.
-  const int* order;
-  i64 taps, rows;
-
-  DEVICE int source(i64 tap, i64 position) const {
-    return tap < taps && position < rows ? sources[tap * rows + position] - 1 : -1;
-  }
-};
-
-DEVICE T convolve_one(const Channels& channels, const Neighbours& neighbours, const Weights& weights, const T* x,
-                      i64 position, i64 group, i64 column) {
-  Acc total = 0;
-  for (i64 tap = 0; tap < neighbours.taps; tap++) {
-    i64 source = neighbours.source(tap, position);
-    if (source < 0) continue;
-    const T* row = x + (source * channels.groups + group) * channels.depth;
-    _Pragma("unroll 1") for (i64 k = 0; k < channels.depth; k++) {
-      total += widen(row[k]) * widen(weights.at(channels, tap, group, k, column));
-    }
-  }
-  return narrow(total);
-}
+constexpr int HALF_TYPE_STEP = 32;
+constexpr int STEP = TENSOR_CORES ? HALF_TYPE_STEP : PER_16_BYTES;
 
 // For groups too narrow to fill a tile, such as a depthwise convolution's: a thread for each output element.
 KERNEL convolve_directly(Channels channels, Neighbours neighbours, Weights weights, const T* x, T* out) {
@@ -132,11 +96,9 @@ KERNEL convolve(Channels channels, Neighbours neighbours, Weights weights, const
       if (begin + i < end) store_part(row_at(begin + i) + column, values, channels.width - column);
     }
   }
-  // A missing neighbour was taken as zeros, which an infinite or NaN weight turns into a NaN that the row must not get.
   for (i64 position = begin; any_nan && position < end; position++) {
     _Pragma("unroll 1") for (i64 column = left; column < min(left + 2 * SPAN, channels.width); column++) {
-      T& value = row_at(position)[column];
-      if (is_nan(widen(value))) value = convolve_one(channels, neighbours, weights, x, position, group, column);
+      redo_if_nan(row_at(position)[column], channels, neighbours, weights, x, position, group, column);
     }
   }
 }

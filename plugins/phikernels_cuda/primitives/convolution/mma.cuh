@@ -1,25 +1,10 @@
-// A warp's tile of a matrix product: 32 rows by COLUMNS columns, held in registers.
-//
-// The lanes form 8 quads of 4 members. In sums[i][half][j], a lane has row 4 * quad + i and column
-// SPAN * (2 * member + half) + j. That is the layout of mma's results, up to a renaming of rows and columns which
-// makes each lane's share adjacent in memory. float32 and float64 use the same layout with plain multiply-adds.
+// The tensor cores' product for the half types. A warp's lanes form 8 quads of 4 members.
 #include "runtime/common.cuh"
 
 #define TENSOR_CORES (ELEMENT_BYTES == 2)
 
-constexpr int SPAN = COLUMNS / 8;
-typedef Vec<Acc, SPAN> Sums[4][2];
-
 DEVICE int quad() { return lane_number() / 4; }
 DEVICE int member() { return lane_number() % 4; }
-DEVICE int first_column(int half) { return SPAN * (2 * member() + half); }
-
-// For each group: `depth` channels are read and `width` channels are written.
-struct Channels {
-  i64 groups, depth, width;
-};
-
-#if TENSOR_CORES
 
 // One lane's share of a 16x16 by 16x8 product with float32 sums, as PTX lays out mma.m16n8k16. With k = 2 * member:
 //   a[0], a[1]   rows quad and quad + 8, at depths k and k + 1       a[2], a[3]   the same at k + 8 and k + 9
@@ -28,6 +13,8 @@ struct Channels {
 struct Fragments {
   u32 a[4], b[2];
 };
+
+#if TENSOR_CORES
 
 // sm_75 has no tensor cores for bfloat16, so the lanes fetch each other's fragments.
 __device__ __noinline__ Vec<float, 4> bfloat16_product(Fragments in) {
@@ -76,24 +63,5 @@ DEVICE void mma(float* c, const Fragments& in, bfloat16) {
 void mma(float* c, const Fragments& in, float16);
 void mma(float* c, const Fragments& in, bfloat16);
 #endif
-
-// Adds 16 terms to each sum of the columns SPAN * (any quad) + j. Each member brings 4 of them: row(i, k) for its
-// quad's rows, and column(k) for the column SPAN * quad + j. Their order is free, as long as both sides agree.
-template <class Row, class Column>
-DEVICE void add_products(Sums& sums, int j, Row row, Column column) {
-  auto word = [](T low, T high) { return low.bits | (u32)high.bits << 16; };
-  UNROLL for (int i = 0; i < 4; i += 2) {
-    Fragments in;
-    UNROLL for (int half = 0; half < 2; half++) {
-      in.a[2 * half] = word(row(i, 2 * half), row(i, 2 * half + 1));
-      in.a[2 * half + 1] = word(row(i + 1, 2 * half), row(i + 1, 2 * half + 1));
-      in.b[half] = word(column(2 * half), column(2 * half + 1));
-    }
-    float c[4];
-    UNROLL for (int at = 0; at < 4; at++) c[at] = sums[i + at / 2][at % 2][j];
-    mma(c, in, T());
-    UNROLL for (int at = 0; at < 4; at++) sums[i + at / 2][at % 2][j] = c[at];
-  }
-}
 
 #endif

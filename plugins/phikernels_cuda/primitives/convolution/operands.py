@@ -1,0 +1,90 @@
+"""Describes the two products that a sparse convolution and its gradients are made of."""
+
+import abc
+from typing import NamedTuple
+
+from phikernels import Context
+from phikernels_cuda import runtime
+from phikernels_cuda.primitives.common import accumulator
+from phikernels_cuda.primitives.pairs import Pairs, opposite
+from phikernels_cuda.runtime import Array
+from phikernels_cuda.runtime.programs import Launch, constant
+
+RUN_UNIT = constant("primitives/convolution/runs.cuh", "RUN_UNIT")
+# The partial sums of one tap's runs are added one after another, so this bounds that sum's error.
+MOST_RUNS = 2048
+
+
+class Channels(NamedTuple):
+    """For each group, `depth` channels are read and `width` channels are written."""
+
+    groups: int
+    depth: int
+    width: int
+
+
+class Weights(NamedTuple):
+    data: Array
+    group_stride: int
+    depth_stride: int
+    width_stride: int
+
+
+class Runs(NamedTuple):
+    sources: Array
+    targets: Array
+    tap_starts: Array
+    taps: int
+    wanted: int
+
+
+class Layer(NamedTuple):
+    """A kernel applied along `pairs`, towards the rows of `side`. If `transposed`, it maps output to input channels."""
+
+    kernel: Array
+    groups: int
+    pairs: Pairs
+    side: int
+    transposed: bool = False
+
+    @property
+    def channels(self) -> Channels:
+        extents = (self.kernel.shape[3], self.kernel.shape[4] // self.groups)
+        return Channels(self.groups, *(extents[::-1] if self.transposed else extents))
+
+    @property
+    def weights(self) -> Weights:
+        strides = (self.kernel.shape[4], 1)
+        return Weights(
+            self.kernel, self.kernel.shape[4] // self.groups, *(strides[::-1] if self.transposed else strides)
+        )
+
+    def backward(self) -> "Layer":
+        """Return the layer that takes the gradient of this one's output to the gradient of its input."""
+        return self._replace(side=opposite(self.side), transposed=not self.transposed)
+
+
+class Method(abc.ABC):
+    """One way to compute the products. Neither is asked for an empty result."""
+
+    @abc.abstractmethod
+    def write_product(self, ctx: Context, layer: Layer, x: Array, out: Array) -> None:
+        """Apply the layer to `x`."""
+
+    @abc.abstractmethod
+    def write_kernel_grad(self, ctx: Context, layer: Layer, x: Array, out_grad: Array, grad: Array) -> None:
+        """Sum, for each tap, the outer products of its pairs' rows."""
+
+
+def sum_in_runs(
+    launch: Launch, name: str, threads_per_run: int, wanted: int, layer: Layer, x: Array, out_grad: Array, grad: Array
+) -> None:
+    """Write the kernel's gradient with the CUDA kernel `name`, which sums each of about `wanted` runs of pairs."""
+    lists, taps = layer.pairs.by_tap(), layer.pairs.taps
+    runs = Runs(
+        lists.rows_of(opposite(layer.side)), lists.rows_of(layer.side), lists.starts, taps, min(wanted, MOST_RUNS)
+    )
+    most = min(runs.wanted, runs.sources.size // RUN_UNIT) + taps
+    partials = runtime.empty((most, grad.size // taps), accumulator(x.dtype))
+    launch(name, most * threads_per_run, layer.channels, runs, x, out_grad, partials)
+    launch("add_runs", grad.size, runs, partials, grad.size // taps, grad)

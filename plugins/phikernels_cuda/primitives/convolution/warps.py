@@ -1,0 +1,51 @@
+"""The default method: each warp keeps a tile in its registers, and reads its operands from global memory."""
+
+from phikernels import Context
+from phikernels_cuda import runtime
+from phikernels_cuda.primitives.common import FLOATS
+from phikernels_cuda.primitives.convolution.operands import Channels, Layer, Method, sum_in_runs
+from phikernels_cuda.runtime import Array
+from phikernels_cuda.runtime.programs import WARP, Program, constant, divide_up
+
+TILE_COLUMNS = (16, 32, 64)
+PRODUCT = Program("primitives/convolution/warp_product", FLOATS, block=128, COLUMNS=TILE_COLUMNS)
+GRADIENT = Program("primitives/convolution/warp_gradient", FLOATS, block=128, COLUMNS=TILE_COLUMNS)
+HALF_TYPE_STEP = constant(f"{PRODUCT.name}.cu", "HALF_TYPE_STEP")
+
+# The kernel's gradient is cut into about this many warps' work, which fills a large GPU. No device is asked, so that
+# the order of the sums is the same on all of them.
+WARPS_WANTED = 4096
+
+
+def _suits_tiles(channels: Channels) -> bool:
+    return channels.groups == 1 or channels.depth * channels.width >= 64
+
+
+def _tiling(channels: Channels) -> tuple[int, int]:
+    """Return the columns of a tile, and how many tiles cover the columns of all groups."""
+    columns = next((each for each in TILE_COLUMNS if each >= channels.width), TILE_COLUMNS[-1])
+    return columns, channels.groups * divide_up(channels.width, columns)
+
+
+class WarpTiles(Method):
+    def write_product(self, ctx: Context, layer: Layer, x: Array, out: Array) -> None:
+        channels, weights, neighbours = layer.channels, layer.weights, layer.pairs.neighbours(layer.side)
+        columns, tiles = _tiling(channels)
+        launch = PRODUCT(x.dtype, columns)
+        if not _suits_tiles(channels):
+            launch("convolve_directly", out.size, channels, neighbours, weights, x, out)
+            return
+        step = HALF_TYPE_STEP if x.dtype.itemsize == 2 else 16 // x.dtype.itemsize
+        size = neighbours.taps * tiles * columns * divide_up(channels.depth, step) * step
+        arranged, warps = runtime.empty(size, x.dtype), divide_up(neighbours.rows, WARP) * tiles
+        launch("arrange_weights", size, channels, weights, size, arranged)
+        launch("convolve", warps * WARP, channels, neighbours, weights, arranged, x, out)
+
+    def write_kernel_grad(self, ctx: Context, layer: Layer, x: Array, out_grad: Array, grad: Array) -> None:
+        columns, tiles = _tiling(layer.channels)
+        if _suits_tiles(layer.channels):
+            name, threads = "sum_runs", tiles * divide_up(layer.channels.depth, WARP) * WARP
+        else:
+            name, threads = "sum_runs_directly", grad.size // layer.pairs.taps
+        wanted = divide_up(WARPS_WANTED * WARP, threads)
+        sum_in_runs(GRADIENT(x.dtype, columns), name, threads, wanted, layer, x, out_grad, grad)
