@@ -1,11 +1,17 @@
 """Kernel dispatch after PaddlePaddle's PHI, with sparse, graph, sequence and mode kernels."""
 
+from phikernels import aliases as _aliases
 from phikernels import opdefs, ops
-from phikernels.construction import ragged, sparse_coo
-from phikernels.context import Context
-from phikernels.devices import Place, PlaceKind
-from phikernels.dispatcher import dispatch, explain, infer
-from phikernels.entries import API_VERSION, Arg, Backend, Kernel, KernelKey
+from phikernels.core.attributes import DataType, IntArray, Scalar
+from phikernels.core.devices import Place, PlaceKind
+from phikernels.core.geometry import Geometry
+from phikernels.core.interrupts import interrupts_held
+from phikernels.core.layouts import Layout
+from phikernels.core.metas import Meta
+from phikernels.dispatcher.calls import dispatch, explain, infer
+from phikernels.dispatcher.context import Context
+from phikernels.dispatcher.settings import options
+from phikernels.dispatcher.tracing import trace
 from phikernels.errors import (
     BackendUnavailableError,
     DuplicateKernelError,
@@ -18,17 +24,15 @@ from phikernels.errors import (
     UnknownOpError,
     VerificationError,
 )
-from phikernels.geometry import Geometry
 from phikernels.gradients import vjp
-from phikernels.hooks import hookimpl
-from phikernels.layouts import Layout
-from phikernels.listing import kernels
-from phikernels.metas import Meta
-from phikernels.registration import define_op, register_backend, register_kernel, unregister_kernel
-from phikernels.rulebooks import Rulebook
-from phikernels.settings import options
-from phikernels.tensors import Tensor, tensor
-from phikernels.tracing import trace
+from phikernels.registration import define_op, register_backend, register_kernel, register_place, unregister_kernel
+from phikernels.registry.entries import API_VERSION, Arg, Backend, Kernel, KernelKey
+from phikernels.registry.hooks import hookimpl
+from phikernels.registry.listing import kernels
+from phikernels.tensors.base import Tensor
+from phikernels.tensors.construction import ragged, sparse_coo, sparse_csr
+from phikernels.tensors.conversion import tensor
+from phikernels.tensors.rulebooks import Rulebook
 
 __version__ = "0.1.0"
 
@@ -38,9 +42,11 @@ __all__ = [
     "Backend",
     "BackendUnavailableError",
     "Context",
+    "DataType",
     "DuplicateKernelError",
     "FallbackWarning",
     "Geometry",
+    "IntArray",
     "InvalidArgumentError",
     "Kernel",
     "KernelKey",
@@ -53,6 +59,7 @@ __all__ = [
     "PlaceKind",
     "PluginWarning",
     "Rulebook",
+    "Scalar",
     "Tensor",
     "UnknownOpError",
     "VerificationError",
@@ -62,17 +69,27 @@ __all__ = [
     "explain",
     "hookimpl",
     "infer",
+    "interrupts_held",
     "kernels",
     "ops",
     "options",
     "ragged",
     "register_backend",
     "register_kernel",
+    "register_place",
     "sparse_coo",
+    "sparse_csr",
     "tensor",
     "trace",
     "unregister_kernel",
     "vjp",
 ]
 
+# Pickles name a class or function by its module, so with this one the files behind it are free to move.
+for _name in __all__:
+    _value = globals()[_name]
+    if getattr(_value, "__qualname__", None) == _name and not _name.endswith(("Error", "Warning")):
+        _value.__module__ = __name__
+
+_aliases.install()
 opdefs.define_all()

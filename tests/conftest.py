@@ -9,7 +9,8 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 import phikernels as phi
-from phikernels import discovery, listing, registry
+from phikernels.registry import discovery, listing
+from phikernels.registry.tables import registry
 from phikernels_cuda import runtime
 
 common = {"deadline": None, "database": None, "suppress_health_check": list(HealthCheck)}
@@ -51,14 +52,15 @@ def backend(request):
 def scratch_registry():
     """Undoes whatever ops, backends, places and kernels a test registers."""
     listing.load_everything()
-    tables = [registry.ops, registry.backends, registry.backend_plugins, registry.kernel_stacks]
-    tables += [registry.place_kinds, registry.place_plugins]
-    saved = [dict(table) for table in tables]
+    tables = {name: table.copy() for name, table in vars(registry).items() if isinstance(table, dict | list)}
+    del tables["derived"], tables["_probed"]
+    # A built-in op is renamed when a test defines its name again.
+    names = {op: (op.name, op.grad) for op in registry.ops.values()}
     loaded = {plugin: set(plugin.loaded_backends) for plugin in discovery.plugins()}
     yield
-    for table, content in zip(tables, saved, strict=True):
-        table.clear()
-        table.update(content)
+    vars(registry).update(tables)
+    for op, (name, grad) in names.items():
+        op.name, op.grad = name, grad
     for plugin, backends in loaded.items():
         plugin.loaded_backends = backends
     registry.derived.clear()

@@ -8,9 +8,10 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import phikernels as phi
-from phikernels import limits, registry
 from phikernels.cli.catalogue import dtype_names, signature_of
-from phikernels.schema import Op
+from phikernels.core import limits
+from phikernels.registry.schema import Op
+from phikernels.registry.tables import registry
 
 PAGE = Path(__file__).parents[1] / "docs" / "operators.md"
 MARKER = "<!-- tools/operators_page.py writes the rest of this page. -->"

@@ -11,12 +11,14 @@ from importlib import metadata
 import click
 
 import phikernels as phi
-from phikernels import discovery, registry, settings
 from phikernels.cli.catalogue import backend_names, why_unavailable
 from phikernels.cli.output import Cell, print_json, say
-from phikernels.devices import CPU
+from phikernels.core.devices import CPU
+from phikernels.dispatcher import settings
 from phikernels.errors import cause_of
-from phikernels.places import as_place, kind_of
+from phikernels.registry import discovery
+from phikernels.registry.places import as_place, kind_of
+from phikernels.registry.tables import registry
 
 # The op that costs a backend least to compile.
 CHEAPEST_OP = "relu"

@@ -6,7 +6,7 @@ import click
 
 from phikernels.cli.catalogue import backend_names
 from phikernels.cli.output import Cell, print_json, print_table, say
-from phikernels.dtypes import as_dtype
+from phikernels.core.dtypes import as_dtype
 from phikernels.errors import BackendUnavailableError
 from phikernels.testing.conformance import why_unavailable
 from phikernels.testing.timing import Timing, timings

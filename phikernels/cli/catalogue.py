@@ -3,9 +3,10 @@
 from collections.abc import Callable, Hashable, Iterable
 from typing import TypeVar
 
-from phikernels import discovery, listing, registry
-from phikernels.entries import Kernel
-from phikernels.schema import Op
+from phikernels.registry import discovery, listing
+from phikernels.registry.entries import Kernel
+from phikernels.registry.schema import Op
+from phikernels.registry.tables import registry
 
 K = TypeVar("K", bound=Hashable)
 

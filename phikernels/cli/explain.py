@@ -4,12 +4,14 @@ import click
 import numpy as np
 
 import phikernels as phi
-from phikernels import discovery, settings
 from phikernels.cli.output import say
-from phikernels.dtypes import DType, as_dtype
-from phikernels.layouts import as_layout
-from phikernels.places import as_place
-from phikernels.resolution import resolve
+from phikernels.core.dtypes import DType, as_dtype
+from phikernels.core.layouts import as_layout
+from phikernels.dispatcher import settings
+from phikernels.dispatcher.candidates import Key
+from phikernels.dispatcher.resolution import resolve_key
+from phikernels.registry import discovery
+from phikernels.registry.places import as_place
 
 
 @click.command()
@@ -28,7 +30,7 @@ def command(name: str, place: str, layout: str | None, dtype: str | None) -> Non
     if call_layout is phi.Layout.ANY:
         call_layout = phi.Layout.DENSE
     call_dtype = _usual_dtype(phi.kernels(name, layout=call_layout)) if dtype is None else as_dtype(dtype)
-    decision = resolve(op, as_place(place), call_layout, call_dtype, settings.current())
+    decision = resolve_key(Key(op, as_place(place), call_layout, call_dtype), settings.current())
     say(str(decision))
     if decision.kernel and decision.kernel.supports:
         say((f"{decision.kernel.key.backend} may decline some arguments; phikernels.explain(...) takes those.", "dim"))

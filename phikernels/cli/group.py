@@ -10,7 +10,7 @@ from typing import Any
 import click
 
 import phikernels as phi
-from phikernels import settings
+from phikernels.dispatcher import settings
 from phikernels.errors import suggest
 
 # In the order of the help page. A module is imported only when its command is needed, so that `list` stays quick.

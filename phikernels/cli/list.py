@@ -3,9 +3,9 @@
 import click
 
 import phikernels as phi
-from phikernels import discovery
 from phikernels.cli.catalogue import dtype_names, grouped, why_unavailable
 from phikernels.cli.output import print_json, print_table, say
+from phikernels.registry import discovery
 
 
 @click.command()

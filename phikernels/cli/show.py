@@ -7,10 +7,10 @@ from typing import Any
 import click
 
 import phikernels as phi
-from phikernels import discovery
 from phikernels.cli.catalogue import dtype_names, grouped, signature_of, why_unavailable
 from phikernels.cli.output import Cell, print_table, say
-from phikernels.entries import qualified_name
+from phikernels.registry import discovery
+from phikernels.registry.entries import qualified_name
 
 
 @click.command()

@@ -2,10 +2,10 @@
 
 from typing import Any
 
-from phikernels.dtypes import can_index
+from phikernels.core.dtypes import can_index
+from phikernels.core.layouts import STRUCTURED
+from phikernels.core.metas import Meta
 from phikernels.errors import InvalidArgumentError
-from phikernels.layouts import STRUCTURED
-from phikernels.metas import Meta
 
 
 def require_dense(name: str, meta: Meta) -> None:

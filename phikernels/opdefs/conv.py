@@ -2,16 +2,16 @@
 
 from typing import Any
 
-from phikernels import attributes
+from phikernels.core import attributes
+from phikernels.core.geometry import Geometry
+from phikernels.core.layouts import Layout
+from phikernels.core.metas import Meta
 from phikernels.errors import InvalidArgumentError
-from phikernels.geometry import Geometry
-from phikernels.layouts import Layout
-from phikernels.metas import Meta
 from phikernels.opdefs import windows
 from phikernels.opdefs.checks import narrowed, require_dense, require_same_dtype, require_values
 from phikernels.opdefs.windows import PerAxis
 from phikernels.registration import define_op
-from phikernels.tensors import Tensor
+from phikernels.tensors.base import Tensor
 
 
 def _normalize_inverse(
@@ -37,6 +37,15 @@ def _normalize(x: Meta, kernel: Meta, *others: Meta | None, subm: Any, **rest: A
     return attrs
 
 
+def _geometry(x: Meta, kernel: Meta, *others: Any, groups: int, **window: Any) -> Geometry:
+    return Geometry(x.shape[:4], kernel.shape[:3], **window)
+
+
+def _inverse_geometry(x: Meta, kernel: Meta, target: Meta, *others: Meta, **attrs: Any) -> Geometry:
+    """Return the geometry of the convolution that is undone."""
+    return _geometry(target, kernel, **attrs)
+
+
 def _out_channels(x: Meta, kernel: Meta, groups: int) -> int:
     require_same_dtype("kernel", kernel, "x", x)
     per_group, out_channels = kernel.shape[3:]
@@ -54,6 +63,7 @@ def _out_channels(x: Meta, kernel: Meta, groups: int) -> int:
     outputs=("out", "rulebook"),
     grad="sparse_conv3d_grad",
     normalize=_normalize,
+    geometry=_geometry,
     samples="phikernels.testing.samples.conv:sparse_conv3d",
 )
 def sparse_conv3d(
@@ -81,16 +91,15 @@ def _table_range(x: Meta, kernel: Meta, rulebook: Meta | None, out_grad: Meta, *
     return narrowed("rulebook", rulebook)
 
 
-def _validate_grad(
-    x: Tensor, kernel: Tensor, rulebook: Tensor | None, out_grad: Tensor, *, groups: int, **window: Any
-) -> None:
-    windows.validate_rulebook(x, rulebook, Geometry(x.shape[:4], kernel.shape[:3], **window), out_grad=out_grad)
+def _validate_grad(x: Tensor, kernel: Tensor, rulebook: Tensor | None, out_grad: Tensor, **attrs: Any) -> None:
+    windows.validate_rulebook(x, rulebook, _geometry(x.meta, kernel.meta, **attrs), out_grad=out_grad)
 
 
 @define_op(
     "sparse_conv3d_grad",
     outputs=("x_grad", "kernel_grad"),
     normalize=_normalize,
+    geometry=_geometry,
     bounds=_table_range,
     validate=_validate_grad,
 )
@@ -127,6 +136,8 @@ def _inverse_output(x: Meta, kernel: Meta, target: Meta, groups: int, *window: P
     "sparse_conv3d_inverse",
     grad="sparse_conv3d_inverse_grad",
     normalize=_normalize_inverse,
+    geometry=_inverse_geometry,
+    structure={"out": "target"},
     samples="phikernels.testing.samples.conv:sparse_conv3d_inverse",
 )
 def sparse_conv3d_inverse(
@@ -146,7 +157,13 @@ def sparse_conv3d_inverse(
     return _inverse_output(x, kernel, target, groups, paddings, dilations, strides)
 
 
-@define_op("sparse_conv3d_inverse_grad", outputs=("x_grad", "kernel_grad"), normalize=_normalize_inverse)
+@define_op(
+    "sparse_conv3d_inverse_grad",
+    outputs=("x_grad", "kernel_grad"),
+    normalize=_normalize_inverse,
+    geometry=_inverse_geometry,
+    shape_only=("target",),
+)
 def sparse_conv3d_inverse_grad(
     x: Meta,
     kernel: Meta,

@@ -1,13 +1,13 @@
 """Ops on the stored values of dense, sparse and ragged tensors."""
 
+from phikernels.core.metas import Meta
 from phikernels.errors import InvalidArgumentError
-from phikernels.metas import Meta
 from phikernels.opdefs.checks import require_same_dtype, require_values
 from phikernels.registration import define_op
-from phikernels.tensors import Tensor, same_content
+from phikernels.tensors.base import Tensor, same_content
 
 
-@define_op("relu", grad="relu_grad", samples="phikernels.testing.samples.elementwise:relu")
+@define_op("relu", grad="relu_grad", structure={"out": "x"}, samples="phikernels.testing.samples.elementwise:relu")
 def relu(x: Meta) -> Meta:
     """`max(x, 0)` of each stored value; NaN stays NaN. Sites and offsets are kept."""
     return x
@@ -25,7 +25,13 @@ def _same_structure(x: Tensor, y: Tensor) -> None:
         raise InvalidArgumentError("y must have the same sites or offsets as x, in the same order")
 
 
-@define_op("add", grad="add_grad", validate=_same_structure, samples="phikernels.testing.samples.elementwise:add")
+@define_op(
+    "add",
+    grad="add_grad",
+    structure={"out": "x"},
+    validate=_same_structure,
+    samples="phikernels.testing.samples.elementwise:add",
+)
 def add(x: Meta, y: Meta) -> Meta:
     """`x + y`, for tensors with the same shape, dtype and layout, and the same sites or offsets."""
     require_same_dtype("y", y, "x", x)
@@ -34,7 +40,7 @@ def add(x: Meta, y: Meta) -> Meta:
     return x
 
 
-@define_op("add_grad", outputs=("x_grad", "y_grad"))
+@define_op("add_grad", outputs=("x_grad", "y_grad"), shape_only=("x",))
 def add_grad(x: Meta, out_grad: Meta) -> tuple[Meta, Meta]:
     """A copy of `out_grad` for each operand."""
     require_values("out_grad", out_grad, x.values.shape, x)

@@ -2,10 +2,10 @@
 
 from typing import Any
 
-from phikernels import attributes
+from phikernels.core import attributes
+from phikernels.core.limits import MAX_ROWS, require_within
+from phikernels.core.metas import Meta
 from phikernels.errors import InvalidArgumentError
-from phikernels.limits import MAX_ROWS, require_within
-from phikernels.metas import Meta
 from phikernels.opdefs.checks import (
     narrowed,
     require_dense,
@@ -15,6 +15,7 @@ from phikernels.opdefs.checks import (
     require_values,
 )
 from phikernels.registration import define_op
+from phikernels.registry.schema import Shortcut
 
 POOL_TYPES = ("SUM", "MEAN", "MIN", "MAX")
 
@@ -81,6 +82,20 @@ def _grad_ranges(out_grad: Meta, x: Meta, *others: Meta | None, pool_type: str) 
     return _ranges(x, out_size=out_grad.shape[0], pool_type=pool_type) | narrowed("dst_count", others[-1])
 
 
+def _unread(*, pool_type: str) -> tuple[str, ...]:
+    return ("x",) if pool_type in ("SUM", "MEAN") else ()
+
+
+def _along_reversed_edges(
+    wanted: frozenset[str], x: Meta, *others: Meta, pool_type: str, out_size: int
+) -> Shortcut | None:
+    """With fixed weights, as in a GCN, the op along the reversed edges is its own gradient, at half the work."""
+    if pool_type != "SUM" or "weight" in wanted:
+        return None
+    arguments = ("out_grad", "weight", "dst_index", "src_index")
+    return "graph_send_ue_recv", arguments, {"out_size": x.shape[0]}, ("x_grad", "src_count")
+
+
 @define_op(
     "graph_send_recv",
     outputs=("out", "dst_count"),
@@ -102,7 +117,9 @@ def graph_send_recv(
     return Meta((out_size, *x.shape[1:]), x.dtype), Meta((out_size,), "int32")
 
 
-@define_op("graph_send_recv_grad", outputs=("x_grad",), normalize=_normalize_grad, bounds=_grad_ranges)
+@define_op(
+    "graph_send_recv_grad", outputs=("x_grad",), normalize=_normalize_grad, bounds=_grad_ranges, shape_only=_unread
+)
 def graph_send_recv_grad(
     out_grad: Meta,
     x: Meta,
@@ -127,6 +144,7 @@ def graph_send_recv_grad(
     "graph_send_ue_recv",
     outputs=("out", "dst_count"),
     grad="graph_send_ue_recv_grad",
+    shortcut=_along_reversed_edges,
     normalize=_normalize,
     bounds=_ranges,
     samples="phikernels.testing.samples.graph:graph_send_ue_recv",

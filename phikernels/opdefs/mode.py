@@ -2,10 +2,10 @@
 
 from typing import Any
 
-from phikernels import attributes
+from phikernels.core import attributes
+from phikernels.core.limits import MAX_ROWS, require_within
+from phikernels.core.metas import Meta
 from phikernels.errors import InvalidArgumentError, OutOfRangeError
-from phikernels.limits import MAX_ROWS, require_within
-from phikernels.metas import Meta
 from phikernels.opdefs.checks import require_index, require_values
 from phikernels.registration import define_op
 
@@ -47,7 +47,7 @@ def _index_range(x: Meta, *others: Meta, axis: int, keepdim: bool) -> dict[str, 
     return {"indices": range(x.shape[axis] if x.ndim else 1)}
 
 
-@define_op("mode_grad", outputs=("x_grad",), normalize=_normalize, bounds=_index_range)
+@define_op("mode_grad", outputs=("x_grad",), normalize=_normalize, bounds=_index_range, shape_only=("x",))
 def mode_grad(x: Meta, indices: Meta, out_grad: Meta, *, axis: int = -1, keepdim: bool = False) -> Meta:
     """Zeros, with each gradient placed at the index that `mode` returned."""
     shape = _reduced_shape(x, axis, keepdim)

@@ -2,15 +2,15 @@
 
 from typing import Any
 
+from phikernels.core.geometry import Geometry
+from phikernels.core.layouts import Layout
+from phikernels.core.metas import Meta
 from phikernels.errors import InvalidArgumentError
-from phikernels.geometry import Geometry
-from phikernels.layouts import Layout
-from phikernels.metas import Meta
 from phikernels.opdefs import windows
 from phikernels.opdefs.checks import narrowed, require_values
 from phikernels.opdefs.windows import PerAxis
 from phikernels.registration import define_op
-from phikernels.tensors import Tensor
+from phikernels.tensors.base import Tensor
 
 
 def _normalize(*metas: Meta | None, kernel_sizes: Any, paddings: Any, dilations: Any, strides: Any) -> dict[str, Any]:
@@ -20,11 +20,16 @@ def _normalize(*metas: Meta | None, kernel_sizes: Any, paddings: Any, dilations:
     )
 
 
+def _geometry(x: Meta, *others: Any, **window: Any) -> Geometry:
+    return Geometry(x.shape[:4], **window)
+
+
 @define_op(
     "sparse_maxpool",
     outputs=("out", "rulebook"),
     grad="sparse_maxpool_grad",
     normalize=_normalize,
+    geometry=_geometry,
     samples="phikernels.testing.samples.pool:sparse_maxpool",
 )
 def sparse_maxpool(
@@ -43,13 +48,14 @@ def _table_range(x: Meta, rulebook: Meta | None, *others: Meta, **window: Any) -
 
 
 def _validate_grad(x: Tensor, rulebook: Tensor | None, out: Tensor, out_grad: Tensor, **window: Any) -> None:
-    windows.validate_rulebook(x, rulebook, Geometry(x.shape[:4], **window), out_grad=out_grad, out=out)
+    windows.validate_rulebook(x, rulebook, _geometry(x.meta, **window), out_grad=out_grad, out=out)
 
 
 @define_op(
     "sparse_maxpool_grad",
     outputs=("x_grad",),
     normalize=_normalize,
+    geometry=_geometry,
     bounds=_table_range,
     validate=_validate_grad,
 )

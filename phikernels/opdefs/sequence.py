@@ -2,10 +2,10 @@
 
 from typing import Any
 
-from phikernels import attributes
+from phikernels.core import attributes
+from phikernels.core.layouts import Layout
+from phikernels.core.metas import Meta
 from phikernels.errors import InvalidArgumentError
-from phikernels.layouts import Layout
-from phikernels.metas import Meta
 from phikernels.opdefs.checks import require_index, require_values
 from phikernels.registration import define_op
 
@@ -34,6 +34,7 @@ def _pooled_shape(x: Meta) -> tuple[int, ...]:
     outputs=("out", "max_index"),
     grad="sequence_pool_grad",
     normalize=_normalize,
+    structure={"out": "x"},
     samples="phikernels.testing.samples.sequence:sequence_pool",
 )
 def sequence_pool(
@@ -54,7 +55,7 @@ def _row_range(x: Meta, *others: Meta | None, pooltype: str) -> dict[str, range]
     return {"max_index": range(-1, x.shape[0])}
 
 
-@define_op("sequence_pool_grad", outputs=("x_grad",), normalize=_normalize_grad, bounds=_row_range)
+@define_op("sequence_pool_grad", outputs=("x_grad",), normalize=_normalize_grad, bounds=_row_range, shape_only=("x",))
 def sequence_pool_grad(x: Meta, out_grad: Meta, max_index: Meta | None = None, *, pooltype: str) -> Meta:
     """Each sequence's gradient, spread over its rows with the forward's scale, or given to the one chosen row.
 

@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from phikernels import attributes
-from phikernels.limits import MAX_ROWS, require_within
-from phikernels.metas import Meta
+from phikernels.core import attributes
+from phikernels.core.limits import MAX_ROWS, require_within
+from phikernels.core.metas import Meta
 from phikernels.opdefs.checks import require_index, require_rows, require_values
 from phikernels.registration import define_op
 

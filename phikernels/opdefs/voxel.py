@@ -4,11 +4,11 @@ import functools
 import math
 from typing import Any
 
-from phikernels import attributes
+from phikernels.core import attributes
+from phikernels.core.layouts import Layout
+from phikernels.core.limits import MAX_CELLS, MAX_EXTENT, MAX_ROWS, require_within
+from phikernels.core.metas import Meta
 from phikernels.errors import InvalidArgumentError
-from phikernels.layouts import Layout
-from phikernels.limits import MAX_CELLS, MAX_EXTENT, MAX_ROWS, require_within
-from phikernels.metas import Meta
 from phikernels.registration import define_op
 
 

@@ -6,16 +6,16 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from phikernels import attributes
-from phikernels.dtypes import can_index
+from phikernels.core import attributes
+from phikernels.core.dtypes import can_index
+from phikernels.core.geometry import Geometry
+from phikernels.core.layouts import Layout
+from phikernels.core.limits import MAX_CELLS, MAX_EXTENT, MAX_KERNEL_VOLUME, MAX_ROWS, require_within
+from phikernels.core.metas import Meta
 from phikernels.errors import InvalidArgumentError, OutOfRangeError
-from phikernels.geometry import Geometry
-from phikernels.layouts import Layout
-from phikernels.limits import MAX_CELLS, MAX_EXTENT, MAX_KERNEL_VOLUME, MAX_ROWS, require_within
-from phikernels.metas import Meta
 from phikernels.opdefs.checks import require_dense
-from phikernels.rulebooks import Rulebook
-from phikernels.tensors import Tensor, same_content
+from phikernels.tensors.base import Tensor, same_content
+from phikernels.tensors.rulebooks import Rulebook
 
 PerAxis: TypeAlias = int | tuple[int, ...]
 

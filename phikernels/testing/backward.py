@@ -6,10 +6,10 @@ from dataclasses import replace
 
 import numpy as np
 
-from phikernels.dtypes import is_floating
+from phikernels.core.dtypes import is_floating
 from phikernels.gradients import gradient_call, gradient_op
-from phikernels.rulebooks import Rulebook
-from phikernels.tensors import tensor
+from phikernels.tensors.base import tensor
+from phikernels.tensors.rulebooks import Rulebook
 from phikernels.testing.calls import Call, Outputs, place_of
 from phikernels.testing.cases import Case, is_valid, labelled
 from phikernels.testing.samples.draws import Draws

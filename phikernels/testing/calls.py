@@ -7,18 +7,20 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from phikernels.context import Context
-from phikernels.devices import Place
-from phikernels.discovery import find_backend
-from phikernels.dispatcher import as_tuple
-from phikernels.execution import execute
-from phikernels.explanations import Explanation
-from phikernels.places import as_place, kind_of
-from phikernels.planning import Analysis, analyse, decide, make_plan
-from phikernels.rulebooks import Rulebook
-from phikernels.schema import Attrs, Op
-from phikernels.settings import Settings, settings_of
-from phikernels.tensors import Tensor
+from phikernels.core.devices import Place
+from phikernels.dispatcher.analysis import Analysis, analyse
+from phikernels.dispatcher.calls import as_tuple
+from phikernels.dispatcher.context import Context
+from phikernels.dispatcher.execution import execute
+from phikernels.dispatcher.explanations import Explanation
+from phikernels.dispatcher.planning import make_plan
+from phikernels.dispatcher.resolution import resolve
+from phikernels.dispatcher.settings import Settings, settings_of
+from phikernels.registry.discovery import find_backend
+from phikernels.registry.places import as_place, kind_of
+from phikernels.registry.schema import Attrs, Op
+from phikernels.tensors.base import Tensor
+from phikernels.tensors.rulebooks import Rulebook
 
 Outputs = dict[str, Tensor | None]
 
@@ -35,7 +37,7 @@ class Call:
         return analyse(self.op, self.tensors, self.attrs)
 
     def decide(self, backend: str) -> Explanation:
-        return decide(self.analyse(), _only(backend, None))
+        return resolve(self.analyse(), _only(backend, None))
 
     def run(
         self, backend: str, threads: int | None = None, new_context: Callable[[Place, int | None], Context] = Context

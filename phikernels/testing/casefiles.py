@@ -10,15 +10,17 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from phikernels.construction import ragged, sparse_coo
-from phikernels.discovery import find_op
-from phikernels.dtypes import BFLOAT16
+from phikernels.core.dtypes import BFLOAT16
+from phikernels.core.layouts import LABELLED, Layout
+from phikernels.dispatcher.analysis import analyse
+from phikernels.dispatcher.arguments import bind
 from phikernels.errors import InvalidArgumentError
 from phikernels.gradients import gradient_op
-from phikernels.layouts import LABELLED, Layout
-from phikernels.planning import analyse, bind
-from phikernels.schema import Op
-from phikernels.tensors import Tensor, tensor
+from phikernels.registry.discovery import find_op
+from phikernels.registry.schema import Op
+from phikernels.tensors.base import Tensor
+from phikernels.tensors.construction import ragged, sparse_coo
+from phikernels.tensors.conversion import tensor
 from phikernels.testing.cases import Case
 
 VERSION = 1

@@ -4,13 +4,15 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
-from phikernels.devices import CPU
-from phikernels.dtypes import DType
+from phikernels.core.devices import CPU
+from phikernels.core.dtypes import DType
+from phikernels.core.layouts import STRUCTURED, Layout, can_label, serving
+from phikernels.dispatcher.analysis import analyse
+from phikernels.dispatcher.arguments import bind
 from phikernels.errors import InvalidArgumentError
-from phikernels.layouts import STRUCTURED, Layout, can_label, serving
-from phikernels.planning import analyse, bind
-from phikernels.schema import Attrs, Op, Sample
-from phikernels.tensors import Tensor, tensor
+from phikernels.registry.schema import Attrs, Op, Sample
+from phikernels.tensors.base import Tensor
+from phikernels.tensors.conversion import tensor
 
 
 class Nondifferentiable(NamedTuple):

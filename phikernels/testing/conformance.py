@@ -9,10 +9,11 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from phikernels import listing, registry
-from phikernels.discovery import find_backend, find_op
-from phikernels.entries import KernelKey
 from phikernels.errors import BackendUnavailableError, InvalidArgumentError, VerificationError
+from phikernels.registry import listing
+from phikernels.registry.discovery import find_backend, find_op
+from phikernels.registry.entries import KernelKey
+from phikernels.registry.tables import registry
 from phikernels.testing.casefiles import case_paths, load_case, save_case
 from phikernels.testing.cases import Case, labellings, sample_cases
 from phikernels.testing.trials import Attempt, Status, Trial, described, prevailing

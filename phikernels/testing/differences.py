@@ -10,10 +10,10 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from phikernels.comparison import TOLERANCES
-from phikernels.dtypes import DType, is_floating
+from phikernels.core.dtypes import DType, is_floating
 from phikernels.gradients import gradient_op
-from phikernels.tensors import tensor
+from phikernels.tensors.base import tensor
+from phikernels.tensors.comparison import TOLERANCES
 from phikernels.testing.backward import backward_call, forward_call, is_finite
 from phikernels.testing.calls import Call, Outputs
 from phikernels.testing.cases import Case

@@ -7,12 +7,12 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from phikernels.context import Context
-from phikernels.devices import CPU, Place
-from phikernels.dtypes import DType
-from phikernels.host import HOST
-from phikernels.places import kind_of
-from phikernels.tensors import Tensor, assemble
+from phikernels.core.devices import CPU, Place
+from phikernels.core.dtypes import DType
+from phikernels.core.host import HOST
+from phikernels.dispatcher.context import Context
+from phikernels.registry.places import kind_of
+from phikernels.tensors.base import Tensor, assemble
 from phikernels.testing.calls import host_copy
 
 # A multiple of any alignment that a kernel may count on.

@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from phikernels.comparison import difference
-from phikernels.rulebooks import Rulebook
-from phikernels.tensors import Tensor
+from phikernels.tensors.base import Tensor
+from phikernels.tensors.comparison import difference
+from phikernels.tensors.rulebooks import Rulebook
 from phikernels.testing.calls import Call, Outputs, host_copy, place_of
 from phikernels.testing.guards import Arena, as_bytes, shares_memory
 

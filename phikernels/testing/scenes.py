@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from phikernels import attributes
+from phikernels.core import attributes
 from phikernels.errors import InvalidArgumentError
 
 Floats: TypeAlias = NDArray[np.floating[Any]]

@@ -10,12 +10,13 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from phikernels import listing, registry
-from phikernels.dispatcher import dispatch
-from phikernels.dtypes import DType
-from phikernels.places import kind_of
-from phikernels.schema import Op
-from phikernels.settings import options
+from phikernels.core.dtypes import DType
+from phikernels.dispatcher.calls import dispatch
+from phikernels.dispatcher.settings import options
+from phikernels.registry import listing
+from phikernels.registry.places import kind_of
+from phikernels.registry.schema import Op
+from phikernels.registry.tables import registry
 from phikernels.testing.backward import backward_call, forward_call, with_out_grad
 from phikernels.testing.calls import Call, place_of
 from phikernels.testing.cases import Case, case_of, sample_cases

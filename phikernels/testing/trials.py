@@ -8,12 +8,12 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 import phikernels
-from phikernels.dtypes import is_floating
-from phikernels.entries import KernelKey
+from phikernels.core.dtypes import is_floating
+from phikernels.core.layouts import serving
+from phikernels.dispatcher.explanations import Cause
 from phikernels.errors import cause_of
-from phikernels.explanations import Cause
-from phikernels.layouts import serving
-from phikernels.tensors import Tensor
+from phikernels.registry.entries import KernelKey
+from phikernels.tensors.base import Tensor
 from phikernels.testing.backward import backward_call, forward_call, variants, with_out_grad
 from phikernels.testing.calls import Call, Outputs
 from phikernels.testing.cases import Case

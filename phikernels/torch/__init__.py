@@ -4,7 +4,7 @@ from collections.abc import Callable as _Callable
 from typing import Any as _Any
 
 from phikernels import ops as _ops
-from phikernels.discovery import find_op as _find_op
+from phikernels.registry.discovery import find_op as _find_op
 from phikernels.torch.functions import function_for as _function_for
 from phikernels.torch.indexes import FrozenIndex, clear_cache, freeze
 from phikernels.torch.operands import Ragged, Sparse

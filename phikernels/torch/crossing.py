@@ -9,10 +9,11 @@ import torch
 from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 from torch.utils.dlpack import from_dlpack
 
-from phikernels import places, settings
-from phikernels.devices import CPU
-from phikernels.dtypes import DType, as_dtype
-from phikernels.tensors import Tensor, as_tensor, packed
+from phikernels.core.devices import CPU
+from phikernels.core.dtypes import DType, as_dtype
+from phikernels.dispatcher import settings
+from phikernels.registry import places
+from phikernels.tensors.base import Tensor, as_tensor, packed
 
 F = TypeVar("F", bound=Callable[..., Any])
 

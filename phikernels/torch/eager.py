@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch.autograd import forward_ad
 
-from phikernels import settings
+from phikernels.dispatcher import settings
 from phikernels.errors import KernelNotFoundError
-from phikernels.schema import Attrs, Op
+from phikernels.registry.schema import Attrs, Op
 from phikernels.torch import kernel_calls, pullbacks
 from phikernels.torch.crossing import torch_threads, uncompiled
 from phikernels.torch.operands import Operand

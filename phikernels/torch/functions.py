@@ -11,9 +11,10 @@ from typing import Any
 
 import torch
 
-from phikernels import listing, registry
 from phikernels.errors import InvalidArgumentError, open_with
-from phikernels.schema import Op
+from phikernels.registry import listing
+from phikernels.registry.schema import Op
+from phikernels.registry.tables import registry
 from phikernels.torch import eager, library
 from phikernels.torch.crossing import is_traced, phi_dtype, uncompiled
 from phikernels.torch.operands import Operand, parse, present, tensors_of

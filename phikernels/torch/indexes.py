@@ -15,8 +15,8 @@ import torch
 from torch.utils.dlpack import from_dlpack
 
 from phikernels.errors import InvalidArgumentError
-from phikernels.places import kind_of
-from phikernels.tensors import Tensor
+from phikernels.registry.places import kind_of
+from phikernels.tensors.base import Tensor
 from phikernels.torch.crossing import is_integral, is_traced, to_phi, torch_stream, uncompiled
 
 T = TypeVar("T")

@@ -5,13 +5,14 @@ from collections.abc import Sequence
 
 import torch
 
-from phikernels import construction, registry
-from phikernels.dispatcher import as_tuple, dispatch
+from phikernels.core.layouts import Layout
+from phikernels.dispatcher.calls import as_tuple, dispatch
 from phikernels.errors import InvalidArgumentError, open_with
-from phikernels.layouts import Layout
-from phikernels.rulebooks import Rulebook
-from phikernels.schema import Attrs, Op
-from phikernels.tensors import Tensor
+from phikernels.registry.schema import Attrs, Op
+from phikernels.registry.tables import registry
+from phikernels.tensors import construction
+from phikernels.tensors.base import Tensor
+from phikernels.tensors.rulebooks import Rulebook
 from phikernels.torch import crossing
 from phikernels.torch.indexes import FrozenIndex, look_up, wrap
 from phikernels.torch.operands import RULEBOOK, Operand, Sparse, device_of, sites_dtype

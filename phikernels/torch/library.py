@@ -14,12 +14,12 @@ from typing import Any
 import numpy as np
 import torch
 
-from phikernels import settings
+from phikernels.core.layouts import Layout
+from phikernels.core.metas import Meta
+from phikernels.dispatcher import settings
 from phikernels.errors import InvalidArgumentError
-from phikernels.layouts import Layout
-from phikernels.metas import Meta
-from phikernels.rulebooks import Rulebook
-from phikernels.schema import Attrs, Op
+from phikernels.registry.schema import Attrs, Op
+from phikernels.tensors.rulebooks import Rulebook
 from phikernels.torch import crossing, kernel_calls, pullbacks, symbolic
 from phikernels.torch.indexes import hand_out, unwrap
 from phikernels.torch.operands import RULEBOOK, Operand, device_of, sites_dtype

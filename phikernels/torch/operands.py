@@ -7,8 +7,8 @@ import numpy as np
 import torch
 
 from phikernels.errors import InvalidArgumentError
-from phikernels.rulebooks import Rulebook
-from phikernels.tensors import as_tensor
+from phikernels.tensors.base import as_tensor
+from phikernels.tensors.rulebooks import Rulebook
 from phikernels.torch.crossing import to_torch, uncompiled
 from phikernels.torch.indexes import FrozenIndex, Index, unwrap
 

@@ -5,10 +5,10 @@ from typing import Any, NamedTuple, NoReturn
 
 import torch
 
+from phikernels.core.metas import Meta
 from phikernels.errors import InvalidArgumentError, KernelNotFoundError
 from phikernels.gradients import gradient_call, gradient_op
-from phikernels.metas import Meta
-from phikernels.schema import REQUIRED, Attrs, Op
+from phikernels.registry.schema import REQUIRED, Attrs, Op
 from phikernels.torch import symbolic
 from phikernels.torch.operands import RULEBOOK, Operand
 

@@ -4,10 +4,10 @@ from typing import Any
 
 import torch
 
-from phikernels import attributes
-from phikernels.bounds import check_range
-from phikernels.discovery import find_op
+from phikernels.core import attributes
+from phikernels.dispatcher.bounds import check_range
 from phikernels.errors import InvalidArgumentError, OutOfRangeError
+from phikernels.registry.discovery import find_op
 from phikernels.torch.crossing import is_integral, is_traced, torch_stream, uncompiled
 from phikernels.torch.functions import function_for
 from phikernels.torch.indexes import FrozenIndex, Index, derived, freeze, snapshot, unwrap

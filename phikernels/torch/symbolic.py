@@ -9,11 +9,11 @@ from typing import Any
 import torch
 from torch.fx.experimental.symbolic_shapes import guard_or_false, guard_or_true
 
-from phikernels.layouts import Layout
-from phikernels.metas import Meta
-from phikernels.planning import analyse
-from phikernels.rulebooks import Rulebook
-from phikernels.schema import Attrs, Metas, Op
+from phikernels.core.layouts import Layout
+from phikernels.core.metas import Meta
+from phikernels.dispatcher.analysis import analyse
+from phikernels.registry.schema import Attrs, Metas, Op
+from phikernels.tensors.rulebooks import Rulebook
 from phikernels.torch.crossing import phi_dtype
 from phikernels.torch.indexes import unwrap
 from phikernels.torch.operands import Operand

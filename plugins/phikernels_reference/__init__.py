@@ -5,6 +5,8 @@ import pkgutil
 
 import phikernels as phi
 
+PACKAGES = {"reference": __name__, "composite": f"{__name__}.composite"}
+
 
 @phi.hookimpl
 def phikernels_backends() -> list[phi.Backend]:
@@ -13,6 +15,7 @@ def phikernels_backends() -> list[phi.Backend]:
 
 @phi.hookimpl
 def phikernels_load_kernels(backend: str) -> None:
-    if backend == "reference":
-        for module in pkgutil.iter_modules(__path__):
-            importlib.import_module(f"{__name__}.{module.name}")
+    if backend in PACKAGES:
+        package = importlib.import_module(PACKAGES[backend])
+        for module in pkgutil.iter_modules(package.__path__):
+            importlib.import_module(f"{package.__name__}.{module.name}")

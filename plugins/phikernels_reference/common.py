@@ -21,7 +21,10 @@ def kernel(op: str, *layouts: phi.Layout, dtypes: Sequence[str] = FLOATS) -> Cal
         # NaN and overflow are results here, not accidents to warn about.
         quiet = np.errstate(all="ignore")(function)
         for layout in layouts or (phi.Layout.ANY,):
-            phi.register_kernel(op, backend="reference", layout=layout, dtypes=dtypes)(quiet)
+            # The prefix finds the built-in op even where a plugin has taken its name.
+            phi.register_kernel(f"phi.{op}", backend="reference", layout=layout, dtypes=dtypes, allows_shortcut=True)(
+                quiet
+            )
         return quiet
 
     return register

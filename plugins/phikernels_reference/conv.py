@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from phikernels import Context, Geometry, Layout, Rulebook, Tensor
+from phikernels import Context, Layout, Rulebook, Tensor
 from phikernels_reference import common, windows
 from phikernels_reference.common import Array, wide
 
@@ -46,21 +46,21 @@ def _gradients(x: Tensor, kernel: Tensor, table: Array, out_grad: Tensor, groups
 
 @common.kernel("sparse_conv3d", Layout.SPARSE_COO)
 def sparse_conv3d(ctx: Context, x: Tensor, kernel: Tensor, *, groups: int, **window: Any) -> tuple[Tensor, Rulebook]:
-    rulebook = windows.rulebook_for(x, Geometry(x.shape[:4], kernel.shape[:3], **window))
+    rulebook = windows.rulebook_for(x, ctx.geometry)
     out = _convolve(x, kernel, rulebook.data, rulebook.out_sites.shape[1], groups)
-    return windows.on_output_sites(rulebook, out), rulebook
+    return rulebook.on_outputs(out), rulebook
 
 
 @common.kernel("sparse_conv3d_grad", Layout.SPARSE_COO)
 def sparse_conv3d_grad(
     ctx: Context, x: Tensor, kernel: Tensor, rulebook: Tensor | None, out_grad: Tensor, *, groups: int, **window: Any
 ) -> tuple[Array, Array]:
-    geometry = Geometry(x.shape[:4], kernel.shape[:3], **window)
-    return _gradients(x, kernel, windows.table_for_gradient(x, rulebook, geometry, out_grad=out_grad), out_grad, groups)
+    table = windows.table_for_gradient(x, rulebook, ctx.geometry, out_grad=out_grad)
+    return _gradients(x, kernel, table, out_grad, groups)
 
 
-def _inverse_table(x: Tensor, kernel: Tensor, target: Tensor, window: dict[str, Any]) -> Array:
-    rulebook = windows.rulebook_for(target, Geometry(target.shape[:4], kernel.shape[:3], **window))
+def _inverse_table(ctx: Context, x: Tensor, target: Tensor) -> Array:
+    rulebook = windows.rulebook_for(target, ctx.geometry)
     rulebook.check_outputs(x=x)
     return rulebook.numpy()[INVERSE]
 
@@ -68,13 +68,13 @@ def _inverse_table(x: Tensor, kernel: Tensor, target: Tensor, window: dict[str, 
 @common.kernel("sparse_conv3d_inverse", Layout.SPARSE_COO)
 def sparse_conv3d_inverse(
     ctx: Context, x: Tensor, kernel: Tensor, target: Tensor, *, groups: int, **window: Any
-) -> Tensor:
-    table = _inverse_table(x, kernel, target, window)
-    return target.with_values(_convolve(x, kernel, table, len(target.data), groups))
+) -> Array:
+    table = _inverse_table(ctx, x, target)
+    return _convolve(x, kernel, table, len(target.data), groups)
 
 
 @common.kernel("sparse_conv3d_inverse_grad", Layout.SPARSE_COO)
 def sparse_conv3d_inverse_grad(
     ctx: Context, x: Tensor, kernel: Tensor, target: Tensor, out_grad: Tensor, *, groups: int, **window: Any
 ) -> tuple[Array, Array]:
-    return _gradients(x, kernel, _inverse_table(x, kernel, target, window), out_grad, groups)
+    return _gradients(x, kernel, _inverse_table(ctx, x, target), out_grad, groups)

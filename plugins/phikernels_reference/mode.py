@@ -21,7 +21,7 @@ def mode(ctx: Context, x: Tensor, *, axis: int, keepdim: bool) -> tuple[Array, A
 
     indices = np.moveaxis(winners, -1, axis).astype(np.int64)
     values = np.take_along_axis(np.atleast_1d(x.data), indices, axis)
-    return (values, indices) if keepdim and x.ndim else (values.squeeze(axis), indices.squeeze(axis))
+    return values.reshape(ctx.outputs[0].shape), indices.reshape(ctx.outputs[1].shape)
 
 
 @kernel("mode_grad", dtypes=NUMBERS)

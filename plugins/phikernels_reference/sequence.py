@@ -2,7 +2,6 @@
 
 import numpy as np
 
-import phikernels as phi
 from phikernels import Context, Layout, Tensor
 from phikernels_reference.common import Array, kernel, reduce_rows, rows_of, wide
 
@@ -25,11 +24,11 @@ def _end_rows(offsets: Array, pooltype: str) -> Array:
 @kernel("sequence_pool", Layout.RAGGED)
 def sequence_pool(
     ctx: Context, x: Tensor, *, pooltype: str, pad_value: float, is_test: bool
-) -> tuple[Tensor | Array, Array | None]:
+) -> tuple[Array, Array | None]:
     rows = rows_of(wide(x))
     offsets, lengths, owners = _sequences(x)
     count, row_numbers = len(lengths), np.arange(len(rows))[:, None]
-    shape, max_index = (count, *x.shape[1:]), None
+    shape, max_index = ctx.outputs[0].shape, None
 
     if pooltype == "MAX":
         pooled = reduce_rows(np.maximum, rows, owners, count)
@@ -43,9 +42,7 @@ def sequence_pool(
     else:
         pooled = reduce_rows(np.add, rows, owners, count) / _divisors(lengths, pooltype)
     pooled[lengths == 0] = pad_value
-
-    out, outer_levels = pooled.astype(x.dtype).reshape(shape), x.levels[:-1]
-    return phi.ragged(out, offsets=outer_levels) if outer_levels else out, max_index
+    return pooled.astype(x.dtype).reshape(shape), max_index
 
 
 @kernel("sequence_pool_grad", Layout.RAGGED)

@@ -11,7 +11,7 @@ from phikernels_reference.common import Array
 
 def rulebook_for(x: Tensor, geometry: Geometry) -> Rulebook:
     sites = x.indices
-    table, new_sites = sites.cached(("reference", geometry), lambda: _build(sites, geometry))
+    table, new_sites = sites.cached(("reference", geometry), lambda: _build(sites, geometry), evictable=True)
     return Rulebook(sites, geometry, new_sites or sites, lambda: table)
 
 
@@ -45,11 +45,12 @@ def _hits(sites: Array, geometry: Geometry, tap: int) -> Array:
     return np.array([np.full(len(rows), tap), rows, cells], np.int64)
 
 
-def table_for_gradient(x: Tensor, rulebook: Tensor | None, geometry: Geometry, **outputs: Tensor) -> Array:
-    if rulebook is None:
+def table_for_gradient(x: Tensor, given: Tensor | None, geometry: Geometry, **outputs: Tensor) -> Array:
+    def find() -> tuple[Array, Rulebook]:
         rulebook = rulebook_for(x, geometry)
-        rulebook.check_outputs(**outputs)
-    return rulebook.numpy().astype(np.int64)
+        return rulebook.data, rulebook
+
+    return Rulebook.for_gradient(given, find, np.asarray, **outputs).astype(np.int64)
 
 
 def by_tap(table: Array) -> Iterator[tuple[int, Array, Array]]:
@@ -58,7 +59,3 @@ def by_tap(table: Array) -> Iterator[tuple[int, Array, Array]]:
     present, starts, counts = np.unique(taps, return_index=True, return_counts=True)
     for tap, start, stop in zip(present, starts, starts + counts, strict=True):
         yield tap, in_rows[start:stop], out_rows[start:stop]
-
-
-def on_output_sites(rulebook: Rulebook, values: Array) -> Tensor:
-    return phi.sparse_coo(rulebook.out_sites, values, (*rulebook.geometry.out_grid, values.shape[1]), check=False)

@@ -13,8 +13,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import phikernels as phi
 import phikernels.torch as pt
-from phikernels import registry
-from phikernels.dispatcher import as_tuple
+from phikernels.dispatcher.calls import as_tuple
+from phikernels.registry.tables import registry
 
 SAMPLED_OPS = sorted(name for name, op in registry.ops.items() if op.samples)
 

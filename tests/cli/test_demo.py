@@ -8,7 +8,7 @@ import phikernels as phi
 from phikernels.cli.demo.network import ObstacleNetwork
 from phikernels.cli.demo.pillars import find_pillars
 from phikernels.cli.demo.recorder import Recorder
-from phikernels.devices import CPU
+from phikernels.core.devices import CPU
 from phikernels.testing.scenes import street_scene
 
 WITH_GRADIENTS = {"sparse_conv3d", "sparse_maxpool", "graph_send_recv", "sequence_pool", "relu", "add"}

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import phikernels as phi
-from phikernels import registry
+from phikernels.registry.tables import registry
 
 
 def right_relu(ctx, x):

@@ -7,7 +7,9 @@ import pytest
 from core import mocks
 
 import phikernels as phi
-from phikernels import discovery, notices, registry
+from phikernels.dispatcher import notices
+from phikernels.registry import discovery
+from phikernels.registry.tables import registry
 
 
 @pytest.fixture

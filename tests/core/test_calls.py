@@ -5,7 +5,7 @@ import pytest
 from core.mocks import X, add_backend, register, scale_kernel
 
 import phikernels as phi
-from phikernels import dispatcher, registry
+from phikernels.registry.tables import registry
 
 pytestmark = pytest.mark.usefixtures("scale")
 
@@ -63,7 +63,7 @@ def test_a_repeated_call_is_planned_once():
 
 
 def test_plans_do_not_pile_up_when_shapes_keep_changing(monkeypatch):
-    monkeypatch.setattr(dispatcher, "MAX_PLANS", 8)
+    monkeypatch.setattr("phikernels.dispatcher.calls.MAX_PLANS", 8)
     register(scale_kernel)
     for size in range(50):
         assert phi.ops.scale(np.ones(size, np.float32)).shape == (size,)

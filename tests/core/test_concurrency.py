@@ -9,7 +9,7 @@ from ops.calls import seeded_calls
 from ops.support import bits
 
 import phikernels as phi
-from phikernels import settings
+from phikernels.dispatcher import settings
 
 
 @pytest.fixture

@@ -8,7 +8,7 @@ import pytest
 from core.mocks import X, add_backend, register, scale_kernel, server
 
 import phikernels as phi
-from phikernels import discovery
+from phikernels.registry import discovery
 
 DECLARES = """
 @phi.hookimpl

@@ -7,7 +7,7 @@ import pytest
 from core.mocks import X, register, run_python, server
 
 import phikernels as phi
-from phikernels import settings
+from phikernels.dispatcher import settings
 
 
 @pytest.fixture

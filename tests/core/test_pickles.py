@@ -47,7 +47,7 @@ def test_a_stored_pickle_of_format_1_still_opens_and_works():
 
 def test_a_newer_format_asks_for_an_upgrade(monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr("phikernels.tensors.PICKLE_FORMAT", 2)
+        patch.setattr("phikernels.tensors.base.PICKLE_FORMAT", 2)
         stored = pickle.dumps(phi.tensor(X))
     with pytest.raises(phi.InvalidArgumentError, match="format 2; upgrade phikernels"):
         pickle.loads(stored)

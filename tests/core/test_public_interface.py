@@ -9,7 +9,8 @@ import pytest
 from core.mocks import run_python
 
 import phikernels as phi
-from phikernels import hooks, opdefs
+from phikernels import opdefs
+from phikernels.registry import hooks
 
 
 def bare_signature(function):

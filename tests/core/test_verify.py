@@ -4,7 +4,7 @@ from core.mocks import X, register, scale_kernel
 from ops.support import INF, NAN, line
 
 import phikernels as phi
-from phikernels.comparison import array_difference, difference
+from phikernels.tensors.comparison import array_difference, difference
 
 pytestmark = pytest.mark.usefixtures("scale")
 

@@ -8,8 +8,8 @@ import pytest
 from cpu import workload
 
 import phikernels as phi
-from phikernels.context import Context
-from phikernels.devices import CPU
+from phikernels.core.devices import CPU
+from phikernels.dispatcher.context import Context
 from phikernels_cpu.runtime import threads
 
 TESTS = {"PYTHONPATH": os.pathsep.join([str(Path(__file__).parents[1]), os.environ.get("PYTHONPATH", "")])}

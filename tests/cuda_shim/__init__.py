@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from cuda_shim import builds, fake_cupy, structs
-from phikernels import registry
+from phikernels.registry.tables import registry
 from phikernels_cuda.runtime import compiler, devices, probe, programs
 
 # Loaded kernels outlive a test, but must not be found by a later one that uses a real GPU.

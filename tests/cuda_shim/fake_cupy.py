@@ -14,7 +14,7 @@ from types import SimpleNamespace
 import numpy as np
 
 from cuda_shim import builds, structs
-from phikernels import dlpack
+from phikernels.core import dlpack
 
 DEVICES = 2
 MEMORY_BYTES = 2**31

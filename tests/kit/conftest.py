@@ -3,8 +3,8 @@ import pytest
 from click.testing import CliRunner
 
 import phikernels as phi
-from phikernels import registry
 from phikernels.cli import main
+from phikernels.registry.tables import registry
 
 
 class DeviceArray:

@@ -7,8 +7,9 @@ import numpy as np
 import pytest
 
 import phikernels as phi
-from phikernels import registry, testing
-from phikernels.comparison import difference
+from phikernels import testing
+from phikernels.registry.tables import registry
+from phikernels.tensors.comparison import difference
 from phikernels.testing.backward import backward_call, forward_call, with_out_grad
 from phikernels.testing.casefiles import load_case, save_case
 from phikernels.testing.cases import Case, sample_cases

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import phikernels as phi
-from phikernels import registry
+from phikernels.registry.tables import registry
 
 
 def relu(ctx, x):

@@ -9,7 +9,7 @@ import pytest
 
 import phikernels as phi
 from phikernels import testing
-from phikernels.rulebooks import Rulebook
+from phikernels.tensors.rulebooks import Rulebook
 
 
 @pytest.fixture

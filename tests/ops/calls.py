@@ -9,9 +9,9 @@ from hypothesis import strategies as st
 from ops.support import FLOATS, INF, NAN, on_reference
 
 import phikernels as phi
-from phikernels.discovery import find_op
-from phikernels.dispatcher import as_tuple
+from phikernels.dispatcher.calls import as_tuple
 from phikernels.gradients import gradient_call, gradient_op
+from phikernels.registry.discovery import find_op
 
 # Either side of each vector length.
 WIDTHS = (1, 2, 3, 4, 5, 8, 9, 16, 17, 33)

@@ -3,8 +3,8 @@
 import numpy as np
 
 import phikernels as phi
-from phikernels.comparison import difference
-from phikernels.dispatcher import as_tuple
+from phikernels.dispatcher.calls import as_tuple
+from phikernels.tensors.comparison import difference
 
 HALVES = ("float16", "bfloat16")
 FLOATS = ("float32", "float64", *HALVES)

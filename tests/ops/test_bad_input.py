@@ -10,7 +10,7 @@ from ops.calls import EVERY_OP, calls_of, seeded_calls
 from ops.support import INF, K3, NAN, assert_agree, column, line, on_reference
 
 import phikernels as phi
-from phikernels.discovery import find_op
+from phikernels.registry.discovery import find_op
 
 NEVER_TENSORS = [
     "abc",

@@ -10,8 +10,8 @@ from ops.calls import DIFFERENTIABLE, EVERY_OP, Call, Draw, calls_of, seeded_cal
 from ops.support import assert_agree, bits, on_reference
 
 import phikernels as phi
-from phikernels.dispatcher import as_tuple
-from phikernels.metas import fits
+from phikernels.core.metas import fits
+from phikernels.dispatcher.calls import as_tuple
 
 
 def test_every_built_in_op_has_its_random_calls():

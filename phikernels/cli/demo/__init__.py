@@ -10,7 +10,7 @@ from phikernels.cli.demo.cloud import centred
 from phikernels.cli.demo.network import ObstacleNetwork
 from phikernels.cli.demo.recorder import Record, Recorder
 from phikernels.cli.output import say
-from phikernels.places import as_place
+from phikernels.registry.places import as_place
 from phikernels.testing.scenes import read_points, street_scene
 
 

@@ -7,13 +7,13 @@ from typing import Any
 import numpy as np
 
 import phikernels as phi
-from phikernels.comparison import difference
-from phikernels.discovery import find_op
-from phikernels.dispatcher import as_tuple
-from phikernels.dtypes import is_floating
+from phikernels.core.dtypes import is_floating
+from phikernels.dispatcher.calls import as_tuple
+from phikernels.dispatcher.tracing import Call
 from phikernels.gradients import gradient_call, gradient_op
-from phikernels.schema import Attrs
-from phikernels.tracing import Call
+from phikernels.registry.discovery import find_op
+from phikernels.registry.schema import Attrs
+from phikernels.tensors.comparison import difference
 
 
 @dataclass

@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 
 import phikernels as phi
-from phikernels.dtypes import DType
-from phikernels.schema import Sample
-from phikernels.tensors import Tensor
+from phikernels.core.dtypes import DType
+from phikernels.registry.schema import Sample
+from phikernels.tensors.base import Tensor
 from phikernels.testing.samples.draws import Array, Draws
 from phikernels.testing.samples.windows import Sites, far_apart, scattered, street_voxels, strided_windows
 

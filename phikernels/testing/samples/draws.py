@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from phikernels.dtypes import DType, is_floating
+from phikernels.core.dtypes import DType, is_floating
 
 Array: TypeAlias = NDArray[Any]
 

@@ -3,10 +3,10 @@
 from collections.abc import Iterator
 
 import phikernels as phi
-from phikernels.dtypes import DType
-from phikernels.layouts import LABELLED
-from phikernels.schema import Sample
-from phikernels.tensors import Tensor
+from phikernels.core.dtypes import DType
+from phikernels.core.layouts import LABELLED
+from phikernels.registry.schema import Sample
+from phikernels.tensors.base import Tensor
 from phikernels.testing.samples.draws import LONG, Draws
 from phikernels.testing.samples.windows import scattered
 

@@ -5,9 +5,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from phikernels.dtypes import DType
+from phikernels.core.dtypes import DType
 from phikernels.opdefs.graph import POOL_TYPES
-from phikernels.schema import Sample
+from phikernels.registry.schema import Sample
 from phikernels.testing.cases import Nondifferentiable
 from phikernels.testing.samples.draws import LONG, WIDTHS, Array, Draws
 

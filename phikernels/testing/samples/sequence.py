@@ -5,10 +5,10 @@ from collections.abc import Iterator
 import numpy as np
 
 import phikernels as phi
-from phikernels.dtypes import DType, is_floating
+from phikernels.core.dtypes import DType, is_floating
 from phikernels.opdefs.sequence import POOL_TYPES
-from phikernels.schema import Sample
-from phikernels.tensors import Tensor
+from phikernels.registry.schema import Sample
+from phikernels.tensors.base import Tensor
 from phikernels.testing.samples.draws import LONG, WIDTHS, Draws
 
 # With empty sequences at the start, in the middle and at the end.

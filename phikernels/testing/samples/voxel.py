@@ -4,8 +4,8 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from phikernels.dtypes import DType
-from phikernels.schema import Sample
+from phikernels.core.dtypes import DType
+from phikernels.registry.schema import Sample
 from phikernels.testing.samples.draws import LONG, WIDTHS, Draws
 from phikernels.testing.scenes import street_scene
 

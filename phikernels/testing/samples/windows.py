@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 import phikernels as phi
-from phikernels.dtypes import DType
-from phikernels.tensors import Tensor
+from phikernels.core.dtypes import DType
+from phikernels.tensors.base import Tensor
 from phikernels.testing.samples.draws import Array, Draws
 from phikernels.testing.scenes import street_scene
 

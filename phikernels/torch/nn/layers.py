@@ -10,10 +10,10 @@ from typing import Any, NamedTuple
 
 import torch
 
-from phikernels import attributes
-from phikernels.discovery import find_op
+from phikernels.core import attributes
 from phikernels.errors import InvalidArgumentError
 from phikernels.opdefs.windows import per_axis
+from phikernels.registry.discovery import find_op
 from phikernels.torch.functions import function_for
 from phikernels.torch.indexes import Index
 from phikernels.torch.nn.containers import SparseModule

@@ -1,0 +1,64 @@
+"""Host memory: NumPy arrays."""
+
+import ctypes
+import math
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from phikernels.core import dlpack
+from phikernels.core.devices import PlaceKind
+from phikernels.core.dtypes import DType
+
+CACHE_LINE = 64
+# Below this many bytes, finding the address costs more than an aligned start saves.
+ALIGN_FROM = 4 * 1024
+
+
+class Host(PlaceKind):
+    name = "cpu"
+    # Ordinary memory, and memory pinned for CUDA.
+    dlpack_devices = (1, 3)
+
+    def device_of(self, array: object) -> int | None:
+        return 0 if isinstance(array, np.ndarray) else None
+
+    def empty(self, shape: tuple[int, ...], dtype: DType, device: int) -> NDArray[Any]:
+        """Large arrays start on a cache line, so that a vector load of a row touches the fewest lines."""
+        size = math.prod(shape) * dtype.itemsize
+        if size < ALIGN_FROM:
+            return np.empty(shape, dtype)
+        buffer = np.empty(size + CACHE_LINE, np.uint8)
+        address = ctypes.addressof(ctypes.c_char.from_buffer(buffer.data))
+        return np.ndarray(shape, dtype, buffer, -address % CACHE_LINE)
+
+    def zeros(self, shape: tuple[int, ...], dtype: DType, device: int) -> NDArray[Any]:
+        return np.zeros(shape, dtype)
+
+    def upload(self, host: NDArray[Any], device: int) -> NDArray[Any]:
+        return host
+
+    def download(self, array: NDArray[Any]) -> NDArray[Any]:
+        return array
+
+    def is_packed(self, array: NDArray[Any]) -> bool:
+        flags = array.flags
+        return flags.c_contiguous and flags.aligned
+
+    def shares_memory(self, first: NDArray[Any], second: NDArray[Any]) -> bool:
+        return np.shares_memory(first, second)
+
+    def extremes(self, array: NDArray[Any]) -> tuple[int, int]:
+        # Read as unsigned, a negative number is greater than any other, so one pass usually gives both bounds.
+        greatest = int(array.view(f"u{array.itemsize}").max())
+        return (0, greatest) if greatest >> (8 * array.itemsize - 1) == 0 else super().extremes(array)
+
+    def from_dlpack(self, source: Any) -> NDArray[Any]:
+        return dlpack.to_numpy(source)
+
+    def to_dlpack(self, array: NDArray[Any], **request: Any) -> Any:
+        return dlpack.from_numpy(array, **request)
+
+
+HOST = Host()

@@ -1,0 +1,27 @@
+"""Checks index arguments against their ranges, so that no kernel has to."""
+
+import numpy as np
+
+from phikernels.core.dtypes import can_index
+from phikernels.errors import InvalidArgumentError, OutOfRangeError
+from phikernels.registry.places import kind_of
+from phikernels.tensors.base import Tensor
+
+# The key under which a frozen index keeps bounds on its least and greatest element.
+EXTREMES = object()
+
+
+def check_range(name: str, index: Tensor, valid: range) -> None:
+    """Raise unless every element is in `valid`. A frozen index is read only once, whatever ranges it meets later."""
+    shape = index.data.shape
+    if not can_index(index.dtype, shape):
+        raise InvalidArgumentError(f"{name} must be integers, got {index.dtype}")
+    if 0 in shape:
+        return
+    least, greatest = index.cached(EXTREMES, lambda: kind_of(index.place).extremes(index.data))
+    if least < valid.start or greatest >= valid.stop:
+        values = index.values.numpy()
+        # There may be none, if the place gave looser bounds than the true extremes.
+        for position in map(tuple, np.argwhere((values < valid.start) | (values >= valid.stop))[:1]):
+            where = f"{name}[{', '.join(map(str, position))}]" if position else name
+            raise OutOfRangeError(f"{where} is {values[position]}, out of the range [{valid.start}, {valid.stop})")

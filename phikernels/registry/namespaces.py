@@ -1,0 +1,39 @@
+"""Presents the ops as attributes, with one level for each namespace."""
+
+from collections.abc import Callable
+from typing import Any
+
+from phikernels.errors import UnknownOpError
+from phikernels.registry import discovery
+from phikernels.registry.schema import BUILT_IN_PREFIX, Op
+from phikernels.registry.tables import registry
+
+
+class _NoSuchOp(UnknownOpError, AttributeError):
+    """Also an AttributeError, so that `hasattr` can ask."""
+
+
+class Namespace:
+    """The ops whose names start with `prefix`, each as `present(op)`."""
+
+    def __init__(self, prefix: str, present: Callable[[Op], Any]) -> None:
+        self._prefix, self._present = prefix, present
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__") or name in ("_prefix", "_present"):
+            raise AttributeError(name)
+        try:
+            return self._present(discovery.find_op(self._prefix + name))
+        except UnknownOpError as error:
+            inner = f"{self._prefix}{name}."
+            if inner == BUILT_IN_PREFIX or any(each.startswith(inner) for each in list(registry.ops)):
+                return Namespace(inner, self._present)
+            raise _NoSuchOp(str(error)) from None
+
+    def __dir__(self) -> list[str]:
+        discovery.plugins()
+        inside = (name.removeprefix(self._prefix) for name in list(registry.ops) if name.startswith(self._prefix))
+        return sorted({name.partition(".")[0] for name in inside})
+
+    def __repr__(self) -> str:
+        return f"<the ops {self._prefix}*>"

@@ -1,0 +1,326 @@
+"""The Tensor: a place's own array, with the structure that makes it dense, sparse or ragged."""
+
+import weakref
+from collections.abc import Callable, Hashable
+from typing import Any, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from phikernels.core.devices import CPU, Place
+from phikernels.core.dtypes import DType, as_dtype
+from phikernels.core.layouts import SPARSE, STRUCTURED, Layout, can_label, permutation
+from phikernels.core.metas import Meta
+from phikernels.errors import InvalidArgumentError
+from phikernels.registry.places import as_place, kind_of, locate
+from phikernels.tensors import densify, eviction
+from phikernels.tensors.forms import Form, form_of, form_of_array
+from phikernels.tensors.sites import expand_rows
+
+T = TypeVar("T")
+
+PICKLE_FORMAT = 1
+
+
+class Tensor:
+    """Values on a place. Build one with `tensor`, `sparse_coo`, `sparse_csr` or `ragged`."""
+
+    __slots__ = ("__weakref__", "_cache", "_data", "_form", "_structure")
+
+    _data: Any
+    _form: Form
+    # Frozen: a COO tensor's sites, a CSR tensor's crows and cols, or a ragged tensor's levels.
+    _structure: tuple["Tensor", ...]
+    # None unless the tensor is frozen.
+    _cache: dict[Hashable, Any] | None
+
+    def __init__(self, *arguments: Any, **keywords: Any) -> None:
+        raise InvalidArgumentError("build a Tensor with phikernels.tensor, sparse_coo, sparse_csr or ragged")
+
+    @property
+    def data(self) -> Any:
+        """The place's own array (NumPy, CuPy, ...) that holds the values."""
+        return self._data
+
+    @property
+    def meta(self) -> Meta:
+        return self._form.meta
+
+    @property
+    def place(self) -> Place:
+        return self._form.place
+
+    @property
+    def dtype(self) -> DType:
+        return self._form.meta.dtype
+
+    @property
+    def layout(self) -> Layout:
+        return self._form.meta.layout
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self._form.meta.shape
+
+    @property
+    def ndim(self) -> int:
+        return len(self._form.meta.shape)
+
+    @property
+    def frozen(self) -> bool:
+        return self._cache is not None
+
+    @property
+    def values(self) -> "Tensor":
+        """The stored values, as a dense Tensor over the same memory."""
+        if not self._structure:
+            return self
+        values = assemble(self.data, self.place)
+        values._cache = {} if self.frozen else None
+        return values
+
+    @property
+    def indices(self) -> "Tensor":
+        """A sparse tensor's sites, `[sparse dims, nnz]`."""
+        return self._structure_of(Layout.SPARSE_COO, "indices")[0]
+
+    @property
+    def crows(self) -> "Tensor":
+        """A CSR tensor's row pointers: row `i` has the entries `crows[i]:crows[i + 1]`."""
+        return self._structure_of(Layout.SPARSE_CSR, "crows")[0]
+
+    @property
+    def cols(self) -> "Tensor":
+        """The column of each entry of a CSR tensor."""
+        return self._structure_of(Layout.SPARSE_CSR, "cols")[1]
+
+    @property
+    def offsets(self) -> "Tensor":
+        """A ragged tensor's last level: sequence `i` is the rows `offsets[i]:offsets[i + 1]`."""
+        return self._structure_of(Layout.RAGGED, "offsets")[-1]
+
+    @property
+    def levels(self) -> tuple["Tensor", ...]:
+        """All the offsets of a ragged tensor, outermost first."""
+        return self._structure_of(Layout.RAGGED, "levels")
+
+    def _structure_of(self, layout: Layout, member: str) -> tuple["Tensor", ...]:
+        if self.layout is not layout:
+            raise _NoSuchMember(f"only a {layout} tensor has {member}, and this one is {self.layout}")
+        return self._structure
+
+    def to(self, place: Any) -> "Tensor":
+        """Return this tensor on `place`. A frozen tensor is copied to each place only once."""
+        target = as_place(place)
+        if target == self.place:
+            return self
+        if self._cache is None:
+            return self._moved(target)
+        # A round trip ends on the original, where its rulebooks are. The way back is weak, so as to make no cycle.
+        way_back = self._cache.get((weakref.ref, target))
+        original: Tensor | None = way_back() if way_back else None
+        if original is not None:
+            return original
+        moved = self.cached((Tensor.to, target), lambda: self._moved(target))
+        moved.cached((weakref.ref, self.place), lambda: weakref.ref(self))
+        return moved
+
+    def _moved(self, target: Place) -> "Tensor":
+        host = np.asarray(kind_of(self.place).download(self.data), order="C")
+        data = kind_of(target).upload(host, target.device)
+        if target.device and kind_of(target).device_of(data) not in (None, target.device):
+            raise InvalidArgumentError(f"place {target} does not exist: its plugin put the array on another device")
+        moved = assemble(data, target, self.layout, tuple(part.to(target) for part in self._structure), self.shape)
+        return sealed(moved) if self.frozen else moved
+
+    def astype(self, dtype: Any) -> "Tensor":
+        """Return this tensor with its values cast. A frozen tensor is cast to each dtype only once."""
+        target = as_dtype(dtype)
+        if target == self.dtype:
+            return self
+        if not self.frozen:
+            return self._copied(target)
+        return self.cached((Tensor.astype, target), lambda: sealed(self._copied(target)))
+
+    def _copied(self, dtype: DType) -> "Tensor":
+        data = kind_of(self.place).copy(self.data, dtype, None, self.place.device)
+        return assemble(data, self.place, self.layout, self._structure, self.shape)
+
+    def with_values(self, values: Any) -> "Tensor":
+        """Put other values, of any width and dtype, in the same structure. What is cached on it is shared."""
+        new = as_dense(values, "with_values: values")
+        if new.place is CPU:
+            new = new.to(self.place)
+        if not self._structure:
+            return assemble(new.data, new.place, self.layout if can_label(self.layout, new.ndim) else Layout.DENSE)
+        if new.shape[:1] != self.data.shape[:1]:
+            raise InvalidArgumentError(f"with_values: values must have {self.data.shape[0]} rows, got {new.meta}")
+        structure = self._structure
+        if new.place != self.place:
+            structure = tuple(part.to(new.place) for part in structure)
+        return assemble(new.data, new.place, self.layout, structure, self.shape)
+
+    def to_dense(self) -> "Tensor":
+        """Fill with zeros where a sparse tensor has no site, or pad ragged sequences with zeros to the longest."""
+        if not self._structure:
+            return self
+        values, structure = self.values.numpy(), [part.numpy() for part in self._structure]
+        if self.layout is Layout.RAGGED:
+            return assemble(densify.pad_sequences(values, structure), CPU).to(self.place)
+        sites = structure[0] if self.layout is Layout.SPARSE_COO else expand_rows(*structure)
+        return assemble(densify.scatter_sites(values, sites, self.shape), CPU).to(self.place)
+
+    def freeze(self) -> "Tensor":
+        """Return an immutable copy. Kernels keep what they derive from it, such as a sorted index, for reuse."""
+        return self if self.frozen else sealed(self._copied(self.dtype))
+
+    def cached(self, key: Hashable, build: Callable[[], T], *, evictable: bool = False) -> T:
+        """Return `build()`, and keep it under `key` for as long as this tensor lives, but only if it is frozen.
+
+        An `evictable` value is dropped, least recently used first, when such values outgrow a multiple of the
+        tensor's own size. What is kept should not refer to the tensor, or both would wait for the cycle collector.
+        """
+        if self._cache is None:
+            return build()
+        if evictable:
+            return eviction.fetch(self._cache, key, build, self._data)
+        if key not in self._cache:
+            self._cache.setdefault(key, build())
+        kept: T = self._cache[key]
+        return kept
+
+    def numpy(self) -> NDArray[Any]:
+        """Return a dense tensor's values on the host: its own memory if it is there already."""
+        return kind_of(self.place).download(self._dense_data())
+
+    def _dense_data(self) -> Any:
+        if self._structure:
+            raise InvalidArgumentError(f"a {self.layout} tensor is not an array; take its .values or .to_dense()")
+        return self.data
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> NDArray[Any]:
+        if copy is False and self.place is not CPU:
+            raise InvalidArgumentError(f"a tensor on {self.place} cannot reach NumPy without a copy")
+        return np.array(self.numpy(), dtype, copy=copy)
+
+    def __dlpack__(self, **request: Any) -> Any:
+        data = self._dense_data()
+        if self.frozen:
+            # Consumers may ignore the read-only flag, and a write would leave what is cached on it out of date.
+            if request.get("copy") is False:
+                raise BufferError("a frozen tensor is exported only as a copy")
+            data = self._copied(self.dtype).data
+        return kind_of(self.place).to_dlpack(data, **request)
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        codes = kind_of(self.place).dlpack_devices
+        if not codes:
+            raise BufferError(f"place {self.place} does not export DLPack")
+        return codes[0], self.place.device
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {
+            "format": PICKLE_FORMAT,
+            "values": kind_of(self.place).download(self.data),
+            "place": str(self.place),
+            "layout": str(self.layout),
+            "shape": self.shape,
+            "structure": self._structure,
+            "frozen": self.frozen,
+        }
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if state["format"] > PICKLE_FORMAT:
+            raise InvalidArgumentError(f"this tensor was pickled in format {state['format']}; upgrade phikernels")
+        values = as_tensor(state["values"], "values").to(state["place"])
+        whole = assemble(values.data, values.place, Layout(state["layout"]), state["structure"], state["shape"])
+        if state["frozen"]:
+            whole = whole.freeze()
+        self._data, self._form, self._structure, self._cache = whole._data, whole._form, whole._structure, whole._cache
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({self.meta}, place={self.place}{', frozen' if self.frozen else ''})"
+
+
+class _NoSuchMember(InvalidArgumentError, AttributeError):
+    """Also an AttributeError, so that `hasattr` and debuggers can ask."""
+
+
+def as_tensor(value: Any, name: str) -> Tensor:
+    return value if isinstance(value, Tensor) else assemble(*locate(value, name))
+
+
+def wrapped(value: Any) -> Any:
+    """Make a Tensor of a NumPy array that needs no conversion, quickly. Return anything else as it is."""
+    if type(value) is not np.ndarray:
+        return value
+    flags = value.flags
+    form = form_of_array(value.shape, value.dtype, flags.c_contiguous and flags.aligned)
+    return value if form is None else in_form(value, form)
+
+
+def as_dense(value: Any, name: str) -> Tensor:
+    dense = as_tensor(value, name)
+    if dense.layout in STRUCTURED:
+        raise InvalidArgumentError(f"{name} must be dense, got {dense.meta}")
+    return dense
+
+
+def assemble(
+    data: Any,
+    place: Place,
+    layout: Layout = Layout.DENSE,
+    structure: tuple[Tensor, ...] = (),
+    sparse_shape: tuple[int, ...] = (),
+) -> Tensor:
+    """A Tensor from parts that are known to agree. Only the sparse axes of `sparse_shape` are read."""
+    packed, shape = kind_of(place).is_packed(data), data.shape
+    if layout in SPARSE:
+        sparse_dims, nnz = structure[0].shape if layout is Layout.SPARSE_COO else (2, shape[0])
+        form = form_of(sparse_shape[:sparse_dims] + shape[1:], data.dtype, layout, place, packed, nnz, sparse_dims)
+    elif layout is Layout.RAGGED:
+        sequences = tuple(level.shape[0] - 1 for level in structure)
+        form = form_of(shape, data.dtype, layout, place, packed, None, 0, sequences)
+    else:
+        form = form_of(shape, data.dtype, layout, place, packed)
+    return in_form(data, form, structure)
+
+
+def in_form(data: Any, form: Form, structure: tuple[Tensor, ...] = ()) -> Tensor:
+    new = object.__new__(Tensor)
+    new._data, new._form, new._structure, new._cache = data, form, structure, None
+    return new
+
+
+def sealed(owned: Tensor) -> Tensor:
+    """Freeze, in place, a tensor whose memory nobody else can write."""
+    if owned.place is CPU:
+        owned._data.flags.writeable = False
+        # The flag can be set again on the array that owns the memory, but not on a view of it.
+        owned._data = owned._data.view()
+    owned._cache = {}
+    return owned
+
+
+def packed(value: Tensor) -> Tensor:
+    return value if value._form.packed else value._copied(value.dtype)
+
+
+def in_layout(value: Tensor, layout: Layout) -> Tensor:
+    """A dense tensor transposed to `layout`, or just labelled if either side does not name its axes."""
+    if value.layout is layout:
+        return value
+    data = value.data
+    if axes := permutation(value.layout, layout):
+        data = kind_of(value.place).copy(data, value.dtype, axes, value.place.device)
+    return assemble(data, value.place, layout)
+
+
+def same_content(first: Tensor, second: Tensor) -> bool:
+    """Whether two frozen index tensors hold the same numbers. Their host copies are made once."""
+    if first is second:
+        return True
+    if first.shape != second.shape:
+        return False
+    first, second = first.to(CPU), second.to(CPU)
+    return first is second or bool(np.array_equal(first.data, second.data))
