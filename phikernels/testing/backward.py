@@ -8,7 +8,7 @@ import numpy as np
 
 from phikernels.core.dtypes import is_floating
 from phikernels.gradients import gradient_call, gradient_op
-from phikernels.tensors.base import tensor
+from phikernels.tensors.conversion import tensor
 from phikernels.tensors.rulebooks import Rulebook
 from phikernels.testing.calls import Call, Outputs, place_of
 from phikernels.testing.cases import Case, is_valid, labelled

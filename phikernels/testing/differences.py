@@ -12,8 +12,8 @@ from numpy.typing import NDArray
 
 from phikernels.core.dtypes import DType, is_floating
 from phikernels.gradients import gradient_op
-from phikernels.tensors.base import tensor
 from phikernels.tensors.comparison import TOLERANCES
+from phikernels.tensors.conversion import tensor
 from phikernels.testing.backward import backward_call, forward_call, is_finite
 from phikernels.testing.calls import Call, Outputs
 from phikernels.testing.cases import Case
