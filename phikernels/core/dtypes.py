@@ -28,7 +28,7 @@ def as_dtype(value: Any, name: str = "dtype") -> DType:
         raise InvalidArgumentError(f"{name} must be a numeric dtype, got {value!r}") from None
     if not is_numeric(dtype):
         raise InvalidArgumentError(f"{name} must be numeric, got dtype {dtype}")
-    return dtype if dtype.isnative else dtype.newbyteorder()
+    return dtype if dtype.isnative else np.dtype(dtype.type)
 
 
 def is_numeric(dtype: DType) -> bool:

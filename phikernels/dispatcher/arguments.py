@@ -47,7 +47,8 @@ def _each(op: Op, name: str, value: Any, convert: Callable[[Any, str, str], Any]
     if name not in op.annotations.list_inputs:
         return convert(value, name, name)
     if not isinstance(value, list | tuple) or hasattr(value, "_as_phi_tensor"):
-        raise InvalidArgumentError(f"{name} must be a list of tensors, got {type(value).__name__}")
+        found = "one tensor" if hasattr(value, "shape") else type(value).__name__
+        raise InvalidArgumentError(f"{name} must be a list of tensors, got {found}")
     for at, member in enumerate(value):
         if member is None:
             raise InvalidArgumentError(f"{name}[{at}] must be a tensor, got None")

@@ -30,7 +30,7 @@ from phikernels.tensors.base import Tensor, wrapped
 MAX_PLANS = 2048
 # The longest list attribute that a kept plan may have.
 MAX_ITEMS = 256
-NUMPY_DTYPES = [np.dtype(code) for code in (*"?bhilqBHILQefdFD", "bfloat16")]
+NUMPY_DTYPES = [np.dtype(code) for code in (*"?bhilqBHILQefdFD", "bfloat16", "float8_e4m3fn", "float8_e5m2")]
 # Immutable types whose `repr` describes a value in full.
 SCALARS: frozenset[type] = frozenset(
     {bool, int, float, complex, str, type(None), Place}
@@ -82,6 +82,9 @@ def _signature(op: str, tensors: Arguments, attrs: Attrs) -> tuple[Any, ...]:
 def _bind_and_run(name: str, arguments: Arguments, keywords: Attrs) -> Any:
     op = find_op(name)
     tensors, attrs, swapped = bind_to_run(op, arguments, keywords)
+    # Converted now, so that `torch.float32` or a tensor with no axes finds the plan of the plain value.
+    for attribute in attrs.keys() & op.annotations.converters.keys():
+        attrs[attribute] = op.annotations.converters[attribute](f"{op.name}: {attribute}", attrs[attribute])
     plan: Plan | None = plans.get(_signature(name, tensors, attrs))
     plan = _new_plan(name, tensors, attrs) if plan is None else _still_valid(plan, name, tensors, attrs)
     outputs = (execute_observed if plan.is_observed or open_traces.get() else execute)(plan, tensors)
@@ -136,7 +139,6 @@ def _is_plain(attrs: Attrs, types: frozenset[type]) -> bool:
     """Say whether the attributes are scalars or short, flat sequences of them, which their text describes in full."""
     return all(
         type(value) in SCALARS
-        or isinstance(value, np.dtype)
         or (type(value) in types and len(value) <= MAX_ITEMS and SCALARS.issuperset(map(type, value)))
         for value in attrs.values()
     )

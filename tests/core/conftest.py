@@ -24,7 +24,7 @@ def scale(scratch_registry, monkeypatch):
 def device(scale):
     """The places `mock:N`, and the backend `mocked` on them, with no kernel yet."""
     kind = mocks.MockKind()
-    registry.add_place_kind(kind, None)
+    phi.register_place(kind)
     phi.register_backend(phi.Backend("mocked", place="mock", priority=10))
     return kind
 

@@ -40,6 +40,9 @@ class MockKind(phi.PlaceKind):
         self.events.append("download")
         return array.host.copy()
 
+    def assign(self, array, source):
+        array.host[...] = source.host
+
     def synchronize(self, device):
         self.events.append(f"synchronize {device}")
 

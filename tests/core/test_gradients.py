@@ -1,3 +1,5 @@
+import weakref
+
 import numpy as np
 import pytest
 from core.mocks import X, register
@@ -59,3 +61,60 @@ def test_gradients_of_a_ragged_tensor_are_dense_in_and_out():
     for wrong, message in [(out, "must be dense"), (X[:1], "must have shape"), ([1.0, 2.0], "is float64")]:
         with pytest.raises(phi.InvalidArgumentError, match=f"out_grad {message}"):
             pullback(wrong)
+
+
+@pytest.fixture
+def sincos(scale):
+    phi.define_op("sincos", outputs=("sin", "count", "cos"), grad="sincos_grad")(lambda x: (x, x, x))
+    phi.define_op("sincos_grad", outputs=("x_grad",))(lambda x, cos_grad, sin_grad: x)
+    register(lambda ctx, x: (np.sin(x.data), x.data * 0, np.cos(x.data)), op="sincos")
+    register(
+        lambda ctx, x, cos_grad, sin_grad: np.cos(x.data) * sin_grad.data - np.sin(x.data) * cos_grad.data,
+        op="sincos_grad",
+    )
+    return phi.vjp("sincos", X[:1])[1]
+
+
+def test_a_pullback_takes_a_gradient_for_each_differentiable_output_in_their_order(sincos):
+    one = X[:1]
+    for found, expected in [
+        (sincos(one, one), -0.30117),
+        (sincos(one, None, one), -0.30117),
+        (sincos(one, None), 0.54030),
+        (sincos(sin_grad=None, cos_grad=one), -0.84147),
+    ]:
+        assert found[0].numpy()[0] == pytest.approx(expected, abs=1e-5)
+
+
+@pytest.mark.parametrize("count", [0, 1, 3, 4])
+def test_a_pullback_refuses_other_gradients(sincos, count):
+    with pytest.raises(phi.InvalidArgumentError, match=r"one gradient for each of \(sin, cos\)"):
+        sincos(*[X[:1]] * count)
+
+
+def test_a_pullback_takes_out_grad_by_keyword():
+    assert phi.vjp("relu", X)[1](out_grad=X)[0].numpy().tolist() == [1, 2]
+
+
+def test_a_gradient_op_may_have_a_gradient(scale):
+    phi.define_op("cube_grad", outputs=("x_grad",), grad="cube_grad_grad")(lambda x, out_grad: x)
+    phi.define_op("cube_grad_grad", outputs=("x_grad", "out_grad_grad"))(lambda x, out_grad, x_grad_grad: (x, x))
+    register(lambda ctx, x, out_grad: 3 * x.data**2 * out_grad.data, op="cube_grad")
+
+    def second(ctx, x, out_grad, x_grad_grad):
+        return 6 * x.data * out_grad.data * x_grad_grad.data, 3 * x.data**2 * x_grad_grad.data
+
+    register(second, op="cube_grad_grad")
+    gradients = phi.vjp("cube_grad", X, X * 10)[1](np.ones(2, np.float32))
+    assert [each.numpy().tolist() for each in gradients] == [[60, 240], [3, 12]]
+
+
+@pytest.mark.parametrize(("pool_type", "is_kept"), [("SUM", False), ("MAX", True)])
+def test_an_input_that_is_needed_only_for_its_shape_is_not_kept(pool_type, is_kept):
+    x = np.ones((3, 2))
+    with phi.options(backends=["reference"]):
+        _, pullback = phi.vjp("graph_send_recv", x, [0, 2], [0, 1], pool_type=pool_type)
+    alive = weakref.ref(x)
+    del x
+    assert (alive() is not None) == is_kept
+    assert pullback(np.ones((3, 2)))[0].numpy().tolist() == [[1, 1], [0, 0], [1, 1]]

@@ -116,3 +116,16 @@ def test_only_a_traced_call_waits_for_its_device(device):
     assert "synchronize 1" not in device.events
     server(x=on_device())
     assert device.events[-1] == "synchronize 1"
+
+
+def test_a_device_that_does_not_exist_is_refused(device, monkeypatch):
+    monkeypatch.setattr(device, "device_names", lambda: ["first", "second"])
+    assert phi.tensor(X, place="mock:1").place == "mock:1"
+    with pytest.raises(phi.InvalidArgumentError, match="'mock:99' does not exist: the last one is mock:1"):
+        phi.tensor(X, place="mock:99")
+
+
+def test_a_device_number_that_its_plugin_ignores_is_refused(device, monkeypatch):
+    monkeypatch.setattr(device, "device_of", lambda array: 0)
+    with pytest.raises(phi.InvalidArgumentError, match="mock:99 does not exist"):
+        phi.tensor(X, place="mock:99")

@@ -3,14 +3,20 @@
 import inspect
 import pickle
 import pkgutil
+import re
 from pathlib import Path
 
 import pytest
 from core.mocks import run_python
 
 import phikernels as phi
-from phikernels import opdefs
+from phikernels import opdefs, testing
+from phikernels.dispatcher.explanations import Explanation, Rejection
+from phikernels.dispatcher.tracing import TraceRecord
+from phikernels.dispatcher.transforms import Transform
 from phikernels.registry import hooks
+
+HERE = Path(__file__).parent
 
 
 def bare_signature(function):
@@ -42,10 +48,34 @@ def interface():
     for name in dir(hooks):
         if name.startswith("phikernels_"):
             yield from describe(f"hook {name}", getattr(hooks, name))
+    for name in sorted(testing.__all__):
+        yield from describe(f"testing.{name}", getattr(testing, name))
+    # Programs get these from `explain`, `trace` and `checks`, and never name their classes.
+    check = testing.checks("reference", "relu")[0]
+    for returned in (Explanation, Rejection, Transform, TraceRecord, type(check), type(check.run())):
+        yield from describe(f"returned {returned.__name__}", returned)
 
 
 def test_the_public_names_and_signatures_are_the_pinned_ones():
-    assert list(interface()) == (Path(__file__).parent / "public-interface.txt").read_text().splitlines()
+    assert list(interface()) == (HERE / "public-interface.txt").read_text().splitlines()
+
+
+def test_the_released_interface_has_only_gained_names_and_optional_arguments():
+    present = {line.partition("(")[0]: line for line in interface()}
+    for released in (HERE / "released-interface.txt").read_text().splitlines():
+        now, start = present[released.partition("(")[0]], released.removesuffix(")")
+        added = re.findall(r", (\w+)(=?)", now.removeprefix(start))
+        assert now.startswith(start) and all(has_default for _, has_default in added), released
+
+
+def test_the_first_releases_module_paths_still_import():
+    source = "import phikernels.layouts, phikernels.tracing; from phikernels.tensors import Tensor, tensor"
+    assert run_python(f"{source}; print(phikernels.layouts.Layout.ANY, tensor([1]).shape)") == "any (1,)"
+
+
+@pytest.mark.parametrize("name", [name for name in phi.__all__ if isinstance(getattr(phi, name), type)])
+def test_a_pickle_names_a_public_class_by_a_public_module(name):
+    assert getattr(phi, name).__module__ in ("phikernels", "phikernels.errors")
 
 
 def test_no_module_shares_its_name_with_a_public_function():

@@ -6,6 +6,7 @@ import pytest
 from core.mocks import X
 
 import phikernels as phi
+from phikernels.tensors.eviction import bytes_of
 
 
 def sparse(**keywords):
@@ -245,3 +246,21 @@ def test_rulebooks_and_edge_plans_die_with_their_indices(backend, no_cycle_colle
     # A compiler's own garbage may hold the frames of a first call.
     step()
     assert [watcher() for watcher in step()] == [None] * 5
+
+
+def test_evictable_values_stay_within_a_multiple_of_the_tensor_and_the_others_stay():
+    frozen, built = phi.tensor(np.zeros(2**13)).freeze(), []
+
+    def fetch(key, **keywords):
+        return frozen.cached(key, lambda: built.append(key) or (np.zeros(2**15), {"part": np.zeros(1)}), **keywords)
+
+    fetch("permanent")
+    for key in range(100):
+        fetch(key, evictable=True)
+        fetch("in use", evictable=True)
+    assert bytes_of(frozen) < (1 + 4 + 32) * frozen.data.nbytes
+    built.clear()
+    fetch("permanent")
+    for key in ("in use", 99, 0):
+        fetch(key, evictable=True)
+    assert built == [0]

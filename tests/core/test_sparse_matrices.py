@@ -1,0 +1,104 @@
+import pickle
+
+import numpy as np
+import pytest
+from core.mocks import register
+
+import phikernels as phi
+
+pytestmark = pytest.mark.usefixtures("scale")
+
+DENSE = np.array([[0, 1, 2], [0, 0, 0], [3, 0, 0]], np.float32)
+VALUES = np.array([2, 1, 3], np.float32)
+
+
+def csr():
+    return phi.sparse_csr([0, 2, 2, 3], [2, 1, 0], VALUES, (3, 3))
+
+
+def coo():
+    """Not sorted by row, and in an order that is not its own inverse."""
+    return phi.sparse_coo([[2, 0, 0], [0, 2, 1]], np.array([3, 2, 1], np.float32), (3, 3))
+
+
+def test_a_csr_matrix_keeps_its_parts_and_survives_pickling():
+    for x in (csr(), pickle.loads(pickle.dumps(csr()))):
+        assert (x.layout, x.shape, x.meta.nnz, x.meta.values.shape) == (phi.Layout.SPARSE_CSR, (3, 3), 3, (3,))
+        assert (x.crows.numpy().tolist(), x.cols.numpy().tolist()) == ([0, 2, 2, 3], [2, 1, 0])
+        assert np.array_equal(x.to_dense(), DENSE)
+
+
+@pytest.mark.parametrize(
+    ("crows", "cols", "shape", "message"),
+    [
+        ([0, 2, 3], [2, 1, 0], (3, 3), r"crows of \[rows \+ 1\]"),
+        ([0, 2, 1, 3], [2, 1, 0], (3, 3), "crows must not decrease"),
+        ([0, 2, 2, 2], [2, 1, 0], (3, 3), "crows must end at 3"),
+        ([0, 2, 2, 3], [2, 3, 0], (3, 3), r"cols: .* \[0, 3\], outside"),
+        ([0, 2, 2, 3], [2, 2, 0], (3, 3), "cols: .*duplicates='sum'"),
+        ([0, 2, 2, 3], [2.0, 1, 0], (3, 3), "cols must be integers"),
+        ([0, 2, 2, 2], [2, 1], (3, 3), "values must have shape"),
+        ([0, 3], [2, 1, 0], (1,), "at least two axes"),
+    ],
+)
+def test_a_bad_csr_matrix_is_refused(crows, cols, shape, message):
+    with pytest.raises(phi.InvalidArgumentError, match=message):
+        phi.sparse_csr(crows, cols, VALUES, shape)
+
+
+@pytest.mark.parametrize("kind", ["coo_array", "csr_array", "csc_array", "coo_matrix", "csr_matrix"])
+def test_scipys_matrices_are_arguments(kind):
+    sparse = pytest.importorskip("scipy.sparse")
+    assert np.array_equal(
+        phi.ops.relu(getattr(sparse, kind)(DENSE - 2 * (DENSE == 1))).to_dense(), DENSE - (DENSE == 1)
+    )
+
+
+def test_scipys_repeated_entries_are_summed():
+    sparse = pytest.importorskip("scipy.sparse")
+    for x in (sparse.coo_array((VALUES, ([0, 0, 1], [1, 1, 0]))), sparse.csr_array((VALUES, [1, 1, 0], [0, 2, 3]))):
+        assert phi.tensor(x).to_dense().numpy().tolist() == [[0, 3], [3, 0]]
+
+
+@pytest.mark.filterwarnings("ignore:Sparse")
+def test_torchs_matrices_are_arguments():
+    dense = pytest.importorskip("torch").tensor(DENSE)
+    for x, layout in [(dense.to_sparse(), "sparse_coo"), (dense.to_sparse_csr(), "sparse_csr")]:
+        out = phi.ops.relu(x)
+        assert str(out.layout) == layout and np.array_equal(out.to_dense(), DENSE)
+
+
+def test_a_kernel_for_coo_serves_csr():
+    assert [str(each) for each in phi.explain("add", csr(), csr()).transforms] == [
+        f"{name}: layout sparse_csr -> sparse_coo" for name in "xy"
+    ]
+    out = phi.ops.add(csr(), csr())
+    assert (out.layout, out.values.numpy().tolist()) == (phi.Layout.SPARSE_CSR, [4, 2, 6])
+
+
+def row_numbers(x):
+    return np.repeat(np.arange(3, dtype=np.float32), np.diff(x.crows.data))
+
+
+def test_values_and_gradients_keep_the_callers_order_when_csr_has_to_sort_them():
+    phi.define_op("by_row", grad="by_row_grad")(lambda x: x)
+    phi.define_op("by_row_grad", outputs=("x_grad",))(lambda x, out_grad: x.values)
+    register(lambda ctx, x: x.with_values(x.data * (row_numbers(x) + 1)), op="by_row", layout="sparse_csr")
+    register(lambda ctx, x, out_grad: out_grad.data * (row_numbers(x) + 1), op="by_row_grad", layout="sparse_csr")
+    x = coo()
+    out, pullback = phi.vjp("by_row", x)
+    assert out.indices is x.indices and out.values.numpy().tolist() == [9, 2, 1]
+    assert pullback(np.array([1, 10, 100], np.float32))[0].numpy().tolist() == [3, 10, 100]
+
+
+def test_only_a_matrix_can_become_csr():
+    register(lambda ctx, x: x, layout="sparse_csr")
+    with pytest.raises(phi.KernelNotFoundError, match="wants x as sparse_csr"):
+        phi.ops.scale(phi.sparse_coo([[0]], VALUES[:1], (2,)))
+
+
+def test_a_kernel_that_takes_strided_arguments_gets_the_view_itself():
+    seen = []
+    register(lambda ctx, x: seen.append(x.data) or x.data.copy(), inputs={"x": phi.Arg(strided=True)})
+    view = DENSE.T
+    assert np.array_equal(phi.ops.scale(view), view) and seen[0] is view
