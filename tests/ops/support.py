@@ -3,6 +3,7 @@
 import numpy as np
 
 import phikernels as phi
+from phikernels.core import lists
 from phikernels.dispatcher.calls import as_tuple
 from phikernels.tensors.comparison import difference
 
@@ -50,9 +51,18 @@ def assert_close(tensor, expected):
     np.testing.assert_allclose(tensor.values.numpy(), expected, rtol=1e-10, atol=1e-10, strict=True)
 
 
+def flattened(outputs):
+    """One entry for each output, or for each member of an output that is a list."""
+    return [member for each in as_tuple(outputs) for member in (each if isinstance(each, list) else [each])]
+
+
+def tensors_in(outputs):
+    return lists.members(flattened(outputs))
+
+
 def assert_agree(actual, expected):
     """Two results of one op, within the tolerance of their dtype."""
-    for number, pair in enumerate(zip(as_tuple(actual), as_tuple(expected), strict=True)):
+    for number, pair in enumerate(zip(flattened(actual), flattened(expected), strict=True)):
         problem = difference(f"output {number}", *pair)
         assert problem is None, problem
 
@@ -61,7 +71,7 @@ def bits(outputs):
     """Everything about some tensors, in a form that compares bit for bit."""
     return [
         None if each is None else (str(each.meta), each.values.numpy().tobytes(), bits(each._structure))
-        for each in as_tuple(outputs)
+        for each in flattened(outputs)
     ]
 
 

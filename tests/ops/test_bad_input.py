@@ -1,15 +1,18 @@
 """One argument of a valid call is spoiled. The call gives reference's answer, or an error that names an argument."""
 
+import math
 import re
 
 import numpy as np
 import pytest
 from hypothesis import given, note
 from hypothesis import strategies as st
-from ops.calls import EVERY_OP, calls_of, seeded_calls
-from ops.support import INF, K3, NAN, assert_agree, column, line, on_reference
+from ops.calls import EVERY_OP, calls_of, seeded_calls, usual_dtype
+from ops.support import INF, K3, NAN, assert_agree, bits, column, line, on_reference, tensors_in
 
 import phikernels as phi
+from phikernels.core import attributes
+from phikernels.dispatcher.analysis import analyse
 from phikernels.registry.discovery import find_op
 
 NEVER_TENSORS = [
@@ -30,28 +33,33 @@ NEVER_ATTRIBUTES = [
     b"SUM",
     {},
     object(),
-    [],
-    (1, 1),
     [[1, 1, 1]],
     (1, None, 1),
-    1j,
     np.ones((3, 3), int),
     10**400,
 ]
+# Right only for an attribute that is a list of any length, and for a `phi.Scalar`.
+SHORT_LISTS, COMPLEX = [[], (1, 1)], [1j]
 
 INTEGERS = [-(2**63), -(2**31) - 1, -(2**31), -2, -1, 0, 1, 2, 3, 5, 9, 40, 2**31, 2**32, 2**32 + 1, 2**63 - 1]
 DTYPES = ["bool", "int8", "uint8", "int32", "uint64", "int64", "float16", "float32", "float64", "complex64"]
-WORDS = ["sum", "Mean", "MIN", "max", "AVERAGE", "first", "LAST", "sqrt"]
+WORDS = ["sum", "Mean", "MIN", "max", "AVERAGE", "first", "LAST", "sqrt", "cpu", "cpu:1", "int32", "float64", "U3"]
 
 SCALARS = [*INTEGERS, None, True, False, 0.5, 2.0, -1.5, 1e-320, 1e300, NAN, INF, np.int8(2), *WORDS]
-# No size is both legal and huge, since such a call is right to allocate what it asks for.
 EXTENTS = [-1, 0, 1, 1, 1, 2, 2, 3, 4, 2**20, 2**31 - 1, 2**31]
 
+# A valid call is right to allocate what it asks for, so one with more output elements than this is not run.
+LARGE = 2**24
 
-def spoiled_attribute(pick, name):
-    if name in ("paddings", "dilations", "strides", "kernel_sizes", "grid", "voxel_size") and pick.random() < 0.6:
-        return tuple(pick.choices(EXTENTS, k=3))
-    return pick.choice(SCALARS + NEVER_ATTRIBUTES)
+
+def canonical_attrs(call):
+    return analyse(find_op(call.op), tuple(call.map_tensors(phi.tensor).tensors.values()), call.attrs).attrs
+
+
+def spoiled_attribute(pick, call, name):
+    if isinstance(old := canonical_attrs(call)[name], tuple) and pick.random() < 0.6:
+        return tuple(pick.choices(EXTENTS, k=len(old)))
+    return pick.choice(SCALARS + NEVER_ATTRIBUTES + SHORT_LISTS + COMPLEX)
 
 
 def reshaped(pick, array):
@@ -94,12 +102,19 @@ def spoiled_sparse(pick, x):
     if part == "sites":
         sites = spoiled_array(pick, sites)
     elif part == "repeat":
-        sites, values = np.hstack([sites, sites[:, :1]]), np.vstack([values, values[:1]])
+        sites, values = np.hstack([sites, sites[:, :1]]), np.concatenate([values, values[:1]])
     elif part == "order":
         sites = sites[:, ::-1]
     else:
-        shape[pick.randrange(4)] = pick.choice(EXTENTS)
+        shape[pick.randrange(len(sites))] = pick.choice(EXTENTS)
     return phi.sparse_coo(sites, values, shape, check=pick.random() < 0.2)
+
+
+def spoiled_csr(pick, x):
+    parts = [x.crows.numpy(), x.cols.numpy(), x.data, np.array(x.shape)]
+    at = pick.randrange(len(parts))
+    parts[at] = spoiled_array(pick, parts[at])
+    return phi.sparse_csr(*parts)
 
 
 def spoiled_ragged(pick, x):
@@ -108,14 +123,23 @@ def spoiled_ragged(pick, x):
     return phi.ragged(x.data, offsets=[*x.levels[:-1], spoiled_array(pick, x.offsets.numpy())])
 
 
-def spoiled_tensor(pick, call, name):
-    value = call.tensors[name]
+def spoiled_list(pick, call, members):
+    at = pick.randrange(len(members))
+    changed = pick.choice([[], members[at : at + 1] * 2, *[[spoiled_tensor(pick, call, members[at])]] * 3])
+    return [*members[:at], *changed, *members[at + 1 :]]
+
+
+def spoiled_tensor(pick, call, value):
     if value is None or pick.random() < 0.2:
         strangers = [None, 1, 2.5, [], line(3, {1: 1}), phi.ragged(column([1]), lengths=[1]), *call.tensors.values()]
         with on_reference():
             strangers.append(phi.ops.sparse_conv3d(line(3, {1: 1}), K3)[1])
         return pick.choice(strangers)
+    if isinstance(value, list):
+        return spoiled_list(pick, call, value)
     value = phi.tensor(value)
+    if value.layout is phi.Layout.SPARSE_CSR:
+        return spoiled_csr(pick, value)
     if value.layout is phi.Layout.SPARSE_COO:
         return spoiled_sparse(pick, value)
     if value.layout is phi.Layout.RAGGED:
@@ -128,20 +152,37 @@ def assert_names(error, names):
 
 
 def outcome(call):
+    """Return the result or the error. A call that fails must leave what it writes in place as it was."""
+    call = call.repeatable()
+    written = tuple(call.tensors[name] for name in find_op(call.op).mutates)
+    written = tuple(phi.tensor(each) for each in tensors_in(written) if isinstance(each, np.ndarray | phi.Tensor))
+    before = bits(written)
     try:
-        return call.run(), None
+        return call.run_in_place(), None
     except phi.PhiError as error:
+        assert bits(written) == before
         return None, error
+
+
+def is_valid_and_large(call):
+    try:
+        shapes = [meta.values.shape for meta in tensors_in(call.infer())]
+    except phi.PhiError:
+        return False
+    return any(None not in shape and math.prod(shape) > LARGE for shape in shapes)
 
 
 def check_spoiled(pick, call, name, parameters):
     try:
-        value = spoiled_tensor(pick, call, name) if name in call.tensors else spoiled_attribute(pick, name)
+        is_tensor = name in call.tensors
+        value = spoiled_tensor(pick, call, call.tensors[name]) if is_tensor else spoiled_attribute(pick, call, name)
     except phi.InvalidArgumentError as error:
-        assert_names(error, ["indices", "values", "shape", "offsets"])
+        assert_names(error, ["indices", "values", "shape", "offsets", "crows", "cols"])
         return
     note(f"{name} = {value!r}")
     call = call.with_argument(name, value)
+    if is_valid_and_large(call):
+        return
     result, error = outcome(call)
     with on_reference():
         expected, expected_error = outcome(call)
@@ -158,7 +199,7 @@ def test_a_spoiled_argument_gives_references_answer_or_an_error_that_names_an_ar
     parameters = find_op(op).signature.parameters
 
     # Hypothesis's own choices favour the first of each list, where this sweep wants them all alike.
-    @given(calls_of(op, ["float32"], ["coarse"]), st.randoms(use_true_random=True))
+    @given(calls_of(op, [usual_dtype(op)], ["coarse"]), st.randoms(use_true_random=True))
     def check(call, pick):
         for name in parameters:
             check_spoiled(pick, call, name, parameters)
@@ -166,12 +207,24 @@ def test_a_spoiled_argument_gives_references_answer_or_an_error_that_names_an_ar
     check()
 
 
+def values_of_the_wrong_kind(calls, name):
+    definition = find_op(calls[0].op)
+    if name in definition.annotations.list_inputs:
+        not_lists = [value for value in NEVER_TENSORS if not isinstance(value, list)]
+        return [*not_lists, np.ones((2, 2)), *([*calls[0].tensors[name], value] for value in [*NEVER_TENSORS, None])]
+    if name in definition.inputs:
+        return NEVER_TENSORS
+    seen = [canonical_attrs(call)[name] for call in calls]
+    has_any_length = len({len(value) for value in seen if isinstance(value, tuple)}) > 1
+    is_scalar = definition.annotations.converters.get(name) is attributes.scalar
+    return NEVER_ATTRIBUTES + ([] if has_any_length else SHORT_LISTS) + ([] if is_scalar else COMPLEX)
+
+
 @pytest.mark.parametrize("op", EVERY_OP)
 def test_a_value_of_the_wrong_kind_is_refused_by_its_own_name(op):
-    (call,), definition = seeded_calls(op, 1), find_op(op)
-    for names, values in ((definition.inputs, NEVER_TENSORS), (definition.defaults, NEVER_ATTRIBUTES)):
-        for name in names:
-            for value in values:
-                with pytest.raises(phi.InvalidArgumentError, match=f"^{op}: ") as caught:
-                    call.with_argument(name, value).run()
-                assert_names(caught.value, [name])
+    calls = list(seeded_calls(op, 8))
+    for name in find_op(op).signature.parameters:
+        for value in values_of_the_wrong_kind(calls, name):
+            with pytest.raises(phi.InvalidArgumentError, match=f"^{op}: ") as caught:
+                calls[0].with_argument(name, value).run()
+            assert_names(caught.value, [name])

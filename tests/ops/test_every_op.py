@@ -1,34 +1,56 @@
 """What holds for every op, gradient ops included."""
 
 import itertools
-import random
 
 import numpy as np
 import pytest
 from hypothesis import given
-from ops.calls import DIFFERENTIABLE, EVERY_OP, Call, Draw, calls_of, seeded_calls
-from ops.support import assert_agree, bits, on_reference
+from ops.calls import (
+    DIFFERENTIABLE,
+    EVERY_OP,
+    FORWARD,
+    WITH_SAMPLES,
+    calls_of,
+    dtypes_of,
+    large_calls,
+    seeded_calls,
+    upstream_gradients,
+    with_gradients,
+)
+from ops.support import assert_agree, bits, flattened, on_reference, tensors_in
 
 import phikernels as phi
+from phikernels.core import lists
+from phikernels.core.dtypes import is_floating
 from phikernels.core.metas import fits
 from phikernels.dispatcher.calls import as_tuple
+from phikernels.registry.discovery import find_op
+from phikernels.registry.links import Role, link_of
 
 
-def test_every_built_in_op_has_its_random_calls():
-    assert {op for op in dir(phi.ops) if getattr(phi.ops, op).__module__.startswith("phikernels.")} == set(EVERY_OP)
+@pytest.mark.parametrize("op", EVERY_OP)
+def test_every_built_in_op_has_calls_to_try(op):
+    assert op in WITH_SAMPLES or op in FORWARD
+    assert len(list(seeded_calls(op, 2))) == 2
 
 
 @pytest.mark.parametrize("op", EVERY_OP)
 def test_agrees_with_reference_and_with_infer_and_leaves_its_inputs_alone(op, backend):
+    definition = find_op(op)
+
     @given(calls_of(op))
     def check(call):
-        inputs = tuple(value if value is None else phi.tensor(value) for value in call.tensors.values())
-        before, outputs = bits(inputs), as_tuple(call.run())
-        assert bits(inputs) == before
-        for output, meta in zip(outputs, as_tuple(phi.infer(op, *inputs, **call.attrs)), strict=True):
+        own = call.repeatable().map_tensors(phi.tensor)
+        unwritten = {name: value for name, value in own.tensors.items() if name not in definition.mutates}
+        before, outputs = bits(tuple(unwritten.values())), as_tuple(own.run_in_place())
+        assert bits(tuple(unwritten.values())) == before
+        for output, meta in zip(flattened(outputs), flattened(call.infer()), strict=True):
             assert output is meta or fits(output.meta, meta)
-        for output, each in itertools.product(filter(None, outputs), filter(None, inputs)):
-            assert not np.shares_memory(output.data, each.data)
+        pairs = itertools.product(
+            lists.labelled(definition.outputs, outputs), lists.labelled(unwritten, unwritten.values())
+        )
+        for (output_name, _, output), (input_name, _, value) in pairs:
+            assert definition.views.get(output_name) == input_name or not np.shares_memory(output.data, value.data)
         if backend != "reference":
             with on_reference():
                 assert_agree(outputs, call.run())
@@ -36,24 +58,38 @@ def test_agrees_with_reference_and_with_infer_and_leaves_its_inputs_alone(op, ba
     check()
 
 
-@pytest.mark.parametrize("op", DIFFERENTIABLE)
+def dot(tensors, arrays):
+    pairs = zip(tensors_in(tensors), tensors_in(arrays), strict=True)
+    return sum(np.sum(tensor.values.numpy() * array) for tensor, array in pairs)
+
+
+def loss_after_moving(call, name, directions, step, upstream):
+    moves = iter(directions)
+    moved = lists.mapped(lambda value: value.with_values(value.data + step * next(moves)), call.tensors[name])
+    outputs = dict(zip(find_op(call.op).outputs, as_tuple(call.with_argument(name, moved).run()), strict=True))
+    return dot(tuple(outputs[each] for each in upstream), tuple(upstream.values()))
+
+
+@pytest.mark.parametrize("op", [op for op in DIFFERENTIABLE if "float64" in dtypes_of(op)])
 def test_gradients_match_finite_differences(op, backend):
-    rng, step = np.random.default_rng(0), 1e-7
-
-    def loss(call, name, direction, upstream):
-        value = phi.tensor(call.tensors[name])
-        moved = call.with_argument(name, value.with_values(value.data + direction))
-        return np.sum(as_tuple(moved.run())[0].data * upstream)
-
+    rng, step, compared = np.random.default_rng(0), 1e-7, 0
     for call in seeded_calls(op, 12, "float64", "smooth"):
-        outputs, pullback = phi.vjp(op, *call.tensors.values(), **call.attrs)
-        upstream = rng.normal(size=as_tuple(outputs)[0].data.shape)
-        for name, gradient in zip(call.tensors, pullback(upstream), strict=True):
-            assert (gradient is None) == (name in ("src_index", "dst_index", "segment_ids", "target"))
-            if gradient is not None:
-                direction = rng.normal(size=gradient.shape)
-                rise = loss(call, name, step * direction, upstream) - loss(call, name, -step * direction, upstream)
-                assert np.sum(gradient.numpy() * direction) == pytest.approx(rise / (2 * step), rel=1e-5, abs=1e-5)
+        call = call.map_tensors(phi.tensor)
+        outputs, pullback = call.vjp()
+        upstream = upstream_gradients(op, outputs, lambda *shape: rng.normal(size=shape))
+        for (name, value), gradient in zip(call.tensors.items(), pullback(*upstream.values()), strict=True):
+            if not any(is_floating(each.dtype) for each in tensors_in(value)):
+                assert gradient is None, name
+                continue
+            directions = [rng.normal(size=each.data.shape) for each in tensors_in(value)]
+            above, here, below = (loss_after_moving(call, name, directions, by, upstream) for by in (step, 0, -step))
+            # A gradient op that finds a maximum by equality jumps when one side of the equality moves alone.
+            if op in FORWARD and abs(above + below - 2 * here) > step:
+                continue
+            slope = 0 if gradient is None else dot(gradient, directions)
+            assert slope == pytest.approx((above - below) / (2 * step), rel=1e-5, abs=1e-5), name
+            compared += gradient is not None
+    assert compared >= 12
 
 
 def misaligned(array):
@@ -73,7 +109,7 @@ def as_integer(dtype):
 GUISES = {
     "every other element": lambda array: np.stack([array, array * 0 + 9], axis=-1)[..., 0],
     "transposed": lambda array: array.T.copy().T,
-    "reversed": lambda array: np.flip(np.flip(array).copy()),
+    "reversed": lambda array: np.flip(np.flip(array).copy()) if array.ndim else array,
     "misaligned": misaligned,
     "read-only": lambda array: np.broadcast_to(array, array.shape),
     "byte-swapped": lambda array: array.astype(array.dtype.newbyteorder()),
@@ -83,82 +119,66 @@ GUISES = {
 }
 
 
+UNWRITABLE = ("read-only", "frozen")
+
+
 def disguised(value, guise):
-    if value is None or isinstance(value, phi.Rulebook):
+    if isinstance(value, phi.Rulebook):
         return value
     value = phi.tensor(value)
-    if value.layout is phi.Layout.SPARSE_COO:
-        return phi.sparse_coo(guise(value.indices.numpy()), guise(value.data), value.shape)
-    if value.layout is phi.Layout.RAGGED:
-        return phi.ragged(guise(value.data), offsets=[guise(level.numpy()) for level in value.levels])
-    return guise(value.data)
+    match value.layout:
+        case phi.Layout.DENSE:
+            return guise(value.data)
+        case phi.Layout.SPARSE_COO:
+            return phi.sparse_coo(guise(value.indices.numpy()), guise(value.data), value.shape)
+        case phi.Layout.SPARSE_CSR:
+            return phi.sparse_csr(guise(value.crows.numpy()), guise(value.cols.numpy()), guise(value.data), value.shape)
+        case phi.Layout.RAGGED:
+            return phi.ragged(guise(value.data), offsets=[guise(level.numpy()) for level in value.levels])
+    return phi.tensor(guise(value.data), layout=value.layout)
 
 
 def value_bits(outputs):
     """Sites come back in the width that they were given in, so they compare as numbers."""
-    tensors = [each for each in as_tuple(outputs) if each]
-    return [(bits(each.values), [part.numpy().tolist() for part in each._structure]) for each in tensors]
+    return [(bits(each.values), [part.numpy().tolist() for part in each._structure]) for each in tensors_in(outputs)]
 
 
 @pytest.mark.parametrize("op", EVERY_OP)
 def test_views_byte_orders_and_other_integer_types_give_the_same_bits(op, backend):
+    mutates = find_op(op).mutates
     for call in seeded_calls(op, 2):
         expected = value_bits(call.run())
         for name, guise in GUISES.items():
-            changed = call.map_tensors(lambda value, guise=guise: disguised(value, guise))
-            assert value_bits(changed.run()) == expected, name
+            changed = call.repeatable().map_tensors(lambda value, guise=guise: disguised(value, guise))
+            if mutates and name in UNWRITABLE:
+                with pytest.raises(phi.InvalidArgumentError, match=f"{mutates[0]}.* is written in place"):
+                    changed.run_in_place()
+                continue
+            outputs = dict(zip(find_op(op).outputs, as_tuple(changed.run_in_place()), strict=True))
+            assert value_bits(tuple(outputs.values())) == expected, name
+            for written in outputs.keys() & mutates:
+                assert bits(lists.mapped(phi.tensor, changed.tensors[written])) == bits(outputs[written]), name
 
 
-@pytest.mark.parametrize("op", [op for op in EVERY_OP if op.endswith("_grad")])
+@pytest.mark.parametrize("op", FORWARD)
 def test_a_broadcast_upstream_gradient_is_not_read_as_if_packed(op, backend):
-    for call in seeded_calls(op, 2):
-        broadcast = np.broadcast_to(np.float32(2), call.tensors["out_grad"].shape)
-        results = [bits(call.with_argument("out_grad", each).run()) for each in (broadcast, broadcast.copy())]
+    sources = link_of(find_op(FORWARD[op])).sources
+    names = [name for name, source in zip(find_op(op).inputs, sources, strict=True) if source.role is Role.GRADIENT]
+    for call, name in itertools.product(seeded_calls(op, 2), names):
+        broadcast = lists.mapped(lambda each: np.broadcast_to(each.dtype.type(2), each.shape), call.tensors[name])
+        results = [bits(call.with_argument(name, each).run()) for each in (broadcast, lists.mapped(np.copy, broadcast))]
         assert results[0] == results[1]
 
 
-def large_calls(rows):
-    """Values whose sums depend on their order, in skewed segments."""
-    draw = Draw(random.Random(0), "float32", "smooth")
-    grid = (2, 6, 16, rows // 64)
-    sites = np.unravel_index(draw.rng.permutation(3 * rows)[:rows], grid)
-    features, kernel = draw.values(rows, 32), draw.values(3, 3, 3, 32, 17)
-    x = phi.sparse_coo(np.array(sites), features, (*grid, 32))
-    src, dst = (draw.rng.random((2, 8 * rows)) ** 4 * rows).astype(int)
-    edges = {"src_index": src, "dst_index": dst}
-    sequences = phi.ragged(features[src], lengths=np.bincount(dst))
-    coarse, _ = phi.ops.sparse_maxpool(x, kernel_sizes=3, strides=2)
-    return [
-        Call("sparse_conv3d", {"x": x, "kernel": kernel}, {"subm": True}),
-        Call("sparse_conv3d", {"x": x, "kernel": kernel}, {"strides": 2}),
-        Call("sparse_conv3d", {"x": x, "kernel": draw.values(3, 3, 3, 1, 32)}, {"subm": True, "groups": 32}),
-        Call("sparse_conv3d_inverse", {"x": coarse, "kernel": kernel, "target": x}, {"strides": 2}),
-        Call("sparse_maxpool", {"x": x}, {"kernel_sizes": 3, "strides": 2}),
-        Call("graph_send_recv", {"x": features} | edges, {"pool_type": "MEAN"}),
-        Call("graph_send_ue_recv", {"x": features, "weight": draw.values(len(src))} | edges, {}),
-        Call("sequence_pool", {"x": sequences}, {"pooltype": "SUM"}),
-        Call("segment_softmax", {"x": draw.values(len(dst), 4), "segment_ids": dst}, {"num_segments": rows}),
-        Call("mode", {"x": features.round(1)}, {}),
-        Call("voxelize", {"points": features.reshape(-1, 4)}, {"voxel_size": 0.5, "origin": -2, "grid": 8}),
-    ]
-
-
-def with_gradients(call):
-    # New sites each time, so that their rulebook is built under this thread count too.
-    call = call.map_tensors(lambda value: disguised(value, np.copy))
-    if call.op not in DIFFERENTIABLE:
-        return as_tuple(call.run())
-    outputs, pullback = phi.vjp(call.op, *call.tensors.values(), **call.attrs)
-    return (*as_tuple(outputs), *pullback(np.sin(as_tuple(outputs)[0].data)))
-
-
-def test_any_thread_count_gives_the_same_bits(backend):
+@pytest.mark.parametrize("op", WITH_SAMPLES)
+def test_any_thread_count_gives_the_same_bits(op, backend):
     # Only `cpu` has threads to wake, and it takes a large call to wake them.
-    for call in large_calls(8192 if backend == "cpu" else 256):
+    for call in large_calls(op, 0.2 if backend == "cpu" else 0.003):
         results = []
         for threads in (1, 2, 3):
             with phi.options(threads=threads):
-                results.append(with_gradients(call))
-        assert bits(results[0]) == bits(results[1]) == bits(results[2]), call.op
+                # New sites each time, so that their rulebook is built under this thread count too.
+                results.append(with_gradients(call.map_tensors(lambda value: disguised(value, np.copy))))
+        assert bits(results[0]) == bits(results[1]) == bits(results[2])
         with on_reference():
             assert_agree(results[0][0], as_tuple(call.run())[0])

@@ -11,8 +11,15 @@ import phikernels as phi
 from phikernels.core.dtypes import DType
 from phikernels.registry.schema import Sample
 from phikernels.tensors.base import Tensor
-from phikernels.testing.samples.draws import Array, Draws
-from phikernels.testing.samples.windows import Sites, far_apart, scattered, street_voxels, strided_windows
+from phikernels.testing.samples.draws import Array, Draws, RandomDraws
+from phikernels.testing.samples.windows import (
+    Sites,
+    far_apart,
+    random_window,
+    scattered,
+    street_voxels,
+    strided_windows,
+)
 
 # Input channels, output channels and groups.
 Channels = tuple[int, int, int]
@@ -63,11 +70,17 @@ def sparse_conv3d(dtype: DType) -> Iterator[Sample]:
         yield tensors, {"groups": groups, "subm": subm}
 
 
+def _coarse(target: Tensor, sizes: tuple[int, ...], window: dict[str, Any]) -> Tensor:
+    """Return a tensor on the sites that the window makes of `target`."""
+    with phi.options(backends=["reference"], verify=False):
+        coarse: Tensor = phi.dispatch("sparse_maxpool", target.astype(np.float32), kernel_sizes=sizes, **window)[0]
+    return coarse
+
+
 def _inverse_sample(
     draws: Draws, target: Tensor, sizes: tuple[int, ...], channels: Channels, window: dict[str, Any]
 ) -> Sample:
-    with phi.options(backends=["reference"], verify=False):
-        coarse, _ = phi.dispatch("sparse_maxpool", target.astype(np.float32), kernel_sizes=sizes, **window)
+    coarse = _coarse(target, sizes, window)
     x = coarse.with_values(draws.values(len(coarse.data), channels[0]))
     return (x, _kernel(draws, sizes, channels), target), window | {"groups": channels[2]}
 
@@ -82,12 +95,37 @@ def sparse_conv3d_inverse(dtype: DType) -> Iterator[Sample]:
     yield (x.with_values(draws.extreme(*x.data.shape)), *others), attrs
 
 
-def sparse_conv3d_workloads(dtype: DType) -> Iterator[tuple[str, Sample]]:
-    draws, x = Draws(dtype), street_voxels(dtype, 32)
+def _random_kernel(draws: RandomDraws, sizes: tuple[int, ...]) -> tuple[Array, int, int]:
+    """Draw a kernel, and return it with its groups and the channels that it takes."""
+    groups = draws.pick.choice([1, 1, 2, 3, 8])
+    inputs, outputs = (draws.width() if groups == 1 else draws.pick.choice([1, 1, 2, 5]) for _ in range(2))
+    return draws.values(*sizes, inputs, outputs * groups), groups, inputs * groups
+
+
+def sparse_conv3d_at_random(draws: RandomDraws) -> Sample:
+    sites, sizes, window = random_window(draws)
+    if draws.flag():
+        sizes, window = tuple(size | 1 for size in sizes), {"dilations": window["dilations"], "subm": True}
+    kernel, groups, channels = _random_kernel(draws, sizes)
+    return (sites.holding(draws.features(sites.nnz, channels)), kernel), window | {"groups": groups}
+
+
+def sparse_conv3d_inverse_at_random(draws: RandomDraws) -> Sample:
+    sites, sizes, window = random_window(draws)
+    kernel, groups, channels = _random_kernel(draws, sizes)
+    target = sites.holding(draws.features(sites.nnz, 1))
+    coarse = _coarse(target, sizes, window)
+    return (coarse.with_values(draws.features(len(coarse.data), channels)), kernel, target), window | {"groups": groups}
+
+
+def sparse_conv3d_workloads(dtype: DType, scale: float = 1) -> Iterator[tuple[str, Sample]]:
+    draws, x = Draws(dtype), street_voxels(dtype, 32, scale)
     yield "submanifold, 32 to 32", ((x, _kernel(draws, (3, 3, 3), (32, 32, 1))), {"subm": True})
     yield "stride 2, 32 to 64", ((x, _kernel(draws, (3, 3, 3), (32, 64, 1))), {"paddings": 1, "strides": 2})
+    yield "depthwise, 32", ((x, _kernel(draws, (3, 3, 3), (32, 32, 32))), {"subm": True, "groups": 32})
 
 
-def sparse_conv3d_inverse_workloads(dtype: DType) -> Iterator[tuple[str, Sample]]:
-    target = street_voxels(dtype, 1)
-    yield "stride 2, 64 to 32", _inverse_sample(Draws(dtype), target, (2, 2, 2), (64, 32, 1), {"strides": 2})
+def sparse_conv3d_inverse_workloads(dtype: DType, scale: float = 1) -> Iterator[tuple[str, Sample]]:
+    draws, target = Draws(dtype), street_voxels(dtype, 1, scale)
+    yield "stride 2, 64 to 32", _inverse_sample(draws, target, (2, 2, 2), (64, 32, 1), {"strides": 2})
+    yield "3x3x3, stride 2, 32 to 17", _inverse_sample(draws, target, (3, 3, 3), (32, 17, 1), {"strides": 2})

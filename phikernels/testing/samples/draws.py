@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import random
 from collections.abc import Sequence
 from typing import Any, TypeAlias
 
@@ -16,6 +17,8 @@ Array: TypeAlias = NDArray[Any]
 WIDTHS = (1, 3, 17, 33, 70)
 # Past a GPU block's 1,024 threads, and past 2,048, where float16 can no longer count.
 LONG = 2500
+# On either side of each vector length.
+RANDOM_WIDTHS = (1, 2, 3, 4, 5, 8, 9, 16, 17, 33)
 
 
 class Draws:
@@ -50,6 +53,57 @@ class Draws:
     def index_dtype(self) -> Any:
         return next(self._index_dtypes)
 
+    def skewed(self, count: int, stop: int) -> Array:
+        """Draw `count` integers below `stop`, most of which are among the few smallest."""
+        return (self.rng.random(count) ** 4 * stop).astype(np.int64)
+
     def distinct(self, count: int, grid: Sequence[int]) -> Array:
         """`count` different cells of a small grid, in no order, as `[axes, count]`."""
         return np.array(np.unravel_index(self.rng.permutation(math.prod(grid))[:count], grid))
+
+
+class RandomDraws(Draws):
+    """Draws whose sizes are random too.
+
+    `style` is "coarse" (exact values, many ties), "special" (also NaN and infinities) or "smooth" (no ties).
+    """
+
+    def __init__(self, dtype: DType, seed: int, style: str = "coarse") -> None:
+        super().__init__(dtype, seed)
+        self.pick, self.style = random.Random(seed), style
+
+    def values(self, *shape: int) -> Array:
+        if self.style == "smooth":
+            return super().values(*shape)
+        return np.asarray(self.rng.integers(-4, 5, shape) / (2 if is_floating(self.dtype) else 1)).astype(self.dtype)
+
+    def features(self, *shape: int) -> Array:
+        """Draw values for an op's main input, which alone gets the special ones."""
+        values = self.values(*shape)
+        if self.style == "special" and is_floating(self.dtype):
+            chosen = self.rng.random(shape) < 0.1
+            values[chosen] = self.rng.choice([np.nan, np.inf, -np.inf, -0.0], np.count_nonzero(chosen))
+        return values
+
+    def index_dtype(self) -> Any:
+        return self.pick.choice((np.int32, np.int64))
+
+    def flag(self) -> bool:
+        return self.pick.random() < 0.5
+
+    def size(self, most: int) -> int:
+        return self.pick.randint(2 if self.style == "smooth" else 0, most)
+
+    def width(self) -> int:
+        return self.pick.choice(RANDOM_WIDTHS)
+
+    def row_shape(self) -> tuple[int, ...]:
+        width = self.width()
+        return self.pick.choice([(width,), (width,), (width,), (), (2, width), (2, 1, 3), (0,)])
+
+    def triple(self, least: int, most: int) -> tuple[int, ...]:
+        return tuple(self.pick.randint(least, most) for _ in range(3))
+
+
+def scaled(count: int, scale: float) -> int:
+    return max(1, round(count * scale))

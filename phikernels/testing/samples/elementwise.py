@@ -7,8 +7,9 @@ from phikernels.core.dtypes import DType
 from phikernels.core.layouts import LABELLED
 from phikernels.registry.schema import Sample
 from phikernels.tensors.base import Tensor
-from phikernels.testing.samples.draws import LONG, Draws
-from phikernels.testing.samples.windows import scattered
+from phikernels.testing.samples.draws import LONG, Draws, RandomDraws, scaled
+from phikernels.testing.samples.sequence import random_sequences
+from phikernels.testing.samples.windows import random_sites, scattered
 
 
 def _operands(draws: Draws) -> Iterator[Tensor]:
@@ -34,9 +35,31 @@ def add(dtype: DType) -> Iterator[Sample]:
         yield (x, x.with_values(other.data)), {}
 
 
-def relu_workloads(dtype: DType) -> Iterator[tuple[str, Sample]]:
-    yield "100,000 x 64", ((Draws(dtype).values(100_000, 64),), {})
+def _random_operand(draws: RandomDraws) -> Tensor:
+    match draws.pick.choice(["dense", "sparse", "ragged"]):
+        case "sparse":
+            sites = random_sites(draws, (1, 3, 3, 4))
+            return sites.holding(draws.features(sites.nnz, draws.width()))
+        case "ragged":
+            return random_sequences(draws)
+        case _:
+            return phi.tensor(draws.features(draws.size(9), *draws.row_shape()))
 
 
-def add_workloads(dtype: DType) -> Iterator[tuple[str, Sample]]:
-    yield "100,000 x 64", (tuple(Draws(dtype).values(2, 100_000, 64)), {})
+def relu_at_random(draws: RandomDraws) -> Sample:
+    return (_random_operand(draws),), {}
+
+
+def add_at_random(draws: RandomDraws) -> Sample:
+    x = _random_operand(draws)
+    return (x, x.with_values(draws.features(*x.data.shape))), {}
+
+
+def relu_workloads(dtype: DType, scale: float = 1) -> Iterator[tuple[str, Sample]]:
+    rows = scaled(100_000, scale)
+    yield f"{rows:,} x 64", ((Draws(dtype).values(rows, 64),), {})
+
+
+def add_workloads(dtype: DType, scale: float = 1) -> Iterator[tuple[str, Sample]]:
+    rows = scaled(100_000, scale)
+    yield f"{rows:,} x 64", (tuple(Draws(dtype).values(2, rows, 64)), {})

@@ -9,7 +9,7 @@ from phikernels.core.dtypes import DType
 from phikernels.opdefs.graph import POOL_TYPES
 from phikernels.registry.schema import Sample
 from phikernels.testing.cases import Nondifferentiable
-from phikernels.testing.samples.draws import LONG, WIDTHS, Array, Draws
+from phikernels.testing.samples.draws import LONG, WIDTHS, Array, Draws, RandomDraws, scaled
 
 NODES = 9
 
@@ -83,18 +83,47 @@ def graph_send_ue_recv(dtype: DType) -> Iterator[Sample]:
             yield _sample(Graph(x, edges, {"pool_type": pool_type}), weight)
 
 
-def _large_graph(draws: Draws) -> tuple[Array, Array]:
-    nodes = 20_000
-    return draws.values(nodes, 4, 16), draws.rng.integers(0, nodes, (2, 200_000))
+def _random_graph(draws: RandomDraws) -> Graph:
+    x, out_size = draws.features(draws.size(9), *draws.row_shape()), draws.pick.choice([None, draws.size(9)])
+    rows = len(x) if out_size is None else out_size
+    edges = draws.rng.integers(0, [[len(x) or 1], [rows or 1]], (2, draws.size(40) if len(x) and rows else 0))
+    if draws.style == "smooth":
+        # A repeated edge ties with itself.
+        edges = np.unique(edges, axis=1)
+    return Graph(x, edges, {"pool_type": draws.pick.choice(POOL_TYPES), "out_size": out_size})
 
 
-def graph_send_recv_workloads(dtype: DType) -> Iterator[tuple[str, Sample]]:
-    x, edges = _large_graph(Draws(dtype))
-    for pool_type in ("SUM", "MAX"):
-        yield f"{pool_type}, 200,000 edges x 64", ((x, *edges), {"pool_type": pool_type})
+def graph_send_recv_at_random(draws: RandomDraws) -> Sample:
+    x, edges, attrs = _random_graph(draws)
+    return (x, *(ends.astype(draws.index_dtype()) for ends in edges)), attrs
 
 
-def graph_send_ue_recv_workloads(dtype: DType) -> Iterator[tuple[str, Sample]]:
+def graph_send_ue_recv_at_random(draws: RandomDraws) -> Sample:
+    (x, src, dst), attrs = graph_send_recv_at_random(draws)
+    return (x, draws.values(len(src), *x.shape[1 : draws.pick.randint(1, 2)]), src, dst), attrs
+
+
+def _large_graph(draws: Draws, scale: float, *, skewed: bool = False) -> tuple[Array, Array, Array]:
+    """Draw features and edges. In a skewed graph, a few nodes have most of the edges."""
+    nodes = scaled(20_000, scale)
+    src, dst = (
+        draws.skewed(20 * nodes, nodes).reshape(2, -1) if skewed else draws.rng.integers(0, nodes, (2, 10 * nodes))
+    )
+    return draws.values(nodes, 4, 16), src, dst
+
+
+def graph_send_recv_workloads(dtype: DType, scale: float = 1) -> Iterator[tuple[str, Sample]]:
     draws = Draws(dtype)
-    x, edges = _large_graph(draws)
-    yield "SUM, 200,000 edges x 4 heads x 16", ((x, draws.values(edges.shape[1], 4), *edges), {})
+    for pool_type, skewed in (("SUM", False), ("MAX", False), ("MEAN", True)):
+        x, src, dst = _large_graph(draws, scale, skewed=skewed)
+        yield f"{pool_type}, {len(src):,} {'skewed ' * skewed}edges x 64", ((x, src, dst), {"pool_type": pool_type})
+
+
+def graph_send_ue_recv_workloads(dtype: DType, scale: float = 1) -> Iterator[tuple[str, Sample]]:
+    draws = Draws(dtype)
+    x, src, dst = _large_graph(draws, scale)
+    yield f"SUM, {len(src):,} edges x 4 heads x 16", ((x, draws.values(len(src), 4), src, dst), {})
+    x, src, dst = _large_graph(draws, scale, skewed=True)
+    for pool_type in ("SUM", "MAX"):
+        sample = (x, draws.values(len(src)), src, dst), {"pool_type": pool_type}
+        yield f"{pool_type}, {len(src):,} skewed edges x 64", sample

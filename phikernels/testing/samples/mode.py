@@ -6,7 +6,7 @@ import numpy as np
 
 from phikernels.core.dtypes import DType, is_floating
 from phikernels.registry.schema import Sample
-from phikernels.testing.samples.draws import LONG, WIDTHS, Draws
+from phikernels.testing.samples.draws import LONG, WIDTHS, Draws, RandomDraws, scaled
 
 
 def mode(dtype: DType) -> Iterator[Sample]:
@@ -40,7 +40,16 @@ def mode(dtype: DType) -> Iterator[Sample]:
         yield (np.array([[high, low, high, 0, high - 1], [low, high, low, high, -1]], dtype),), {}
 
 
-def mode_workloads(dtype: DType) -> Iterator[tuple[str, Sample]]:
-    draws = Draws(dtype)
-    yield "4,096 lanes of 256, 20 values", ((draws.rng.integers(0, 20, (4096, 256)).astype(dtype),), {})
-    yield "64 lanes of 16,384, random", ((draws.values(64, 16_384),), {})
+def mode_at_random(draws: RandomDraws) -> Sample:
+    shape = [draws.size(3) for _ in range(draws.pick.randint(0, 4))]
+    axis = draws.pick.randint(-len(shape), len(shape) - 1) if shape else -1
+    if shape:
+        shape[axis] = draws.pick.choice([1, 2, 5, 16, 17, 33, 70])
+    return (draws.features(*shape),), {"axis": axis, "keepdim": draws.flag()}
+
+
+def mode_workloads(dtype: DType, scale: float = 1) -> Iterator[tuple[str, Sample]]:
+    draws, lanes, length = Draws(dtype), scaled(4096, scale), scaled(16_384, scale)
+    yield f"{lanes:,} lanes of 256, 20 values", ((draws.rng.integers(0, 20, (lanes, 256)).astype(dtype),), {})
+    yield f"64 lanes of {length:,}, random", ((draws.values(64, length),), {})
+    yield f"64 columns of {length:,}, 5 values", ((draws.tied(length, 64),), {"axis": 0})

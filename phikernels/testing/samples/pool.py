@@ -7,8 +7,8 @@ import numpy as np
 
 from phikernels.core.dtypes import DType
 from phikernels.registry.schema import Sample
-from phikernels.testing.samples.draws import WIDTHS, Draws
-from phikernels.testing.samples.windows import scattered, street_voxels, strided_windows
+from phikernels.testing.samples.draws import WIDTHS, Draws, RandomDraws
+from phikernels.testing.samples.windows import random_window, scattered, street_voxels, strided_windows
 
 
 def sparse_maxpool(dtype: DType) -> Iterator[Sample]:
@@ -24,5 +24,12 @@ def sparse_maxpool(dtype: DType) -> Iterator[Sample]:
     yield (sites.holding(draws.values(sites.nnz, 0)),), {"kernel_sizes": 2}
 
 
-def sparse_maxpool_workloads(dtype: DType) -> Iterator[tuple[str, Sample]]:
-    yield "stride 2, 32 channels", ((street_voxels(dtype, 32),), {"kernel_sizes": 2})
+def sparse_maxpool_at_random(draws: RandomDraws) -> Sample:
+    sites, sizes, window = random_window(draws)
+    return (sites.holding(draws.features(sites.nnz, draws.width())),), window | {"kernel_sizes": sizes}
+
+
+def sparse_maxpool_workloads(dtype: DType, scale: float = 1) -> Iterator[tuple[str, Sample]]:
+    x = street_voxels(dtype, 32, scale)
+    yield "stride 2, 32 channels", ((x,), {"kernel_sizes": 2})
+    yield "3x3x3, stride 2, 32 channels", ((x,), {"kernel_sizes": 3, "strides": 2})

@@ -9,7 +9,7 @@ from phikernels.core.dtypes import DType, is_floating
 from phikernels.opdefs.sequence import POOL_TYPES
 from phikernels.registry.schema import Sample
 from phikernels.tensors.base import Tensor
-from phikernels.testing.samples.draws import LONG, WIDTHS, Draws
+from phikernels.testing.samples.draws import LONG, WIDTHS, Draws, RandomDraws, scaled
 
 # With empty sequences at the start, in the middle and at the end.
 LENGTHS = [0, 3, 1, 0, 0, 7, 2, 0]
@@ -42,9 +42,23 @@ def sequence_pool(dtype: DType) -> Iterator[Sample]:
         yield (phi.ragged(draws.extreme(LONG, 2), lengths=[LONG]),), {"pooltype": "MAX"}
 
 
-def sequence_pool_workloads(dtype: DType) -> Iterator[tuple[str, Sample]]:
+def random_sequences(draws: RandomDraws) -> Tensor:
+    lengths = draws.rng.choice([0, 1, 2, 3, 7, 20], draws.pick.randint(1, 6)).tolist()
+    split = draws.pick.randint(0, len(lengths))
+    levels = [lengths] if draws.flag() else [[split, len(lengths) - split], lengths]
+    return phi.ragged(draws.features(sum(lengths), *draws.row_shape()), lengths=levels)
+
+
+def sequence_pool_at_random(draws: RandomDraws) -> Sample:
+    attrs = {"pooltype": draws.pick.choice(POOL_TYPES), "pad_value": draws.pick.choice([0.0, -1.5])}
+    return (random_sequences(draws),), attrs
+
+
+def sequence_pool_workloads(dtype: DType, scale: float = 1) -> Iterator[tuple[str, Sample]]:
     draws = Draws(dtype)
-    lengths = draws.rng.integers(0, 100, 2000)
+    lengths = draws.rng.integers(0, 100, scaled(2000, scale))
     x = phi.ragged(draws.values(lengths.sum(), 128), lengths=lengths)
     for pooltype in ("AVERAGE", "MAX"):
-        yield f"{pooltype}, 2,000 sequences x 128", ((x,), {"pooltype": pooltype})
+        yield f"{pooltype}, {len(lengths):,} sequences x 128", ((x,), {"pooltype": pooltype})
+    skewed = phi.ragged(draws.values(lengths.sum(), 32), lengths=np.bincount(draws.skewed(lengths.sum(), len(lengths))))
+    yield f"SUM, {lengths.sum():,} rows x 32 in skewed sequences", ((skewed,), {"pooltype": "SUM"})

@@ -6,7 +6,7 @@ import numpy as np
 
 from phikernels.core.dtypes import DType
 from phikernels.registry.schema import Sample
-from phikernels.testing.samples.draws import LONG, WIDTHS, Array, Draws
+from phikernels.testing.samples.draws import LONG, WIDTHS, Array, Draws, RandomDraws, scaled
 
 
 def _sample(draws: Draws, x: Array, used: int, num_segments: int) -> Sample:
@@ -33,6 +33,14 @@ def segment_softmax(dtype: DType) -> Iterator[Sample]:
     yield (masked, np.array([0, 0, 0, 1, 1, 2, 2])), {"num_segments": 3}
 
 
-def segment_softmax_workloads(dtype: DType) -> Iterator[tuple[str, Sample]]:
-    draws = Draws(dtype)
-    yield "500,000 rows x 8, 50,000 segments", _sample(draws, draws.values(500_000, 8), 50_000, 50_000)
+def segment_softmax_at_random(draws: RandomDraws) -> Sample:
+    segments = draws.pick.randint(1, 7)
+    return _sample(draws, draws.features(draws.size(30), *draws.row_shape()), segments, segments)
+
+
+def segment_softmax_workloads(dtype: DType, scale: float = 1) -> Iterator[tuple[str, Sample]]:
+    draws, segments = Draws(dtype), scaled(50_000, scale)
+    rows = 10 * segments
+    yield f"{rows:,} rows x 8, {segments:,} segments", _sample(draws, draws.values(rows, 8), segments, segments)
+    skewed = (draws.values(rows, 4), draws.skewed(rows, segments)), {"num_segments": segments}
+    yield f"{rows:,} rows x 4, skewed segments", skewed

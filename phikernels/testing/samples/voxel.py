@@ -6,8 +6,8 @@ import numpy as np
 
 from phikernels.core.dtypes import DType
 from phikernels.registry.schema import Sample
-from phikernels.testing.samples.draws import LONG, WIDTHS, Draws
-from phikernels.testing.scenes import street_scene
+from phikernels.testing.samples.draws import LONG, WIDTHS, Draws, RandomDraws
+from phikernels.testing.samples.windows import street_scan
 
 
 def voxelize(dtype: DType) -> Iterator[Sample]:
@@ -29,7 +29,14 @@ def voxelize(dtype: DType) -> Iterator[Sample]:
     yield (draws.values(0, 4),), around_zero
 
 
-def voxelize_workloads(dtype: DType) -> Iterator[tuple[str, Sample]]:
-    points, _ = street_scene(points=120_000)
-    attrs = {"voxel_size": 0.1, "origin": points.min(axis=0).tolist(), "grid": (128, 2048, 2048)}
-    yield "120,000 points, 10 cm", ((points.astype(dtype),), attrs)
+def voxelize_at_random(draws: RandomDraws) -> Sample:
+    sizes = tuple(draws.pick.choices([0.3, 1.0, 2.5], k=3))
+    attrs = {"voxel_size": sizes, "origin": draws.triple(-3, 0), "grid": draws.triple(1, 8)}
+    return (draws.features(draws.size(60), draws.pick.randint(3, 5)),), attrs
+
+
+def voxelize_workloads(dtype: DType, scale: float = 1) -> Iterator[tuple[str, Sample]]:
+    points, attrs = street_scan(scale)
+    yield f"{len(points):,} points, {100 * attrs['voxel_size']:.0f} cm", ((points.astype(dtype),), attrs)
+    crowded = Draws(dtype).values(len(points), 4)
+    yield f"{len(points):,} points in 512 voxels", ((crowded,), {"voxel_size": 0.5, "origin": -2, "grid": 8})

@@ -1,5 +1,6 @@
 """The sparse tensors and the windows that convolution and pooling are tried on."""
 
+import math
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -8,7 +9,7 @@ import numpy as np
 import phikernels as phi
 from phikernels.core.dtypes import DType
 from phikernels.tensors.base import Tensor
-from phikernels.testing.samples.draws import Array, Draws
+from phikernels.testing.samples.draws import Array, Draws, RandomDraws, scaled
 from phikernels.testing.scenes import street_scene
 
 GRID = (2, 5, 6, 7)
@@ -57,10 +58,30 @@ def strided_windows(draws: Draws) -> Iterator[tuple[Sites, tuple[int, int, int],
     yield scattered(draws, 1300, (3, 2, 16, 24)), (1, 2, 2), {"strides": (1, 2, 2)}
 
 
-def street_voxels(dtype: DType, channels: int) -> Tensor:
-    """A generated street scan in 10 cm voxels, with random features."""
-    points, _ = street_scene(points=120_000)
+def random_sites(draws: RandomDraws, grid: tuple[int, ...]) -> Sites:
+    return scattered(draws, draws.size(40), grid, ordered=draws.flag())
+
+
+def random_window(draws: RandomDraws) -> tuple[Sites, tuple[int, ...], dict[str, Any]]:
+    """Draw sites, kernel sizes, and attributes under which the kernel fits the grid."""
+    sizes, paddings, dilations = draws.triple(1, 3), draws.triple(0, 2), draws.triple(1, 2)
+    spans = [gap * (size - 1) + 1 - 2 * pad for size, pad, gap in zip(sizes, paddings, dilations, strict=True)]
+    grid = (draws.pick.randint(1, 2), *(max(span, 1) + draws.pick.randint(0, 3) for span in spans))
+    window = {"paddings": paddings, "dilations": dilations, "strides": draws.triple(1, 3)}
+    return random_sites(draws, grid), sizes, window
+
+
+def street_scan(scale: float) -> tuple[Array, dict[str, Any]]:
+    """Generate a street scan, with attributes for `voxelize`. The voxels are 10 cm, and coarser for fewer points."""
+    points, _ = street_scene(points=scaled(120_000, scale))
+    size = 0.1 / math.sqrt(scale)
+    return points, {"voxel_size": size, "origin": points.min(axis=0).tolist(), "grid": (128, 2048, 2048)}
+
+
+def street_voxels(dtype: DType, channels: int, scale: float = 1) -> Tensor:
+    """Voxelize a generated street scan, and give it random features."""
+    points, attrs = street_scan(scale)
     with phi.options(backends=["reference"], verify=False):
-        voxels, _ = phi.dispatch("voxelize", points, voxel_size=0.1, origin=points.min(axis=0), grid=(128, 2048, 2048))
+        voxels, _ = phi.dispatch("voxelize", points, **attrs)
     filled: Tensor = voxels.with_values(Draws(dtype).values(len(voxels.data), channels))
     return filled
