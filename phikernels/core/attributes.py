@@ -64,7 +64,7 @@ def scalar(name: str, value: Any) -> bool | int | float | complex:
     number = value
     if getattr(value, "shape", None) == ():
         number = (value if hasattr(value, "item") else np.asarray(value)).item()
-    kinds = ((bool, bool), (numbers.Integral, int), (numbers.Real, float), (numbers.Complex, complex))
+    kinds: Any = ((bool, bool), (numbers.Integral, int), (numbers.Real, float), (numbers.Complex, complex))
     for kind, convert in kinds:
         if isinstance(number, kind):
             converted: complex = convert(number)

@@ -49,11 +49,11 @@ def current() -> Settings:
 
 @functools.cache
 def _from_environment() -> Settings:
-    def read(option: str) -> tuple[str, str]:
-        variable = f"PHIKERNELS_{option}"
+    def read(variable: str) -> tuple[str, str]:
         return variable, os.environ.get(variable, "").strip()
 
-    backends, fallback, threads, verify, tuned = map(read, ("BACKENDS", "FALLBACK", "THREADS", "VERIFY", "TUNED"))
+    backends, fallback = read("PHIKERNELS_BACKENDS"), read("PHIKERNELS_FALLBACK")
+    threads, verify, tuned = read("PHIKERNELS_THREADS"), read("PHIKERNELS_VERIFY"), read("PHIKERNELS_TUNED")
     return settings_of(
         _backends(*backends) if backends[1] else None,
         attributes.choice(*fallback, FALLBACKS) if fallback[1] else "warn",

@@ -1,5 +1,7 @@
+import inspect
 import re
 import runpy
+import shlex
 import subprocess
 import sys
 from pathlib import Path
@@ -9,10 +11,12 @@ import click
 import pytest
 from markdown_it import MarkdownIt
 
+import phikernels as phi
 from docs import snippet_runner
 from phikernels.cli import main
 
 ROOT = Path(__file__).parents[2]
+VARIABLE = r"PHIKERNELS_[A-Z][A-Z_]*"
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
@@ -84,8 +88,43 @@ def test_the_command_line_page_gives_every_option(name):
     assert [option for option in options if option not in section] == []
 
 
-def test_the_command_line_page_gives_every_environment_variable():
-    sources = [*(ROOT / "phikernels").glob("*.py"), *(ROOT / "plugins").glob("phikernels_*/**/*.py")]
-    named = {name for source in sources for name in re.findall(r"PHIKERNELS_[A-Z_]+", source.read_text("utf-8"))}
-    page = (ROOT / "docs" / "command-line.md").read_text(encoding="utf-8")
-    assert [name for name in sorted(named) if name not in page] == []
+def variables_in(*folders):
+    text = "".join(path.read_text("utf-8") for folder in folders for path in (ROOT / folder).rglob("*.py"))
+    return set(re.findall(VARIABLE, text))
+
+
+def test_each_environment_variable_is_in_a_table_on_one_page():
+    def rows(page):
+        return set(re.findall(rf"^\| `({VARIABLE})", page.read_text(encoding="utf-8"), re.MULTILINE))
+
+    for_users = variables_in("phikernels", "plugins/phikernels_cpu", "plugins/phikernels_cuda")
+    assert {"PHIKERNELS_THREADS", "PHIKERNELS_VERIFY"} < for_users
+    assert rows(ROOT / "docs" / "command-line.md") == for_users
+    assert rows(ROOT / "docs" / "code-layout.md") == variables_in("tests", "tools", "plugins") - for_users
+    assert [page.name for page in PAGES if rows(page)] == ["code-layout.md", "command-line.md"]
+
+
+def test_every_member_of_a_place_and_every_rule_of_an_op_is_documented():
+    members = [name for name in (*vars(phi.PlaceKind), *phi.PlaceKind.__annotations__) if not name.startswith("_")]
+    rules = list(inspect.signature(phi.define_op).parameters)[1:]
+    for name, wanted in [("writing-a-backend.md", members), ("adding-an-op.md", rules)]:
+        page = (ROOT / "docs" / name).read_text(encoding="utf-8")
+        first_cells = " ".join(re.findall(r"^\| (.*?) \|", page, re.MULTILINE))
+        assert [each for each in wanted if not re.search(rf"`{each}[`(]", first_cells)] == []
+
+
+def test_the_readme_lists_every_page():
+    readme = (ROOT / "README.md").read_text(encoding="utf-8")
+    assert [page.name for page in PAGES[1:] if f"](docs/{page.name}) |" not in readme] == []
+
+
+@pytest.mark.parametrize(("removed", "statuses"), [("", [0, 0]), ("out *= scale", [0, 1])])
+def test_the_tutorials_plugin_passes_check_until_it_is_broken(tmp_path, removed, statuses):
+    page = ROOT / "docs" / "tutorial.md"
+    (tmp_path / "phikernels_rows.py").write_text("".join(snippet_runner.python_blocks(page)[:-1]).replace(removed, ""))
+    (tmp_path / "phikernels_rows-0.1.dist-info").mkdir()
+    (tmp_path / "phikernels_rows-0.1.dist-info" / "METADATA").write_text("Name: phikernels-rows\nVersion: 0.1\n")
+    (tmp_path / "phikernels_rows-0.1.dist-info" / "entry_points.txt").write_text("[phikernels]\nrows=phikernels_rows")
+    commands = re.findall(r"^phikernels check.*", page.read_text(encoding="utf-8"), re.MULTILINE)
+    runs = [subprocess.run([sys.executable, "-m", *shlex.split(each)], cwd=tmp_path) for each in commands]
+    assert [run.returncode for run in runs] == statuses
