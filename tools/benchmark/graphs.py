@@ -116,9 +116,9 @@ def race(
     reduce: str,
     width: int = 64,
     dtype: str = "float32",
-    edges: Callable[[], tuple[Array, Array]] | None = None,
+    edges: Callable[[float], tuple[Array, Array]] | None = None,
 ) -> Race:
-    sources, destinations = edges() if edges else inputs.graph
+    sources, destinations = edges(inputs.scale) if edges else inputs.graph
     if reduce == "max":
         # Peers split the gradient of a tie, so repeated edges go.
         firsts = np.sort(np.unique(sources << 32 | destinations, return_index=True)[1])

@@ -1,6 +1,7 @@
 """Sparse convolution and pooling on the scan. Every window is 3x3x3 with padding 1; stride 1 means submanifold."""
 
 import functools
+import importlib
 import itertools
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -12,6 +13,8 @@ import phikernels as phi
 from tools.benchmark.frameworks import to_paddle, to_torch
 from tools.benchmark.inputs import GRID, Inputs, normal
 from tools.benchmark.races import OURS, Array, Entrant, Race, Run, Runs, on_host, our_runs
+
+GPU_PEERS = ("spconv", "spconv_triton")
 
 
 @dataclass(frozen=True)
@@ -109,11 +112,11 @@ def _spconv(layer: Layer) -> Runs:
     }
 
 
-def _spconv_layer(layer: Layer) -> Runs:
+def _spconv_layer(package: str, layer: Layer) -> Runs:
     """On a GPU, spconv's layers choose its implicit GEMM. Only a submanifold layer can reuse its rulebook."""
-    import spconv.pytorch as spconv
     import torch
 
+    spconv = importlib.import_module(f"{package}.pytorch")
     assert layer.kernel is not None
     place, width = layer.inputs.place, layer.x.shape[1]
     sites, x = to_torch(np.ascontiguousarray(layer.sites.T), place), to_torch(layer.x, place, leaf=True)
@@ -237,9 +240,11 @@ def race(
     layer = Layer(
         inputs, sites, np.abs(x) if pool else x, None if pool else normal((3, 3, 3, width, width), dtype), stride
     )
-    peers = [("spconv", "spconv", _spconv)] if dtype != "float64" or pool else []
+    peers: list[tuple[str, str, Callable[[Layer], Runs]]] = []
+    peers += [("spconv", "spconv", _spconv)] if dtype != "float64" or pool else []
     peers += [] if pool else [("torch gather-GEMM-scatter", "torch", _gather_gemm_scatter)]
-    peers += [("spconv layer", "spconv", _spconv_layer)] if inputs.place != "cpu" and not pool else []
+    if inputs.place != "cpu" and not pool:
+        peers += [(f"{each} layer", each, functools.partial(_spconv_layer, each)) for each in GPU_PEERS]
     peers += [("Paddle", "paddle", _paddle)] if with_paddle else []
     entrants = [Entrant(n, needs, functools.partial(f, layer)) for n, needs, f in [(OURS, OURS, _ours), *peers]]
     flops = 0 if pool or dtype != "float32" else 2 * layer.table.shape[1] * width * width

@@ -58,6 +58,10 @@ def variants() -> Iterator[Row]:
     yield _row("Mode, float64", modes.race, axis=1, choices=256, dtype="float64")
 
 
+def _large_graph(scale: float) -> Any:
+    return power_law_graph(int(1e6 * scale), int(16e6 * scale))
+
+
 def gpu() -> Iterator[Row]:
     for dtype in ("float32", "float16"):
         for batch in (1, 8):
@@ -73,7 +77,6 @@ def gpu() -> Iterator[Row]:
     yield _row("Max-pool", sparse.race, 1.5, 1.1, 1.1, stride=2, pool=True)
     yield _row("Graph MEAN", graphs.race, 1, 1.1, reduce="mean")
     yield _row("Graph MAX", graphs.race, 1, 1.1, reduce="max")
-    large = partial(power_law_graph, 1_000_000, 16_000_000)
-    yield _row("Graph SUM, 16M power-law edges", graphs.race, 1, 1.1, reduce="sum", edges=large)
+    yield _row("Graph SUM, 16M power-law edges", graphs.race, 1, 1.1, reduce="sum", edges=_large_graph)
     yield _row("Sequence MAX", sequences.race, None, 2, reduce="max")
     yield from _modes(2)

@@ -1,0 +1,156 @@
+"""Checks the CUDA backend on this machine's GPU, in order of importance. docs/cuda.md says how to use it."""
+
+import contextlib
+import os
+import platform
+import shutil
+import signal
+import subprocess
+import sys
+import time
+from collections.abc import Sequence
+from importlib import metadata
+from pathlib import Path
+from typing import NamedTuple, TextIO
+
+import click
+
+ROOT = Path(__file__).parents[1]
+PYTHON = sys.executable
+# An interrupted pytest uses this time to print the failures that it has seen.
+GRACE_SECONDS = 4
+PACKAGES = ("phikernels", "cupy", "torch", "triton", "spconv", "numpy", "nvidia-cuda-nvrtc", "nvidia-cublas")
+PYTEST = ("-m", "pytest", "-v", "--tb=short", "-p", "no:cacheprovider")
+# Each worker opens a context on the GPU.
+PARALLEL = ("-n", "auto", "--maxprocesses", "16")
+SANITIZER_TOOLS = ("memcheck", "racecheck", "synccheck")
+
+Command = Sequence[str]
+
+
+class Part(NamedTuple):
+    """Commands that run side by side. `share` is their part of the time; what a part does not use goes to the rest."""
+
+    share: int
+    commands: list[Command]
+    # The value of PHIKERNELS_REQUIRE_GPU, which stops tests from falling back to the host shim.
+    require_gpu: str = "1"
+
+
+def parts_for(data: Path | None, on_shim: bool) -> dict[str, Part]:
+    # Tests install the shim themselves when there is no GPU. Other programs are started inside it.
+    program = (PYTHON, "-m", "cuda_shim") if on_shim else (PYTHON, "-m")
+    scan = ["--steps", "2"] if on_shim else [str(data / "street_scan.npy")] if data else []
+    size = (
+        ["--scale", "0.01", "--rounds", "1"] if on_shim else ["--rounds", "2", *(["--data", str(data)] if data else [])]
+    )
+    short_selection = (PYTHON, *PYTEST, "tests/cuda/test_sanitizer_selection.py")
+    sanitizer = ("compute-sanitizer", "--error-exitcode", "1", "--report-api-errors", "no", "--tool")
+    sanitized: list[Command] = [(*sanitizer, tool, *short_selection) for tool in SANITIZER_TOOLS]
+    return {
+        "demo": Part(45, [(*program, "phikernels", "demo", "--place", "gpu", *scan)]),
+        "tests": Part(120, [(PYTHON, *PYTEST, *PARALLEL, "tests/cuda", "tests/ops", "-k", "cuda and not hostonly")]),
+        "bridge": Part(90, [(PYTHON, *PYTEST, *PARALLEL, "tests/bridge", "-k", "cuda")]),
+        # Without CuPy's pool, the sanitizer sees where each array ends.
+        "sanitizer": Part(60, [short_selection] if on_shim else sanitized, "unpooled"),
+        "benchmark": Part(165, [(*program, "tools.benchmark", "--place", "gpu", *size)]),
+    }
+
+
+def describe_machine() -> str:
+    installed = {(each.name.lower().replace("_", "-"), each.version) for each in metadata.distributions()}
+    lines = [f"Python {platform.python_version()} on {platform.platform()}, with {os.cpu_count()} processors"]
+    lines += sorted(f"{name} {version}" for name, version in installed if name.startswith(PACKAGES))
+    if shutil.which("nvidia-smi"):
+        query = ["nvidia-smi", "--query-gpu=name,memory.total,driver_version", "--format=csv,noheader"]
+        lines.append(subprocess.run(query, capture_output=True, text=True, timeout=20).stdout.strip())
+    return "\n".join(lines)
+
+
+def _stop(process: subprocess.Popen[bytes]) -> None:
+    """End a command with all its children, politely at first."""
+    for how in (signal.SIGINT, signal.SIGKILL):
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(process.pid, how)
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            process.wait(GRACE_SECONDS)
+
+
+def run_commands(commands: Sequence[Command], environment: dict[str, str], seconds: float, log: TextIO) -> str:
+    """Run commands side by side for at most `seconds`, with their output going straight to `log`. Return a verdict."""
+    if missing := [command[0] for command in commands if not shutil.which(command[0])]:
+        return f"not run, as {missing[0]} is not on the PATH"
+    deadline, processes = time.monotonic() + seconds, []
+    try:
+        for command in commands:
+            print("$", subprocess.list2cmdline(command), file=log, flush=True)
+            streams = {"stdin": subprocess.DEVNULL, "stdout": log.fileno(), "stderr": subprocess.STDOUT}
+            processes.append(subprocess.Popen(command, cwd=ROOT, env=environment, start_new_session=True, **streams))  # type: ignore[call-overload]
+        statuses = [process.wait(max(deadline - time.monotonic(), 0)) for process in processes]
+    except subprocess.TimeoutExpired:
+        return "stopped at its time limit"
+    finally:
+        for process in processes:
+            if process.poll() is None:
+                _stop(process)
+    return next((f"failed with status {status}" for status in statuses if status), "passed")
+
+
+def _environment(part: Part, on_shim: bool) -> dict[str, str]:
+    environment = {**os.environ, "PYTHONUNBUFFERED": "1", "PHIKERNELS_REQUIRE_GPU": "" if on_shim else part.require_gpu}
+    if on_shim:
+        paths = [str(ROOT / "tests"), *filter(None, [os.environ.get("PYTHONPATH")])]
+        environment |= {"PYTHONPATH": os.pathsep.join(paths), "CUDA_VISIBLE_DEVICES": "", "PHIKERNELS_DATA": ""}
+    return environment
+
+
+@click.command()
+@click.argument("names", nargs=-1, type=click.Choice(list(parts_for(None, False))))
+@click.option(
+    "--out",
+    type=click.Path(file_okay=False, path_type=Path),
+    default="gpu-check",
+    show_default=True,
+    help="The folder for summary.txt and each part's log.",
+)
+@click.option(
+    "--data",
+    envvar="PHIKERNELS_DATA",
+    type=click.Path(exists=True, file_okay=False, resolve_path=True, path_type=Path),
+    help="A folder with street_scan.npy and github_edges.csv. Without one, inputs are generated.",
+)
+@click.option("--seconds", type=click.IntRange(1), default=470, show_default=True, help="The time for all the parts.")
+@click.option("--shim", is_flag=True, help="Rehearse on the host shim, with small inputs. This says nothing of a GPU.")
+def main(names: tuple[str, ...], out: Path, data: Path | None, seconds: int, shim: bool) -> None:
+    """Run the named parts, or all of them, each under a time limit. Exit with status 1 unless all pass."""
+    deadline = time.monotonic() + seconds
+    parts = {name: part for name, part in parts_for(data, shim).items() if name in names or not names}
+    out.mkdir(parents=True, exist_ok=True)
+
+    def report(line: str) -> None:
+        click.echo(line)
+        with (out / "summary.txt").open("a", encoding="utf-8") as summary:
+            print(line, file=summary)
+
+    report(f"{time.strftime('%Y-%m-%d %H:%M:%S')}{', a rehearsal on the host shim' * shim}\n{describe_machine()}")
+    from phikernels_cuda.runtime import problem
+
+    if not shim and (reason := problem()):
+        report(f"No part was run: {reason}")
+        sys.exit(1)
+
+    shares_left, verdicts = sum(part.share for part in parts.values()), []
+    for name, part in parts.items():
+        start, path = time.monotonic(), out / f"{name}.log"
+        limit = (deadline - start) * part.share / shares_left
+        shares_left -= part.share
+        path.write_text("")
+        with path.open("a", encoding="utf-8") as log:
+            verdicts.append(run_commands(part.commands, _environment(part, shim), limit, log))
+        last_line = path.read_text("utf-8", "replace").strip().rpartition("\n")[2]
+        report(f"{name}: {verdicts[-1]} ({time.monotonic() - start:.0f} of {limit:.0f} s; {path})\n    {last_line}")
+    sys.exit(set(verdicts) != {"passed"})
+
+
+if __name__ == "__main__":
+    main()
