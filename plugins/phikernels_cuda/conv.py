@@ -1,44 +1,57 @@
-"""Sparse convolution. The inverse is the same product with the rulebook's two sides exchanged."""
+"""Sparse convolution. The inverse is the same product with the rulebook's two sides exchanged.
+
+Each method of computing the products is a variant of all four kernels.
+"""
 
 from typing import Any
 
-from phikernels import Context, Geometry, Layout, Rulebook, Tensor
-from phikernels_cuda.primitives import common, windows
-from phikernels_cuda.primitives.convolution import convolve, gradients
+from phikernels import Context, Rulebook, Tensor
+from phikernels_cuda.primitives import convolution, windows
+from phikernels_cuda.primitives.convolution import METHODS, Method, convolve, gradients
 from phikernels_cuda.primitives.pairs import INPUT, OUTPUT, Pairs
 from phikernels_cuda.runtime import Array
 
 
-@common.kernel("sparse_conv3d", Layout.SPARSE_COO)
-def sparse_conv3d(ctx: Context, x: Tensor, kernel: Tensor, *, groups: int, **window: Any) -> tuple[Tensor, Rulebook]:
-    rulebook, pairs = windows.rulebook_for(x, Geometry(x.shape[:4], kernel.shape[:3], **window))
-    return windows.on_output_sites(rulebook, convolve(ctx, x, kernel, groups, pairs, OUTPUT)), rulebook
-
-
-@common.kernel("sparse_conv3d_grad", Layout.SPARSE_COO)
-def sparse_conv3d_grad(
-    ctx: Context, x: Tensor, kernel: Tensor, rulebook: Tensor | None, out_grad: Tensor, *, groups: int, **window: Any
-) -> tuple[Array, Array]:
-    geometry = Geometry(x.shape[:4], kernel.shape[:3], **window)
-    pairs = windows.pairs_for_gradient(x, rulebook, geometry, out_grad=out_grad)
-    return gradients(ctx, x, kernel, out_grad, groups, pairs, OUTPUT)
-
-
-def _pairs_from(target: Tensor, x: Tensor, kernel: Tensor, window: dict[str, Any]) -> Pairs:
-    rulebook, pairs = windows.rulebook_for(target, Geometry(target.shape[:4], kernel.shape[:3], **window))
+def _pairs_from(ctx: Context, target: Tensor, x: Tensor) -> Pairs:
+    rulebook, pairs = windows.rulebook_for(target, ctx.geometry)
     rulebook.check_outputs(x=x)
     return pairs
 
 
-@common.kernel("sparse_conv3d_inverse", Layout.SPARSE_COO)
-def sparse_conv3d_inverse(
-    ctx: Context, x: Tensor, kernel: Tensor, target: Tensor, *, groups: int, **window: Any
-) -> Tensor:
-    return target.with_values(convolve(ctx, x, kernel, groups, _pairs_from(target, x, kernel, window), INPUT))
+def _register(method: Method) -> None:
+    @convolution.kernel("sparse_conv3d", method)
+    def sparse_conv3d(
+        ctx: Context, x: Tensor, kernel: Tensor, *, groups: int, **window: Any
+    ) -> tuple[Tensor, Rulebook]:
+        rulebook, pairs = windows.rulebook_for(x, ctx.geometry)
+        return rulebook.on_outputs(convolve(ctx, x, kernel, groups, pairs, OUTPUT, method)), rulebook
+
+    @convolution.kernel("sparse_conv3d_grad", method)
+    def sparse_conv3d_grad(
+        ctx: Context,
+        x: Tensor,
+        kernel: Tensor,
+        rulebook: Tensor | None,
+        out_grad: Tensor,
+        *,
+        groups: int,
+        **window: Any,
+    ) -> tuple[Array, Array]:
+        pairs = windows.pairs_for_gradient(x, rulebook, ctx.geometry, out_grad=out_grad)
+        return gradients(ctx, x, kernel, out_grad, groups, pairs, OUTPUT, method)
+
+    @convolution.kernel("sparse_conv3d_inverse", method)
+    def sparse_conv3d_inverse(
+        ctx: Context, x: Tensor, kernel: Tensor, target: Tensor, *, groups: int, **window: Any
+    ) -> Array:
+        return convolve(ctx, x, kernel, groups, _pairs_from(ctx, target, x), INPUT, method)
+
+    @convolution.kernel("sparse_conv3d_inverse_grad", method)
+    def sparse_conv3d_inverse_grad(
+        ctx: Context, x: Tensor, kernel: Tensor, target: Tensor, out_grad: Tensor, *, groups: int, **window: Any
+    ) -> tuple[Array, Array]:
+        return gradients(ctx, x, kernel, out_grad, groups, _pairs_from(ctx, target, x), INPUT, method)
 
 
-@common.kernel("sparse_conv3d_inverse_grad", Layout.SPARSE_COO)
-def sparse_conv3d_inverse_grad(
-    ctx: Context, x: Tensor, kernel: Tensor, target: Tensor, out_grad: Tensor, *, groups: int, **window: Any
-) -> tuple[Array, Array]:
-    return gradients(ctx, x, kernel, out_grad, groups, _pairs_from(target, x, kernel, window), INPUT)
+for _method in METHODS:
+    _register(_method)

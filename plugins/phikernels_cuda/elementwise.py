@@ -21,8 +21,8 @@ def _map(ctx: Context, name: str, *inputs: Array) -> Array:
 
 
 @_for_every_layout
-def relu(ctx: Context, x: Tensor) -> Tensor:
-    return x.with_values(_map(ctx, "relu", x.data))
+def relu(ctx: Context, x: Tensor) -> Array:
+    return _map(ctx, "relu", x.data)
 
 
 @_for_every_layout
@@ -31,8 +31,8 @@ def relu_grad(ctx: Context, out: Tensor, out_grad: Tensor) -> Array:
 
 
 @_for_every_layout
-def add(ctx: Context, x: Tensor, y: Tensor) -> Tensor:
-    return x.with_values(_map(ctx, "add", x.data, y.data))
+def add(ctx: Context, x: Tensor, y: Tensor) -> Array:
+    return _map(ctx, "add", x.data, y.data)
 
 
 @_for_every_layout

@@ -29,8 +29,7 @@ def _lanes(x: Tensor, axis: int) -> Lanes:
 
 @kernel("mode", dtypes=NUMBERS)
 def mode(ctx: Context, x: Tensor, *, axis: int, keepdim: bool) -> tuple[Array, Tensor]:
-    shape = (*x.shape[:axis], *([1] if keepdim and x.ndim else []), *x.shape[axis + 1 :])
-    values, indices = ctx.empty(shape, x.dtype), ctx.empty(shape, np.int64)
+    values, indices = (ctx.empty(each.shape, each.dtype) for each in ctx.outputs)
     lanes, launch = _lanes(x, axis), PROGRAM(x.dtype, False)
     team = power_of_two_from(divide_up(lanes.length, PER_THREAD))
     if team <= PROGRAM.block:
@@ -41,7 +40,7 @@ def mode(ctx: Context, x: Tensor, *, axis: int, keepdim: bool) -> tuple[Array, T
         launch("tally_long_lanes", x.data.size, lanes, x.data, slots, tables, offsets)
         segments = Segments(offsets, lanes.number * slots, slots)
         Reducer(launch, 1).reduce("long_modes", segments, CANDIDATE_BYTES, lanes, x.data, tables, values, indices)
-    return values, runtime.bounded(indices, 0, lanes.length - 1)
+    return values, ctx.frozen(indices, within=range(lanes.length))
 
 
 @kernel("mode_grad", dtypes=NUMBERS)

@@ -2,16 +2,16 @@
 
 import contextlib
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 import phikernels as phi
-from phikernels_cuda.primitives import cells
+from phikernels_cuda.primitives import cells, structure
 from phikernels_cuda.runtime import streams
-from phikernels_cuda.runtime.arrays import Array, device_of, download, empty, known_bounds, zeros
+from phikernels_cuda.runtime.arrays import Array, device_of, download, empty, using_allocator, zeros
 from phikernels_cuda.runtime.devices import cupy, device_numbers, on_device, properties
 from phikernels_cuda.runtime.probe import require
 
@@ -48,6 +48,10 @@ class Gpu(phi.PlaceKind):
         with self.activate(device), streams.using_stream(handle):
             yield
 
+    def using_allocator(self, device: int, allocate: Callable[[int], tuple[int, object]]) -> Any:
+        require(device)
+        return using_allocator(device, allocate)
+
     def synchronize(self, device: int) -> None:
         with self.activate(device):
             streams.refuse_capture()
@@ -78,12 +82,17 @@ class Gpu(phi.PlaceKind):
         with self.activate(device):
             return (array if axes is None else array.transpose(axes)).astype(dtype, order="C")
 
+    def assign(self, array: Array, source: Array) -> None:
+        with self.activate(device_of(array)):
+            array[...] = source
+
+    def shares_memory(self, first: Array, second: Array) -> bool:
+        return bool(cupy().may_share_memory(first, second))
+
     def is_packed(self, array: Array) -> bool:
         return bool(array.flags.c_contiguous)
 
     def extremes(self, array: Array) -> tuple[int, int]:
-        if known := known_bounds.get(id(array)):
-            return known
         with self.activate(device_of(array)):
             both = empty(2, array.dtype)
             both[:1], both[1:] = array.min(), array.max()
@@ -91,8 +100,38 @@ class Gpu(phi.PlaceKind):
             return least, greatest
 
     def sites_are_valid(self, sites: Array, grid: tuple[int, ...]) -> bool:
-        with self.activate(device_of(sites)):
-            return len(grid) == 4 and sites.dtype in (np.int32, np.int64) and cells.are_valid(phi.tensor(sites), grid)
+        return self.frozen_sites_are_valid(phi.tensor(sites), grid)
+
+    def frozen_sites_are_valid(self, sites: phi.Tensor, grid: tuple[int, ...]) -> bool:
+        """Check the sites with the hash table that their rulebooks will use."""
+        with self.activate(sites.place.device):
+            return len(grid) <= cells.MOST_AXES and cells.are_valid(_as_index(sites), grid)
+
+    def offsets_are_valid(self, offsets: Array, rows: int) -> bool:
+        with self.activate(device_of(offsets)):
+            return structure.offsets_are_valid(offsets, rows)
+
+    def offsets_from(self, lengths: Array) -> Array:
+        with self.activate(device_of(lengths)):
+            return structure.offsets_from(lengths)
+
+    def table_is_valid(self, table: Array, taps: int, in_rows: int, out_rows: int) -> bool:
+        with self.activate(device_of(table)):
+            return table.shape[1] < 2**31 and structure.table_is_valid(table, taps, in_rows, out_rows)
+
+    def are_equal(self, first: Array, second: Array) -> bool:
+        with self.activate(device_of(first)):
+            return structure.are_equal(first, second)
+
+    def scatter_sites(self, values: Array, sites: phi.Tensor, shape: tuple[int, ...]) -> Array | None:
+        if not self.frozen_sites_are_valid(sites, grid := shape[: sites.shape[0]]):
+            return None
+        with self.activate(device_of(values)):
+            return structure.place_rows(values, cells.cell_table(sites, grid).cells, shape)
+
+    def pad_sequences(self, values: Array, offsets: Array, shape: tuple[int, ...]) -> Array:
+        with self.activate(device_of(values)):
+            return structure.pad_sequences(values, offsets, shape)
 
     def from_dlpack(self, source: Any) -> Array:
         with self.activate(source.__dlpack_device__()[1]):
@@ -108,6 +147,10 @@ class Gpu(phi.PlaceKind):
             if request.get("copy"):
                 array, request = array.astype(array.dtype, order="C"), request | {"copy": None}
             return array.__dlpack__(**request)
+
+
+def _as_index(sites: phi.Tensor) -> phi.Tensor:
+    return sites if sites.dtype == np.int32 else sites.astype(np.int64)
 
 
 GPU = Gpu()

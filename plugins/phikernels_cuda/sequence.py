@@ -2,7 +2,6 @@
 
 import numpy as np
 
-import phikernels as phi
 from phikernels import Context, Layout, Tensor
 from phikernels_cuda import runtime
 from phikernels_cuda.primitives.common import FLOATS, accumulator, guarded, kept, kernel, width_of
@@ -22,9 +21,9 @@ def _sequences(x: Tensor) -> Segments:
 @kernel("sequence_pool", Layout.RAGGED)
 def sequence_pool(
     ctx: Context, x: Tensor, *, pooltype: str, pad_value: float, is_test: bool
-) -> tuple[Tensor | Array, Tensor | None]:
+) -> tuple[Array, Tensor | None]:
     sequences, width, code = _sequences(x), width_of(x.data), POOL_TYPES.index(pooltype)
-    out = ctx.empty((sequences.size, *x.shape[1:]), x.dtype)
+    out = ctx.empty(ctx.outputs[0].shape, x.dtype)
     max_index = ctx.empty(out.shape, np.int32) if pooltype == "MAX" and not is_test else None
     reducer = reducer_for(PROGRAM, x.dtype, width, width, x.data, out, max_index)
     sum_bytes = accumulator(x.dtype).itemsize
@@ -38,8 +37,8 @@ def sequence_pool(
         reducer.launch("pool_end", threads, x.data, sequences.offsets, sequences.size, width, code, pad, out)
     else:
         reducer.reduce("pool_sum", sequences, sum_bytes, x.data, code, pad, out)
-    rows = None if max_index is None else runtime.bounded(max_index, -1, x.shape[0] - 1)
-    return phi.ragged(out, offsets=x.levels[:-1]) if len(x.levels) > 1 else out, rows
+    rows = None if max_index is None else ctx.frozen(max_index, within=range(-1, x.shape[0]))
+    return out, rows
 
 
 @kernel("sequence_pool_grad", Layout.RAGGED)

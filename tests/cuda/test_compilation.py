@@ -50,15 +50,22 @@ def test_every_kernel_file_is_a_program():
     assert {file.relative_to(PACKAGE).with_suffix("").as_posix() for file in PACKAGE.rglob("*.cu")} == set(PROGRAMS)
 
 
-@pytest.mark.parametrize("architecture", ["sm_75", "sm_80", "sm_90"])
-@pytest.mark.parametrize("name", PROGRAMS)
-def test_compiles_cleanly_and_has_no_floating_point_atomics(name, architecture):
+def uses_tensor_cores(name, source, capability):
+    dtype = re.match(r"#define ELEMENT (\w+)", source)[1]
+    is_fit = dtype == "float16" or (dtype == "bfloat16" and capability >= 80) or "#define TF32 1" in source
+    return is_fit and name.endswith(("/warp_product", "/warp_gradient", "/blocks"))
+
+
+@pytest.mark.parametrize(
+    ("name", "capability"),
+    [(name, each) for name, program in PROGRAMS.items() for each in (75, 80, 90) if each >= program.least_capability],
+    ids=lambda value: value if isinstance(value, str) else f"sm_{value}",
+)
+def test_compiles_cleanly_and_has_no_floating_point_atomics(name, capability):
     for source in PROGRAMS[name].sources():
-        instructions, log = compile_for(architecture, source)
+        instructions, log = compile_for(f"sm_{capability}", source)
         assert "warning" not in log
         assert not re.search(r"\b(atom|red)\.\S*f(16|32|64)", instructions)
         # An array that fell out of the registers would show as a large stack frame.
         assert max(map(int, re.findall(r"(\d+) bytes stack frame", log))) <= 64, log
-        dtype = re.match(r"#define ELEMENT (\w+)", source)[1]
-        has_tensor_cores = dtype == "float16" or (dtype == "bfloat16" and architecture != "sm_75")
-        assert ("mma.sync" in instructions) == ("/warp_" in name and has_tensor_cores)
+        assert ("mma.sync" in instructions) == uses_tensor_cores(name, source, capability)

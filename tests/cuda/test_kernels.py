@@ -2,53 +2,14 @@
 
 import numpy as np
 import pytest
-from cuda_shim import fake_cupy
-from ops.support import FLOATS, assert_agree, bits, line, on_reference
+from cuda_shim.support import assert_matches_reference, normal, scene, small_integers, with_gradients
+from ops.support import FLOATS, bits, line
 
 import phikernels as phi
 from phikernels import ops
 from phikernels_cuda.runtime import programs
 
 pytestmark = pytest.mark.usefixtures("cupy")
-
-
-def normal(shape, dtype, seed=0):
-    return np.random.default_rng(seed).normal(size=shape).astype(dtype)
-
-
-def small_integers(shape, dtype, top=4):
-    """Sums of these are exact in any order, and ties are common."""
-    return np.random.default_rng(0).integers(-top, top + 1, shape).astype(dtype)
-
-
-def scene(sites, channels, dtype, grid=(2, 5, 6, 7)):
-    cells = np.random.default_rng(1).choice(np.prod(grid), sites, replace=False)
-    return phi.sparse_coo(np.unravel_index(cells, grid), normal((sites, channels), dtype), (*grid, channels))
-
-
-def with_gradients(op, tensors, attrs):
-    outputs, pullback = phi.vjp(op, *tensors, **attrs)
-    outputs = outputs if isinstance(outputs, tuple) else (outputs,)
-    return *outputs, *pullback(small_integers(outputs[0].values.shape, outputs[0].dtype))
-
-
-def assert_matches_reference(op, *tensors, **attrs):
-    """Forward and backward, and with the same bits when the shim runs blocks and threads in the opposite order."""
-    with on_reference():
-        expected = with_gradients(op, tensors, attrs)
-    runs = []
-    for fake_cupy.machine.backwards in (True, False):
-        with phi.options(backends=["cuda"]):
-            runs.append(with_gradients(op, [fresh(tensor) for tensor in tensors], attrs))
-    assert_agree(runs[0], expected)
-    assert bits(runs[0]) == bits(runs[1])
-
-
-def fresh(tensor):
-    """Without the rulebooks that an earlier run left on it."""
-    if isinstance(tensor, phi.Tensor) and tensor.layout is phi.Layout.SPARSE_COO:
-        return phi.sparse_coo(tensor.indices.numpy(), tensor.values, tensor.shape)
-    return tensor
 
 
 @pytest.mark.parametrize("dtype", FLOATS)
@@ -163,6 +124,41 @@ def test_bad_sites_that_skipped_their_check_are_an_error(positions, message, sub
     x = phi.sparse_coo([[0, 0]] * 3 + [positions], np.ones((2, 1)), (1, 1, 1, 4, 1), check=False)
     with pytest.raises(phi.InvalidArgumentError, match=message):
         ops.sparse_conv3d(x.to("gpu"), np.ones((1, 1, 3, 1, 1)), subm=subm)
+
+
+def test_long_sums_in_gradients_keep_their_precision(cupy):
+    """Added one after another, this many tenths would be off by 1e-3."""
+    count, one = 100_000, np.ones((1, 1), np.float32)
+    with phi.options(backends=["cuda"]):
+        _, pullback = phi.vjp(
+            "graph_send_recv", one, np.zeros(count, int), np.arange(count), pool_type="MAX", out_size=count
+        )
+        np.testing.assert_allclose(pullback(np.full((count, 1), 0.1, np.float32))[0].numpy(), count / 10, rtol=1e-5)
+        _, pullback = phi.vjp("graph_send_ue_recv", np.ones((1, 1, 8 * count + 1), np.float32), one, [0], [0])
+        np.testing.assert_allclose(
+            pullback(np.full((1, 1, 8 * count + 1), 0.1, np.float32))[1].numpy(), 80_000.1, rtol=5e-5
+        )
+
+
+FIRST_SLOTS = """
+KERNEL first_slots(const i64* keys, i64 count, i64* slots) {
+  slots[thread_number()] = first_slot(keys[thread_number()], 2 * count);
+}
+"""
+
+
+def test_evenly_spaced_keys_do_not_crowd_the_hash_tables(monkeypatch):
+    """Every table takes its slots from `first_slot`, and is at most half full."""
+    common, count = programs._text("runtime/common.cuh"), 4096
+    monkeypatch.setattr(programs, "_text", lambda name: common + FIRST_SLOTS)
+    launch, steps = programs.Program("slots")(), np.arange(count)
+    strides = [*(2**bits for bits in range(52)), 832_040, 2_971_215_073, 2**32 + 1, 2**32 - 1, 1600, 1600**2, -1]
+    for keys in [*(steps * stride for stride in strides), steps.astype(float).view(np.int64)]:
+        slots = phi.tensor(np.zeros(count, np.int64), place="gpu")
+        launch("first_slots", count, phi.tensor(keys, place="gpu").data, count, slots.data)
+        # With linear probing, the key of rank r lands at the running maximum of (slot - r), plus r.
+        lead = np.sort(slots.numpy()) - steps
+        assert (np.maximum.accumulate(lead) - lead).mean() < 1
 
 
 BOTH_PRODUCTS = """

@@ -1,5 +1,7 @@
 """The shim catches the faults that it is there for. Each kernel here has one planted in it."""
 
+from collections import namedtuple
+
 import numpy as np
 import pytest
 
@@ -19,6 +21,11 @@ KERNEL lacks_a_barrier(float* x) {
   x[threadIdx.x] = values[BLOCK - 1 - threadIdx.x];
 }
 KERNEL takes_an_int(int count) {}
+struct Span {
+  const T* data;
+  i64 first, last;
+};
+KERNEL takes_a_struct(Span span) {}
 """
 
 
@@ -56,3 +63,15 @@ def test_an_argument_of_the_wrong_type_or_width_is_reported(launch):
         launch("lacks_a_barrier", 64, runtime.zeros(64, np.float64))
     with pytest.raises(AssertionError, match="int64 was passed as int"):
         launch("takes_an_int", 64, 1)
+
+
+def test_a_struct_whose_members_differ_from_the_kernels_is_reported(launch):
+    span, data = namedtuple("Span", "data first last"), runtime.zeros(1, np.float32)
+    launch("takes_a_struct", 64, span(data, 0, 1))
+    for wrong, fault in [
+        (namedtuple("Span", "data last first")(data, 1, 0), "were passed as Span"),
+        (span(runtime.zeros(1, np.int32), 0, 1), r"Span.data is T\*, but was given int32"),
+        (span(data, 0.0, 1), "Span.first is i64"),
+    ]:
+        with pytest.raises(AssertionError, match=fault):
+            launch("takes_a_struct", 64, wrong)

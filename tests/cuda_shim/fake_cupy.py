@@ -3,7 +3,7 @@
 Its arrays have no arithmetic and cannot reach NumPy except by `get`, so nothing can quietly run on the host.
 """
 
-import ctypes
+import contextlib
 import importlib.machinery
 import math
 import threading
@@ -13,7 +13,7 @@ from types import SimpleNamespace
 
 import numpy as np
 
-from cuda_shim import builds, structs
+from cuda_shim import builds, fake_cublas, structs
 from phikernels.core import dlpack
 
 DEVICES = 2
@@ -36,6 +36,7 @@ class State(threading.local):
         # As in CuPy, `with` blocks keep a stack of streams, of which `use` knows nothing.
         self.stacks = [[Stream(ptr=0)] for _ in range(DEVICES)]
         self.streams = [stack[0] for stack in self.stacks]
+        self.allocator = None
 
 
 class Machine:
@@ -221,17 +222,55 @@ def from_dlpack(source):
     return ndarray(dlpack.to_numpy(source), source.__dlpack_device__()[1])
 
 
-def empty(shape, dtype):
-    size = math.prod(shape if isinstance(shape, tuple) else [shape]) * np.dtype(dtype).itemsize
+class UnownedMemory:
+    def __init__(self, ptr, size, owner, device_id):
+        self.ptr, self.size, self.owner, self.device_id = ptr, size, owner, device_id
+
+
+class MemoryPointer:
+    """Memory from an allocator. NumPy's views of it keep it, and so its owner, alive."""
+
+    def __init__(self, memory, offset):
+        self.memory = memory
+        self.__array_interface__ = {"shape": (memory.size,), "typestr": "|u1", "data": (memory.ptr + offset, False)}
+
+
+def _from_own_pool(size):
     machine.allocations_left -= 1
     if size > MEMORY_BYTES or machine.allocations_left == -1:
         raise OutOfMemoryError(f"Out of memory allocating {size:,} bytes")
     # CuPy's allocations start at multiples of 256 bytes.
-    memory = np.full(size + 256, POISON, np.uint8)
-    start = -ctypes.addressof(ctypes.c_char.from_buffer(memory)) % 256
+    memory = np.empty(size + 256, np.uint8)
     machine.note_bytes(size)
     weakref.finalize(memory, machine.note_bytes, -size)
-    return ndarray(np.ndarray(shape, dtype, memory, start), state.device)
+    start = memory.ctypes.data + -memory.ctypes.data % 256
+    return MemoryPointer(UnownedMemory(start, size, memory, state.device), 0)
+
+
+def get_allocator():
+    return state.allocator or _from_own_pool
+
+
+@contextlib.contextmanager
+def using_allocator(allocator):
+    previous, state.allocator = state.allocator, allocator
+    try:
+        yield
+    finally:
+        state.allocator = previous
+
+
+def empty(shape, dtype):
+    size = math.prod(shape if isinstance(shape, tuple) else [shape]) * np.dtype(dtype).itemsize
+    pointer = get_allocator()(size)
+    assert pointer.memory.device_id == state.device
+    memory = np.asarray(pointer) if size else np.empty(0, np.uint8)
+    memory[...] = POISON
+    return ndarray(np.ndarray(shape, dtype, memory), state.device)
+
+
+def may_share_memory(first, second):
+    return np.may_share_memory(first._host, second._host)
 
 
 def _holding(values):
@@ -321,13 +360,21 @@ def compile_using_nvrtc(source, options, arch=None):
 
 module = types.ModuleType("cupy")
 module.__spec__ = importlib.machinery.ModuleSpec("cupy", None)
-vars(module).update({each.__name__: each for each in (ndarray, empty, zeros, from_dlpack, argsort, sort, cumsum)})
+vars(module).update(
+    {each.__name__: each for each in (ndarray, empty, zeros, from_dlpack, argsort, sort, cumsum, may_share_memory)}
+)
 module.cuda = SimpleNamespace(
     Device=Device,
     Event=Event,
+    MemoryPointer=MemoryPointer,
     Module=Module,
+    UnownedMemory=UnownedMemory,
+    get_allocator=get_allocator,
+    using_allocator=using_allocator,
     Stream=Stream,
     get_current_stream=get_current_stream,
+    cublas=fake_cublas,
+    get_cublas_handle=lambda: 0,
     compiler=SimpleNamespace(compile_using_nvrtc=compile_using_nvrtc),
     nvrtc=SimpleNamespace(getVersion=lambda: ("shim", 0)),
     runtime=SimpleNamespace(

@@ -1,13 +1,14 @@
 // Converts between sites and cells, and fills a CellTable.
 #include "primitives/cells.cuh"
 
-// A site outside the grid gets -1.
-KERNEL flatten(Grid grid, const T* sites, i64 rows, i64* cells) {
+// A site outside the grid gets -1. Its coordinates are `pitch` elements apart.
+KERNEL flatten(Grid grid, i64 axes, const T* sites, i64 pitch, i64 rows, i64* cells) {
   i64 row = thread_number();
   if (row >= rows) return;
   i64 cell = 0;
-  UNROLL for (int axis = 0; axis < 4; axis++) {
-    i64 along = sites[axis * rows + row];
+  UNROLL for (int axis = 0; axis < MOST_AXES; axis++) {
+    if (axis >= axes) break;
+    i64 along = sites[axis * pitch + row];
     cell = cell >= 0 && along >= 0 && along < grid.extent[axis] ? cell * grid.extent[axis] + along : -1;
   }
   cells[row] = cell;

@@ -9,9 +9,10 @@ from phikernels import Tensor
 from phikernels_cuda import runtime
 from phikernels_cuda.primitives.common import INDICES, kept
 from phikernels_cuda.runtime import Array
-from phikernels_cuda.runtime.programs import Program
+from phikernels_cuda.runtime.programs import Program, constant
 
 PROGRAM = Program("primitives/cells", INDICES)
+MOST_AXES = constant("primitives/cells.cuh", "MOST_AXES")
 
 
 class CellTable(NamedTuple):
@@ -28,23 +29,35 @@ def cell_table(sites: Tensor, grid: tuple[int, ...]) -> CellTable:
     return _hashed(sites, grid)[0]
 
 
-def _hashed(sites: Tensor, grid: tuple[int, ...]) -> tuple[CellTable, Array]:
-    """Return the table, and on the device the number of sites that are repeated or outside the grid."""
+def hash_sites(sites: Array, pitch: int, grid: tuple[int, ...], faults: Array) -> CellTable:
+    """Hash sites whose axes are `pitch` elements apart. Those that are repeated or outside the grid add to `faults`."""
+    launch, rows = PROGRAM(sites.dtype), sites.shape[1]
+    table = CellTable(runtime.empty(rows, np.int64), runtime.zeros(2 * rows, np.int32), 2 * rows)
+    launch("flatten", rows, Grid((*grid, 1, 1, 1)[:MOST_AXES]), len(grid), sites, pitch, rows, table.cells)
+    launch("insert_cells", rows, table, rows, faults)
+    return table
 
+
+def _hashed(sites: Tensor, grid: tuple[int, ...]) -> tuple[CellTable, Array]:
     def build() -> tuple[CellTable, Array]:
-        launch, rows = PROGRAM(sites.dtype), sites.shape[1]
-        cells, faults = runtime.empty(rows, np.int64), runtime.zeros(1, np.int32)
-        table = CellTable(cells, runtime.zeros(2 * rows, np.int32), 2 * rows)
-        launch("flatten", rows, Grid(grid), sites.data, rows, cells)
-        launch("insert_cells", rows, table, rows, faults)
-        return table, faults
+        faults = runtime.zeros(1, np.int32)
+        return hash_sites(sites.data, sites.shape[1], grid, faults), faults
 
     return kept(sites, ("cells", grid), build)
 
 
+def _last_valid_grid(sites: Tensor) -> list[tuple[int, ...]]:
+    """Return a list of at most one grid. It is never evicted, since to learn it again would cost a wait."""
+    return sites.cached(_last_valid_grid, list)
+
+
 def are_valid(sites: Tensor, grid: tuple[int, ...]) -> bool:
     """Tell whether the sites are distinct and within the grid. The host waits once for each set of sites."""
-    return sites.cached((are_valid, grid), lambda: not runtime.download(_hashed(sites, grid)[1])[0])
+    if grid not in _last_valid_grid(sites):
+        if runtime.download(_hashed(sites, grid)[1])[0]:
+            return False
+        _last_valid_grid(sites)[:] = [grid]
+    return True
 
 
 def require_valid(sites: Tensor, grid: tuple[int, ...]) -> None:
@@ -58,5 +71,5 @@ def sites_at(cells: Array, grid: tuple[int, ...], dtype: Any) -> Tensor:
     sites = runtime.empty((4, cells.size), dtype)
     PROGRAM(dtype)("unflatten", cells.size, Grid(grid), cells, cells.size, sites)
     frozen = phi.tensor(sites).freeze()
-    frozen.cached((are_valid, grid), lambda: True)
+    _last_valid_grid(frozen).append(grid)
     return frozen

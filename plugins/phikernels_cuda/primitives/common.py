@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any, NoReturn, TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -18,30 +18,27 @@ INDICES = ("int32", "int64")
 NUMBERS = (*FLOATS, *INDICES)
 
 
-def kernel(op: str, layout: phi.Layout = phi.Layout.ANY, dtypes: Sequence[str] = FLOATS) -> Callable[[F], F]:
-    return phi.register_kernel(op, backend="cuda", layout=layout, dtypes=dtypes)
+def kernel(
+    op: str, layout: phi.Layout = phi.Layout.ANY, dtypes: Sequence[str] = FLOATS, **options: Any
+) -> Callable[[F], F]:
+    # The prefix finds the built-in op even where a plugin has taken its name.
+    return phi.register_kernel(
+        f"phi.{op}", backend="cuda", layout=layout, dtypes=dtypes, allows_shortcut=True, **options
+    )
 
 
-def kept(index: phi.Tensor, key: Hashable, build: Callable[[], V]) -> V:
-    """Return `build()`, which depends on `index` and `key` alone. A frozen index caches it, for use on any stream."""
+def kept(index: phi.Tensor, key: Hashable, build: Callable[[], V], part: Hashable = None) -> V:
+    """Return `build()`, which depends on `index`, `key` and `part` alone.
+
+    A frozen index caches it, for use on any stream. The parts under one key are evicted together.
+    """
     if not index.frozen:
         return build()
-    if not runtime.is_capturing():
-        return index.cached(("cuda", key), lambda: Shared(build())).get()
-    try:
-        shared: Shared[V] = index.cached(("cuda", key), _raise_not_cached)
-    except _NotCached:
+    parts: dict[Hashable, Shared[V]] = index.cached(("cuda", key), dict, evictable=True)
+    if runtime.is_capturing():
         # What a graph builds has no values until it is replayed, so other calls must not find it.
-        return build()
-    return shared.get_for_graph(index)
-
-
-class _NotCached(Exception):
-    pass
-
-
-def _raise_not_cached() -> NoReturn:
-    raise _NotCached
+        return parts[part].get_for_graph(index) if part in parts else build()
+    return (parts.get(part) or parts.setdefault(part, Shared(build()))).get()
 
 
 def guarded(index: phi.Tensor) -> Array:

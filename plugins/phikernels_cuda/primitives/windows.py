@@ -18,7 +18,7 @@ from phikernels_cuda.primitives.pairs import INPUT, OUTPUT, Keep, Neighbours, Pa
 from phikernels_cuda.runtime import Array
 from phikernels_cuda.runtime.programs import WARP, Program, constant, divide_up
 
-__all__ = ["on_output_sites", "pairs_for_gradient", "rulebook_for", "sites_at"]
+__all__ = ["pairs_for_gradient", "rulebook_for", "sites_at"]
 
 PROGRAM = Program("primitives/windows", INDICES)
 STRIP = constant("primitives/windows.cu", "STRIP")
@@ -135,7 +135,7 @@ def rulebook_for(x: Tensor, geometry: Geometry) -> tuple[Rulebook, Pairs]:
 
 def _pairs_of(sites: Tensor, geometry: Geometry) -> tuple[Pairs, Tensor]:
     def keep(key: Hashable, build: Callable[[], Any]) -> Any:
-        return kept(sites, (geometry, key), build)
+        return kept(sites, geometry, build, part=key)
 
     require_valid(sites, geometry.grid)
     if geometry.subm:
@@ -145,17 +145,11 @@ def _pairs_of(sites: Tensor, geometry: Geometry) -> tuple[Pairs, Tensor]:
 
 
 def pairs_for_gradient(x: Tensor, rulebook: Tensor | None, geometry: Geometry, **outputs: Tensor) -> Pairs:
-    if rulebook is not None and not isinstance(rulebook, Rulebook):
-        _within_limit(rulebook.shape[1])
-        return Pairs.from_any_order(rulebook.data, geometry.volume, x.data.shape[0], outputs["out_grad"].shape[0])
-    own, pairs = rulebook_for(x, geometry)
-    if rulebook is None:
-        own.check_outputs(**outputs)
-    return pairs
+    def from_table(table: Array) -> Pairs:
+        _within_limit(table.shape[1])
+        return Pairs.from_any_order(table, geometry.volume, x.data.shape[0], outputs["out_grad"].shape[0])
 
-
-def on_output_sites(rulebook: Rulebook, values: Array) -> Tensor:
-    return phi.sparse_coo(rulebook.out_sites, values, (*rulebook.geometry.out_grid, values.shape[1]), check=False)
+    return Rulebook.for_gradient(rulebook, lambda: rulebook_for(x, geometry)[::-1], from_table, **outputs)
 
 
 def _find_outputs(sites: Tensor, geometry: Geometry) -> tuple[Array, Tensor]:

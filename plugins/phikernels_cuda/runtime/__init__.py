@@ -7,7 +7,6 @@ op, and imports nothing else of this plugin.
 from phikernels_cuda.runtime.arrays import (
     Array,
     address,
-    bounded,
     cast,
     copy,
     cumulative,
@@ -26,7 +25,6 @@ __all__ = [
     "Array",
     "Shared",
     "address",
-    "bounded",
     "cast",
     "copy",
     "cumulative",

@@ -1,27 +1,16 @@
 """Makes, reads and sorts device arrays, on the current device and stream."""
 
-import weakref
+from collections.abc import Callable
 from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
-import phikernels as phi
-from phikernels_cuda.runtime.devices import cupy
+from phikernels_cuda.runtime.devices import cupy, current_device
 from phikernels_cuda.runtime.streams import refuse_capture
 
 # A cupy.ndarray.
 Array: TypeAlias = Any
-# By the id of a living frozen tensor's array.
-known_bounds: dict[int, tuple[int, int]] = {}
-
-
-def bounded(indices: Array, least: int, greatest: int) -> phi.Tensor:
-    """Indices that a kernel made, frozen, so that its gradient can take them with no wait for a bounds check."""
-    frozen = phi.tensor(indices).freeze()
-    known_bounds[id(frozen.data)] = least, greatest
-    weakref.finalize(frozen, known_bounds.pop, id(frozen.data))
-    return frozen
 
 
 def device_of(array: Array) -> int:
@@ -74,3 +63,17 @@ def running_sum(counts: Array) -> tuple[Array, int]:
     """Return a vector's inclusive sums and its total, for which the host waits."""
     sums = cumulative(counts)
     return sums, int(download(sums[-1:])[0]) if counts.size else 0
+
+
+def using_allocator(device: int, allocate: Callable[[int], tuple[int, object]]) -> Any:
+    """Return a context in which this thread's new arrays on `device` take their memory from `allocate`."""
+    cuda = cupy().cuda
+    usual = cuda.get_allocator()
+
+    def allocator(nbytes: int) -> Any:
+        if current_device() != device:
+            return usual(nbytes)
+        start, owner = allocate(nbytes)
+        return cuda.MemoryPointer(cuda.UnownedMemory(start, nbytes, owner, device), 0)
+
+    return cuda.using_allocator(allocator)

@@ -27,6 +27,10 @@ def capability(device: int) -> int:
     return int(10 * properties(device)["major"] + properties(device)["minor"])
 
 
+def least_usable_capability() -> int:
+    return min((each for each in map(capability, device_numbers()) if each >= LEAST_CAPABILITY), default=0)
+
+
 def current_device() -> int:
     return int(cupy().cuda.runtime.getDevice())
 

@@ -86,11 +86,6 @@ class Shared(Generic[V]):
         self._ready = stream.record(cupy().cuda.Event(disable_timing=True))
         _dropped_during_capture.clear()
 
-    @property
-    def nbytes(self) -> int:
-        """Count the bytes of the arrays and tensors in the value, for the cache's bound."""
-        return _bytes_in(self._value)
-
     def get(self) -> V:
         stream = current_stream(self._device)
         if (stream.ptr or LEGACY_STREAM) != self._home:
@@ -108,9 +103,3 @@ class Shared(Generic[V]):
             self._reader = self._reader or _Reader(self._value, self._device)
             weakref.finalize(owner, lambda held: None, self)
         return self._value
-
-
-def _bytes_in(value: Any) -> int:
-    if isinstance(value, tuple):
-        return sum(map(_bytes_in, value))
-    return int(getattr(value.data if isinstance(value, phi.Tensor) else value, "nbytes", 0))

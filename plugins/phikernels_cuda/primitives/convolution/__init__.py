@@ -3,13 +3,38 @@
 Each method is a `.py` file with its `.cu` files, and imports `operands`, other primitives and `runtime`.
 """
 
-from phikernels import Context, Tensor
-from phikernels_cuda.primitives.convolution.operands import Layer, Method
+from collections.abc import Callable
+from typing import Any
+
+from phikernels import Context, Layout, Meta, Tensor
+from phikernels_cuda.primitives import common
+from phikernels_cuda.primitives.convolution.blocks import TILE_ROWS, BlockTiles
+from phikernels_cuda.primitives.convolution.gathered import Gathered
+from phikernels_cuda.primitives.convolution.operands import TENSOR_CAPABILITY, TENSOR_DTYPES, Layer, Method, Variant
 from phikernels_cuda.primitives.convolution.warps import WarpTiles
 from phikernels_cuda.primitives.pairs import Pairs
 from phikernels_cuda.runtime import Array
+from phikernels_cuda.runtime.devices import least_usable_capability
+
+__all__ = ["METHODS", "Method", "convolve", "gradients", "kernel"]
 
 DEFAULT = WarpTiles()
+METHODS = (DEFAULT, *map(BlockTiles, TILE_ROWS), Gathered())
+
+
+def kernel(op: str, method: Method) -> Callable[[common.F], common.F]:
+    """Register a kernel of an op whose second input is the weights. A variant runs only if it is preferred or tuned."""
+    if not isinstance(method, Variant):
+        return common.kernel(op, Layout.SPARSE_COO)
+
+    def supports(x: Meta, weights: Meta, *others: Meta | None, groups: int, **window: Any) -> str | None:
+        if groups != 1:
+            return "it takes only groups=1"
+        if least_usable_capability() < TENSOR_CAPABILITY:
+            return f"it needs every visible GPU to have compute capability {TENSOR_CAPABILITY / 10}"
+        return method.refusal(weights)
+
+    return common.kernel(op, Layout.SPARSE_COO, TENSOR_DTYPES, variant=method.name, priority=-1, supports=supports)
 
 
 def convolve(

@@ -3,7 +3,7 @@
 import abc
 from typing import NamedTuple
 
-from phikernels import Context
+from phikernels import Context, Meta
 from phikernels_cuda import runtime
 from phikernels_cuda.primitives.common import accumulator
 from phikernels_cuda.primitives.pairs import Pairs, opposite
@@ -13,6 +13,8 @@ from phikernels_cuda.runtime.programs import Launch, constant
 RUN_UNIT = constant("primitives/convolution/runs.cuh", "RUN_UNIT")
 # The partial sums of one tap's runs are added one after another, so this bounds that sum's error.
 MOST_RUNS = 2048
+# Older GPUs have no asynchronous copies, and no tensor cores for bfloat16 or TF32.
+TENSOR_DTYPES, TENSOR_CAPABILITY = ("float16", "bfloat16", "float32"), 80
 
 
 class Channels(NamedTuple):
@@ -74,6 +76,18 @@ class Method(abc.ABC):
     @abc.abstractmethod
     def write_kernel_grad(self, ctx: Context, layer: Layer, x: Array, out_grad: Array, grad: Array) -> None:
         """Sum, for each tap, the outer products of its pairs' rows."""
+
+
+class Variant(Method):
+    """A method other than the default. It takes one group, in TENSOR_DTYPES, on GPUs of TENSOR_CAPABILITY."""
+
+    @property
+    @abc.abstractmethod
+    def name(self) -> str: ...
+
+    @abc.abstractmethod
+    def refusal(self, kernel: Meta) -> str | None:
+        """Say why it cannot take a layer with this kernel, if it cannot."""
 
 
 def sum_in_runs(

@@ -1,0 +1,108 @@
+"""Where device memory comes from, how much a call takes, and when it is given back."""
+
+import contextlib
+import gc
+import itertools
+import weakref
+
+import numpy as np
+import pytest
+from cuda_shim.support import on_gpu, scene, training_step
+from ops.support import K3, flat, line
+
+import phikernels as phi
+from phikernels import ops
+from phikernels_cuda.place import GPU
+from phikernels_cuda.primitives import windows
+
+
+@contextlib.contextmanager
+def no_collector():
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.enable()
+
+
+def test_rulebooks_die_with_their_sites_without_the_cycle_collector(machine):
+    with no_collector():
+        ops.sparse_conv3d(ops.sparse_maxpool(line(8, {0: 1}).to("gpu"), kernel_sizes=(1, 1, 2))[0], K3, subm=True)
+        assert machine.bytes_held == 0 < machine.most_bytes_held
+
+
+@pytest.mark.parametrize("subm", [False, True])
+def test_memory_may_run_out_at_any_allocation_and_is_freed_and_the_next_call_works(machine, subm):
+    with no_collector():
+        for successes in itertools.count():
+            x = line(4, {0: 1, 1: 2}).to("gpu")
+            machine.allocations_left = successes
+            try:
+                phi.vjp("sparse_conv3d", x, K3, subm=subm)[1](np.ones((2, 1), np.float32))
+                break
+            except MemoryError:
+                assert flat(ops.sparse_conv3d(x, K3, subm=subm)[0]) == ([210, 21] if subm else [21, 2])
+            del x
+            assert machine.bytes_held == 0
+    assert successes > 20
+
+
+def test_an_output_larger_than_the_device_and_a_bad_index_are_ordinary_errors(cupy):
+    x = on_gpu(np.ones((1, 2**16)), "float64")
+    with pytest.raises(MemoryError):
+        ops.graph_send_recv(x, [0], [0], out_size=2**20)
+    with pytest.raises(phi.OutOfRangeError, match=r"dst_index\[1\] is -1"):
+        ops.graph_send_recv(x, [0, 0], on_gpu([0, -1], "int32"))
+    assert set(flat(ops.graph_send_recv(x, [0, 0], [0, 0])[0])) == {2}
+
+
+def test_under_another_allocator_nothing_comes_from_cupys_pool_and_all_is_given_back(machine):
+    owners = weakref.WeakValueDictionary()
+
+    def allocate(nbytes):
+        owners[len(sizes)] = owner = np.empty(nbytes + 256, np.uint8)
+        sizes.append(nbytes)
+        return owner.ctypes.data + -owner.ctypes.data % 256, owner
+
+    sizes, expected = [], list(map(flat, training_step()()))
+    machine.most_bytes_held = machine.bytes_held = 0
+    with GPU.using_allocator(0, allocate):
+        gradients = training_step()()
+        assert machine.most_bytes_held == 0
+        elsewhere = on_gpu([1], place="gpu:1")
+    assert machine.most_bytes_held == elsewhere.data.nbytes
+    assert list(map(flat, gradients)) == expected and len(owners) >= len(gradients)
+    del gradients
+    assert not owners
+
+
+def test_softmax_takes_memory_for_its_rows_and_not_for_its_segments(machine):
+    x, ids = on_gpu([0, 5, 0]), on_gpu([9_999_999, 4, 9_999_999], "int64")
+    out, pullback = phi.vjp("segment_softmax", x, ids, num_segments=10**7)
+    assert (flat(out), flat(pullback(on_gpu([4, 1, 0]))[0])) == ([0.5, 1, 0.5], [1, 0, -1])
+    assert machine.most_bytes_held < 1000
+
+
+def test_too_many_pairs_are_refused_before_memory_is_taken_for_them(machine):
+    grid = (1, 48, 48, 48)
+    x = phi.sparse_coo(np.indices(grid, np.int32).reshape(4, -1), np.ones((48**3, 1), np.float32), (*grid, 1)).to("gpu")
+    with pytest.raises(phi.InvalidArgumentError, match="2,147,483,647"):
+        ops.sparse_maxpool(x, kernel_sizes=32, paddings=31, strides=1)
+    assert machine.most_bytes_held < 64 * 48**3
+
+
+def test_the_limit_on_pairs_counts_those_that_a_submanifold_layer_really_has(machine, monkeypatch):
+    monkeypatch.setattr(windows, "MAX_PAIRS", 5)
+    _, pullback = phi.vjp("sparse_conv3d", line(9, {0: 1, 1: 2, 5: 3}).to("gpu"), K3, subm=True)
+    assert flat(pullback(np.ones((3, 1), np.float32))[1]) == [1, 6, 2]
+    with pytest.raises(phi.InvalidArgumentError, match="7 pairs, past the limit of 5"):
+        ops.sparse_conv3d(line(9, {0: 1, 1: 2, 2: 3}).to("gpu"), K3, subm=True)
+
+
+def test_what_is_cached_on_sites_and_on_an_index_is_bounded(machine):
+    x, edges = scene(200, 1, "float32").to("gpu"), on_gpu([1, 0], "int32").freeze()
+    for each in range(1, 21):
+        ops.sparse_conv3d(x, np.ones((3, 3, 3, 1, 1), np.float32), dilations=each, subm=True)
+        ops.graph_send_recv(x.values, edges, edges, out_size=2000 + each)
+    one_rulebook, one_sorted_index = 28 * 4 * 200, 8 * 2020
+    assert machine.bytes_held < (32 * x.indices.data.nbytes + one_rulebook) + (2**16 + one_sorted_index)

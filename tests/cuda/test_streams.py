@@ -1,0 +1,138 @@
+"""Streams, and capture in a CUDA graph."""
+
+import contextlib
+
+import numpy as np
+import pytest
+from cuda_shim import fake_cupy
+from cuda_shim.support import on_gpu, scene, training_step
+from ops.support import K3, flat
+
+import phikernels as phi
+from phikernels import ops
+from phikernels_cuda import runtime
+from phikernels_cuda.place import GPU
+
+
+def test_calls_run_on_the_device_of_their_inputs_and_the_stream_that_was_lent(machine):
+    step = training_step("cuda:1")
+    with GPU.using_stream(1, 77):
+        assert {str(gradient.place) for gradient in step()} == {"gpu:1"}
+    assert {entry[2:] for entry in machine.log if entry[0] == "launch"} == {(1, 77)}
+    assert (runtime.current_device(), GPU.stream(1).ptr) == (0, 0)
+
+
+def test_a_sorted_index_is_awaited_by_another_stream_and_outlives_its_work(machine):
+    x, edges = on_gpu([1, 2]), on_gpu([1, 0], "int32").freeze()
+    with GPU.using_stream(0, 11):
+        ops.graph_send_recv(x, edges, edges)
+    machine.log.clear()
+    with GPU.using_stream(0, 22):
+        ops.graph_send_recv(x, edges, edges)
+    assert machine.log[0] == ("stream waits", 22, 11)
+    del edges
+    assert machine.log[-1] == ("device wait",)
+
+
+def test_results_are_the_same_on_another_stream(cupy):
+    step = training_step()
+    expected = list(map(flat, step()))
+    with cupy.cuda.Stream(non_blocking=True):
+        assert list(map(flat, step())) == expected
+
+
+def test_a_frozen_index_that_is_only_read_outlives_another_streams_work(machine):
+    x, sources = on_gpu([1, 2]), on_gpu([1, 0], "int32").freeze()
+    for stream in (11, 22):
+        with GPU.using_stream(0, stream):
+            ops.graph_send_recv(x, sources, [0, 0])
+    machine.log.clear()
+    del sources
+    assert machine.log == [("device wait",)]
+
+
+def test_a_lent_stream_does_not_undo_the_users_choice(machine):
+    usual, chosen = GPU.stream(0), fake_cupy.Stream().use()
+    try:
+        with GPU.using_stream(0, 77):
+            assert GPU.stream(0).ptr == 77
+        assert GPU.stream(0) is chosen
+    finally:
+        usual.use()
+
+
+def test_torchs_default_stream_is_the_legacy_one_and_needs_no_event(machine):
+    """CuPy may be set to read the handle 0 as the per-thread stream, 2."""
+    x, edges = on_gpu([1, 2]), on_gpu([1, 0], "int32").freeze()
+    ops.graph_send_recv(x, edges, edges)
+    machine.log.clear()
+    with GPU.using_stream(0, 0):
+        ops.graph_send_recv(x, edges, edges)
+    assert {(entry[0], entry[-1]) for entry in machine.log} == {("launch", 1)}
+
+
+def test_no_producer_is_asked_to_export_to_the_per_thread_stream(machine):
+    x = on_gpu([1, 2])
+    with fake_cupy.Stream(ptr=2):
+        GPU.from_dlpack(x)
+        assert (machine.log[-1], GPU.stream(0).ptr) == (("import", 1), 2)
+
+
+@contextlib.contextmanager
+def capturing(machine):
+    """As torch.cuda.graph does, on a stream of its own. The shim fails on any wait meanwhile."""
+    machine.capturing.add(99)
+    with GPU.using_stream(0, 99):
+        yield
+    machine.capturing.clear()
+
+
+def test_warm_calls_of_every_family_can_be_captured(machine):
+    step = training_step()
+    expected = list(map(flat, step()))
+    with capturing(machine):
+        gradients = step()
+    assert list(map(flat, gradients)) == expected
+
+
+def test_a_call_that_must_wait_says_that_it_cannot_be_captured(machine):
+    x, edges, sites = on_gpu([1, 2]), on_gpu([1, 0], "int32"), scene(9, 1, "float32").to("gpu")
+    kernel = on_gpu(K3)
+    calls = [
+        (lambda: ops.graph_send_recv(x, edges, edges), "waits for the GPU"),
+        (lambda: ops.sparse_conv3d(sites, kernel), "waits for the GPU"),
+        (lambda: ops.add(x, np.ones(2, np.float32)), "copies an input from the host"),
+    ]
+    for call, cause in calls:
+        with capturing(machine), pytest.raises(phi.InvalidArgumentError, match=f"{cause}, so it cannot be captured"):
+            call()
+        call()
+
+
+def test_what_a_graph_builds_is_not_cached_and_what_it_reads_is_never_evicted(machine):
+    x, edges = on_gpu([1, 2]), on_gpu([1, 0], "int32").freeze()
+    ops.graph_send_recv(x, edges, edges, out_size=5000)
+    with capturing(machine):
+        for size in (5000, 3):
+            ops.graph_send_recv(x, edges, edges, out_size=size)
+    machine.log.clear()
+    ops.graph_send_recv(x, edges, edges, out_size=3)
+    assert "find_offsets" in machine.launches()
+    for size in (9000, 9001, 9002):
+        ops.graph_send_recv(x, edges, edges, out_size=size)
+    # Offsets take 8 bytes for each output row. The latest are cached, and the graph's are still there.
+    assert machine.bytes_held >= 8 * (9002 + 5000)
+    del edges
+    assert machine.bytes_held < 100
+
+
+def test_an_index_that_is_dropped_during_a_capture_does_not_wait(machine):
+    x, edges = on_gpu([1, 2]), on_gpu([1, 0], "int32").freeze()
+    for stream in (11, 22):
+        with GPU.using_stream(0, stream):
+            ops.graph_send_recv(x, edges, edges)
+    with capturing(machine):
+        del edges
+    machine.log.clear()
+    training_step()()
+    assert ("device wait",) in machine.log
