@@ -48,6 +48,7 @@ def define_op(
     autocast: str | None = None,
     tolerance: float | Mapping[Any, float] | None = None,
     random: bool = False,
+    flops: Callable[..., int] | None = None,
 ) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
     """Define an op from a function whose signature is its schema, and return the callable op.
 
@@ -72,6 +73,7 @@ def define_op(
     autocast: "lower", "promote" or "float32"; by default "lower" if an input is named `kernel`, else "promote".
     tolerance: how far kernels may differ from `reference`, for all dtypes or by dtype.
     random: whether the outputs differ from run to run, so that their values are not compared.
+    flops: `(*tensors, **attrs)` to the floating-point operations of a call, for PyTorch's FlopCounterMode.
     """
     is_valid = isinstance(name, str) and name.count(".") <= 1 and all(map(str.isidentifier, name.split(".")))
     if not is_valid or name.startswith(BUILT_IN_PREFIX):
@@ -113,6 +115,7 @@ def define_op(
             autocast=attributes.choice(f"{name}: autocast", autocast or usual_autocast, AUTOCASTS),
             tolerance=_tolerances(f"{name}: tolerance", tolerance),
             random=attributes.flag(f"{name}: random", random),
+            flops=flops,
             plugin=discovery.running_plugin(),
         )
         check_definition(op)

@@ -20,25 +20,30 @@ Converter = Callable[[str, Any], Any]
 
 CONVERTERS = (attributes.scalar, attributes.int_array, attributes.data_type)
 LISTS = (list, collections.abc.Sequence)
+# As a return type, a tuple holds the op's several outputs.
+INPUT_LISTS = (*LISTS, tuple)
 
 
 def read(body: Callable[..., Any], outputs: Sequence[str]) -> Annotations:
     signature = inspect.signature(body)
-    list_inputs, optional_inputs, converters, places = set(), set(), {}, []
+    tensor_types: dict[str, tuple[Any, bool]] = {}
+    attribute_types: dict[str, tuple[Any, bool]] = {}
     for name, parameter in signature.parameters.items():
         declared, allows_none = _without_none(_evaluated(parameter.annotation, body))
-        allows_none |= parameter.default is None
-        if parameter.kind is not parameter.KEYWORD_ONLY:
-            if _is_list_of_metas(declared, (*LISTS, tuple)):
-                list_inputs.add(name)
-            if allows_none:
-                optional_inputs.add(name)
-        elif convert := _converter(declared):
-            converters[name] = functools.partial(_unless_none, convert) if allows_none else convert
-            places += [name] if declared is Place else []
-    list_outputs = _list_outputs(_evaluated(signature.return_annotation, body), outputs)
+        types_by_name = attribute_types if parameter.kind is parameter.KEYWORD_ONLY else tensor_types
+        types_by_name[name] = declared, allows_none or parameter.default is None
+    converters = {
+        name: functools.partial(_unless_none, convert) if allows_none else convert
+        for name, (declared, allows_none) in attribute_types.items()
+        if (convert := _converter(declared))
+    }
     return Annotations(
-        frozenset(list_inputs), list_outputs, frozenset(optional_inputs), converters, places[0] if places else None
+        list_inputs=frozenset(name for name, (each, _) in tensor_types.items() if _is_list_of_metas(each, INPUT_LISTS)),
+        list_outputs=_list_outputs(_evaluated(signature.return_annotation, body), outputs),
+        optional_inputs=frozenset(name for name, (_, allows_none) in tensor_types.items() if allows_none),
+        converters=converters,
+        place_attribute=next((name for name, (declared, _) in attribute_types.items() if declared is Place), None),
+        attribute_types=attribute_types,
     )
 
 
@@ -82,7 +87,7 @@ def _list_outputs(returned: Any, outputs: Sequence[str]) -> frozenset[str]:
 def _converter(annotation: Any) -> Converter | None:
     if annotation is Place:
         return _place
-    if typing.get_origin(annotation) in (*LISTS, tuple) and typing.get_args(annotation):
+    if typing.get_origin(annotation) in INPUT_LISTS and typing.get_args(annotation):
         convert = _converter(typing.get_args(annotation)[0])
         return convert and functools.partial(_each, convert)
     return next((mark for mark in getattr(annotation, "__metadata__", ()) if mark in CONVERTERS), None)

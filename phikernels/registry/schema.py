@@ -40,6 +40,8 @@ class Annotations:
     # For each attribute of one of PHI's types, the function from its name and value to its canonical form.
     converters: Mapping[str, Callable[[str, Any], Any]]
     place_attribute: str | None
+    # Each attribute's evaluated annotation, without any `| None`, and whether it allows None.
+    attribute_types: Mapping[str, tuple[Any, bool]]
 
 
 @dataclass(eq=False, kw_only=True)
@@ -68,6 +70,7 @@ class Op:
     autocast: str
     tolerance: Mapping[DType | None, float]
     random: bool
+    flops: Callable[..., int] | None
     plugin: str | None = field(repr=False)
     is_built_in: bool = False
     # Whether another definition may take this op's name. The registry then renames this one.
