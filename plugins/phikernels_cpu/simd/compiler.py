@@ -21,11 +21,12 @@ from phikernels_cpu.runtime.cache import DiskCache
 from phikernels_cpu.runtime.compiling import announcing, compiling
 from phikernels_cpu.simd.fingerprints import fingerprint
 from phikernels_cpu.simd.kinds import Pointer, element_type
+from phikernels_cpu.simd.pipeline import LoopCompiler
 
 F = TypeVar("F", bound=Callable[..., Any])
 
 # Loops allocate nothing, so they need no reference counts.
-OPTIONS: dict[str, Any] = {"error_model": "numpy", "_nrt": False, "no_cfunc_wrapper": True}
+OPTIONS: dict[str, Any] = {"error_model": "numpy", "_nrt": False, "no_cfunc_wrapper": True, "pipeline_class": LoopCompiler}
 
 
 def inlined(function: F) -> F:
@@ -104,7 +105,7 @@ def _load_or_compile(function: Any, signature: tuple[Any, ...]) -> Any:
     # Code from many processes is loaded side by side, so each variant's symbols need a name of their own.
     variant = FunctionType(function.__code__, function.__globals__, name)
     variant.__qualname__ = name
-    dispatcher = numba.njit(nogil=True, **OPTIONS)(variant)
+    dispatcher = numba.njit(**OPTIONS)(variant)
     with announcing(function.__name__):
         dispatcher.compile(signature)
     result = dispatcher.overloads[signature]
