@@ -7,7 +7,10 @@ Each module here registers the kernels of one family of ops, and is found by lis
 import importlib
 import pkgutil
 
+import numpy as np
+
 import phikernels as phi
+from phikernels_cpu import loops
 
 
 def _probe() -> str | None:
@@ -18,9 +21,15 @@ def _probe() -> str | None:
     return "NUMBA_DISABLE_JIT is set" if vars(numba.config)["DISABLE_JIT"] else None
 
 
+def _precompile() -> None:
+    # Only calls that are large enough for several threads run this loop.
+    loops.segments.balance(np.zeros(1, np.int64), 0, np.zeros(1, np.int64), 0)
+    loops.strips.compile_other_widths()
+
+
 @phi.hookimpl
 def phikernels_backends() -> list[phi.Backend]:
-    return [phi.Backend("cpu", place="cpu", priority=10, probe=_probe, api_version=1)]
+    return [phi.Backend("cpu", place="cpu", priority=10, probe=_probe, api_version=1, precompile=_precompile)]
 
 
 @phi.hookimpl

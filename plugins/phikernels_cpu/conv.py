@@ -3,22 +3,21 @@
 import math
 from typing import Any
 
-from phikernels import Context, Geometry, Layout, Rulebook, Tensor
+from phikernels import Context, Layout, Rulebook, Tensor
 from phikernels_cpu.primitives import products, windows
 from phikernels_cpu.primitives.elementwise import cast
-from phikernels_cpu.primitives.windows import Routes
 from phikernels_cpu.runtime import registration
 from phikernels_cpu.runtime.arrays import Array, accumulator
-from phikernels_cpu.runtime.pairs import Pairs
+from phikernels_cpu.runtime.pairs import Pairs, Routes
 
 
 def _widened(ctx: Context, value: Tensor) -> Array:
-    """The half types are widened once, since each element is then used for every tap and output."""
+    """Widen the half types once, since each element is then used for every tap and output."""
     return cast(ctx, value.data, accumulator(value.dtype))
 
 
 def _by_group(ctx: Context, kernel: Tensor, groups: int) -> Array:
-    """`[taps, groups, inputs, outputs]`."""
+    """View the kernel as `[taps, groups, inputs, outputs]`."""
     *sizes, inputs, outputs = kernel.shape
     return _widened(ctx, kernel).reshape(math.prod(sizes), inputs, groups, outputs // groups).swapaxes(1, 2)
 
@@ -37,22 +36,19 @@ def _gradients(
 
 @registration.kernel("sparse_conv3d", Layout.SPARSE_COO)
 def sparse_conv3d(ctx: Context, x: Tensor, kernel: Tensor, *, groups: int, **window: Any) -> tuple[Tensor, Rulebook]:
-    routes, rulebook = windows.find(ctx, x, Geometry(x.shape[:4], kernel.shape[:3], **window))
-    return windows.on_output_sites(rulebook, x, _forward(ctx, x, kernel, groups, routes.forward)), rulebook
+    routes, rulebook = windows.find(ctx, x)
+    return rulebook.on_outputs(_forward(ctx, x, kernel, groups, routes.forward)), rulebook
 
 
 @registration.kernel("sparse_conv3d_grad", Layout.SPARSE_COO)
 def sparse_conv3d_grad(
     ctx: Context, x: Tensor, kernel: Tensor, rulebook: Tensor | None, out_grad: Tensor, *, groups: int, **window: Any
 ) -> tuple[Array, Array]:
-    routes = windows.for_gradient(
-        ctx, x, rulebook, Geometry(x.shape[:4], kernel.shape[:3], **window), out_grad=out_grad
-    )
-    return _gradients(ctx, x, kernel, out_grad, groups, routes)
+    return _gradients(ctx, x, kernel, out_grad, groups, windows.for_gradient(ctx, x, rulebook, out_grad=out_grad))
 
 
-def _inverse_routes(ctx: Context, x: Tensor, kernel: Tensor, target: Tensor, window: dict[str, Any]) -> Routes:
-    routes, rulebook = windows.find(ctx, target, Geometry(target.shape[:4], kernel.shape[:3], **window))
+def _inverse_routes(ctx: Context, x: Tensor, target: Tensor) -> Routes:
+    routes, rulebook = windows.find(ctx, target)
     rulebook.check_outputs(x=x)
     return Routes(routes.backward, routes.forward)
 
@@ -60,12 +56,12 @@ def _inverse_routes(ctx: Context, x: Tensor, kernel: Tensor, target: Tensor, win
 @registration.kernel("sparse_conv3d_inverse", Layout.SPARSE_COO)
 def sparse_conv3d_inverse(
     ctx: Context, x: Tensor, kernel: Tensor, target: Tensor, *, groups: int, **window: Any
-) -> Tensor:
-    return target.with_values(_forward(ctx, x, kernel, groups, _inverse_routes(ctx, x, kernel, target, window).forward))
+) -> Array:
+    return _forward(ctx, x, kernel, groups, _inverse_routes(ctx, x, target).forward)
 
 
 @registration.kernel("sparse_conv3d_inverse_grad", Layout.SPARSE_COO)
 def sparse_conv3d_inverse_grad(
     ctx: Context, x: Tensor, kernel: Tensor, target: Tensor, out_grad: Tensor, *, groups: int, **window: Any
 ) -> tuple[Array, Array]:
-    return _gradients(ctx, x, kernel, out_grad, groups, _inverse_routes(ctx, x, kernel, target, window))
+    return _gradients(ctx, x, kernel, out_grad, groups, _inverse_routes(ctx, x, target))

@@ -13,8 +13,8 @@ def _for_every_layout(function: F) -> F:
 
 
 @_for_every_layout
-def relu(ctx: Context, x: Tensor) -> Tensor:
-    return x.with_values(combine(ctx, "RELU", x.data, x.data, x.dtype))
+def relu(ctx: Context, x: Tensor) -> Array:
+    return combine(ctx, "RELU", x.data, x.data, x.dtype)
 
 
 @_for_every_layout
@@ -23,8 +23,8 @@ def relu_grad(ctx: Context, out: Tensor, out_grad: Tensor) -> Array:
 
 
 @_for_every_layout
-def add(ctx: Context, x: Tensor, y: Tensor) -> Tensor:
-    return x.with_values(combine(ctx, "ADD", x.data, y.data, x.dtype))
+def add(ctx: Context, x: Tensor, y: Tensor) -> Array:
+    return combine(ctx, "ADD", x.data, y.data, x.dtype)
 
 
 @_for_every_layout

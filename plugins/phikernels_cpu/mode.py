@@ -24,14 +24,13 @@ def _as_bits(array: Array) -> Array:
 
 
 def _lane_shape(x: Tensor, axis: int) -> tuple[int, int]:
-    """The length of a lane, and the distance between its elements."""
+    """Return the length of a lane, and the distance between its elements."""
     return x.shape[axis] if x.ndim else 1, math.prod(x.shape[axis + 1 :])
 
 
 @kernel("mode", dtypes=NUMBERS)
 def mode(ctx: Context, x: Tensor, *, axis: int, keepdim: bool) -> tuple[Array, Array]:
-    shape = (*x.shape[:axis], *([1] if keepdim and x.ndim else []), *x.shape[axis + 1 :])
-    values, indices = ctx.empty(shape, x.dtype), ctx.empty(shape, np.int64)
+    values, indices = (ctx.empty(meta.shape, meta.dtype) for meta in ctx.outputs)
     bits, (length, inner) = _as_bits(x.data), _lane_shape(x, axis)
     infinity = 0 if x.dtype.kind == "i" else int(_as_bits(np.array(np.inf, x.dtype)))
     lanes = loops.mode.Lanes(bits, length, inner, (1 << 8 * bits.itemsize - 1) - 1, infinity)

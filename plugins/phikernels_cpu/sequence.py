@@ -2,7 +2,6 @@
 
 import numpy as np
 
-import phikernels as phi
 from phikernels import Context, Layout, Tensor
 from phikernels_cpu import loops
 from phikernels_cpu.primitives import segments
@@ -17,7 +16,7 @@ def _empty_sequences(offsets: Tensor) -> Array:
 
 
 def _end_rows(offsets: Array, pooltype: str) -> tuple[Array, Array]:
-    """The sequences that have rows, and the FIRST or LAST row of each."""
+    """Return the sequences that have rows, and the FIRST or LAST row of each."""
     filled = np.flatnonzero(offsets[1:] > offsets[:-1])
     return filled, offsets[filled] if pooltype == "FIRST" else offsets[filled + 1] - 1
 
@@ -25,9 +24,9 @@ def _end_rows(offsets: Array, pooltype: str) -> tuple[Array, Array]:
 @kernel("sequence_pool", Layout.RAGGED)
 def sequence_pool(
     ctx: Context, x: Tensor, *, pooltype: str, pad_value: float, is_test: bool
-) -> tuple[Tensor | Array, Array | None]:
+) -> tuple[Array, Array | None]:
     offsets, width, max_index = x.offsets.data, row_width(x.data), None
-    shape = (len(offsets) - 1, *x.shape[1:])
+    shape = ctx.outputs[0].shape
     if pooltype == "MAX" and not is_test:
         out, max_index = ctx.empty(shape, x.dtype), ctx.empty(shape, np.int32)
         strip = loops.strips.for_rows(x.dtype, width)
@@ -41,8 +40,7 @@ def sequence_pool(
     if len(empty := _empty_sequences(x.offsets)):
         with np.errstate(over="ignore"):
             out[empty] = np.float64(pad_value).astype(x.dtype)
-    outer_levels = x.levels[:-1]
-    return phi.ragged(out, offsets=outer_levels) if outer_levels else out, max_index
+    return out, max_index
 
 
 @kernel("sequence_pool_grad", Layout.RAGGED)

@@ -30,9 +30,7 @@ def voxelize(
 
     point_rows = ctx.empty(count, np.int32)
     point_rows[order[kept:count]] = -1
-    voxels = loops.sites.rank_cells(cells, order, kept, point_rows)
-    offsets = np.zeros(voxels + 1, np.int64)
-    np.cumsum(np.bincount(point_rows + 1, minlength=1)[1:], out=offsets[1:])
+    voxels, offsets = sites.rank_cells(ctx, cells[:kept], order, point_rows)
     means = segments.reduce(ctx, "MEAN", points.data, segments.Segments(offsets, order))
-    indices = sites.sites_of(ctx, cells[:voxels], (1, *grid), np.int32)
+    indices = sites.sites_of(ctx, voxels, (1, *grid), np.int32)
     return phi.sparse_coo(indices, means, (1, *grid, width), check=False), point_rows

@@ -14,6 +14,8 @@ import numpy as np
 
 import phikernels as phi
 from phikernels.testing import checks
+from phikernels_cpu.primitives import scatter
+from phikernels_cpu.runtime import threads
 from phikernels_cpu.simd.compiler import Loop
 
 PAGE = mmap.PAGESIZE
@@ -59,16 +61,30 @@ def main(dtypes):
     Loop.__call__ = run_fenced
     Loop.over_range = lambda loop, *arguments: functools.partial(run_fenced, loop, *arguments)
     # Jobs are cut as for several threads, but run in turn, since each writes its arrays back whole.
-    from phikernels_cpu.runtime import threads
-
     threads.WORK_PER_THREAD = 2000
     threads._pool = refuse_work
+    needs_no_sort = scatter.needs_no_sort
+
+    def choose(*arguments):
+        asked.append(arguments)
+        return not sorting and needs_no_sort(*arguments)
+
+    scatter.needs_no_sort = choose
     with phi.options(threads=2):
         for check in checks("cpu"):
             if check.key.dtype.name in dtypes:
-                result = check.run()
-                assert result.status == "passed", result.reason
+                asked, sorting = [], False
+                require_pass(check)
+                # Samples are small, so they reach the loops for a sorted index only if they are sent there.
+                if asked:
+                    sorting = True
+                    require_pass(check)
     print(*sorted(loops_run))
+
+
+def require_pass(check):
+    result = check.run()
+    assert result.status == "passed", result.reason
 
 
 def refuse_work(workers):

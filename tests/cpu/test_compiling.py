@@ -17,7 +17,7 @@ def test_reference_serves_with_a_warning_when_numba_cannot(python, prelude, envi
 
 
 @pytest.mark.skipif(os.name != "posix", reason="sends a signal")
-def test_ctrl_c_while_numba_sets_itself_up_leaves_the_backend_usable(python):
+def test_ctrl_c_while_numba_sets_itself_up_leaves_the_backend_usable(python, tmp_path):
     script = """
 import os, signal, sys, time, phikernels as phi
 signal.signal(signal.SIGINT, signal.default_int_handler)
@@ -32,7 +32,7 @@ try:
 except KeyboardInterrupt:
     print("interrupted")
 """
-    assert python("-c", script + RELU).stdout.split() == ["interrupted", "cpu"]
+    assert python("-c", script + RELU, NUMBA_CACHE_DIR=str(tmp_path)).stdout.split() == ["interrupted", "cpu"]
 
 
 EVERY_HALF = """

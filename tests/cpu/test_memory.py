@@ -3,11 +3,11 @@ import platform
 import re
 import subprocess
 import sys
-import tracemalloc
 from pathlib import Path
 
 import numpy as np
 import pytest
+from cpu.workload import peak_bytes
 
 import phikernels as phi
 import phikernels_cpu
@@ -45,15 +45,6 @@ def test_no_loop_on_integers_touches_memory_outside_its_arrays(python):
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="compiles for x86")
 def test_code_limited_to_avx2_is_right_and_stays_in_bounds(python):
     assert python(GUARDED_RUN, "float32", **AVX2).stdout.split() == every_loop()
-
-
-def peak_bytes(call):
-    call()
-    tracemalloc.start()
-    call()
-    peak = tracemalloc.get_traced_memory()[1]
-    tracemalloc.stop()
-    return peak
 
 
 def plane(side):

@@ -1,15 +1,19 @@
 import _thread
+import gc
 import os
 import threading
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import numpy as np
 import pytest
 from cpu import workload
 
 import phikernels as phi
 from phikernels.core.devices import CPU
 from phikernels.dispatcher.context import Context
+from phikernels_cpu.primitives import scatter
 from phikernels_cpu.runtime import threads
 
 TESTS = {"PYTHONPATH": os.pathsep.join([str(Path(__file__).parents[1]), os.environ.get("PYTHONPATH", "")])}
@@ -24,7 +28,7 @@ def test_work_that_is_shared_among_threads_agrees_with_reference():
     with phi.options(backends=["cpu"], threads=3, verify=True), phi.trace() as traced:
         for call in workload.calls():
             workload.results(*call)
-    assert len(traced) == 18
+    assert len(traced) == 19
 
 
 @pytest.mark.parametrize("count", [2, 3, 7])
@@ -77,30 +81,71 @@ print(threading.active_count())
     assert python("-c", script, PHIKERNELS_THREADS="", **TESTS).stdout.split() == ["1"]
 
 
-def test_ctrl_c_abandons_the_remaining_jobs_and_leaves_the_pool_usable(quiet_run, ctrl_c_raises):
-    done, interrupted = [], threading.Event()
+def interrupt():
+    _thread.interrupt_main()
+    threading.Event().wait(0.01)
+
+
+def run_out_of_memory():
+    raise MemoryError("no room")
+
+
+@pytest.mark.parametrize(
+    ("on_caller", "fail", "error"), [(True, interrupt, KeyboardInterrupt), (False, run_out_of_memory, MemoryError)]
+)
+def test_a_failure_abandons_the_remaining_jobs_and_waits_for_those_that_have_started(
+    quiet_run, ctrl_c_raises, on_caller, fail, error
+):
+    both_started, started, finished = threading.Barrier(2, timeout=60), [], []
 
     def job(number):
-        if threading.current_thread() is threading.main_thread():
-            interrupted.set()
-            _thread.interrupt_main()
-        interrupted.wait()
-        done.append(threading.Event().wait(0.01))
+        if number < 2:
+            both_started.wait()
+            if (threading.current_thread() is threading.main_thread()) == on_caller:
+                fail()
+        started.append(number)
+        threading.Event().wait(0.2 if number < 2 else 0.01)
+        finished.append(number)
 
-    with pytest.raises(KeyboardInterrupt):
-        threads.run_jobs(Context(CPU, 2), 2, job, zip(range(1000)))
-    assert len(done) < 1000
+    with pytest.raises(error):
+        threads.run_jobs(Context(CPU, 2), 2, job, zip(range(200)))
+    assert 0 < len(started) < 100
+    assert finished == started
     assert workload.digest() == quiet_run
 
 
-def test_an_error_on_a_helper_thread_reaches_the_caller():
-    both_started = threading.Barrier(2, timeout=60)
-    caller = threading.current_thread()
+def test_a_call_does_not_wait_for_a_helper_that_is_busy_elsewhere():
+    release, done = threading.Event(), []
+    busy = threads._pool(1).submit(release.wait, 20)
+    threads.run_jobs(Context(CPU, 2), 2, done.append, zip(range(3)))
+    assert not busy.done()
+    release.set()
+    assert done == [0, 1, 2]
+
+
+@pytest.mark.parametrize("failing", [{"caller"}, {"helper"}, {"caller", "helper"}], ids=str)
+def test_an_error_on_any_thread_reaches_the_caller_and_frees_the_arrays_with_no_collection(failing):
+    both_started, arrays = threading.Barrier(2, timeout=60), []
 
     def job(number):
+        scratch = np.empty(10)
+        arrays.append(weakref.ref(scratch))
         both_started.wait()
-        if threading.current_thread() is not caller:
-            raise MemoryError("no room")
+        if ("caller" if threading.current_thread() is threading.main_thread() else "helper") in failing:
+            run_out_of_memory()
 
-    with pytest.raises(MemoryError, match="no room"):
-        threads.run_jobs(Context(CPU, 2), 2, job, zip(range(2)))
+    gc.disable()
+    try:
+        with pytest.raises(MemoryError, match="no room"):
+            threads.run_jobs(Context(CPU, 2), 2, job, zip(range(2)))
+        assert [array() for array in arrays] == [None, None]
+    finally:
+        gc.enable()
+
+
+@pytest.mark.parametrize("count", [2, 3, 16])
+def test_sorts_rulebooks_and_sums_give_the_same_bits_when_even_small_work_is_shared(monkeypatch, count):
+    serial = workload.digest(1, side=26)
+    monkeypatch.setattr(threads, "WORK_PER_THREAD", 100)
+    monkeypatch.setattr(scatter, "SMALL_CALL", 0)
+    assert workload.digest(count, side=26) == serial

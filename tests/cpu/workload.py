@@ -1,6 +1,7 @@
 """One call of each family, forward and backward, large enough to be shared among threads."""
 
 import hashlib
+import tracemalloc
 
 import numpy as np
 
@@ -32,15 +33,28 @@ def calls(width=16, side=60):
     yield "segment_softmax", (x[src], dst), {"num_segments": len(x)}
     yield "sequence_pool", (phi.ragged(x[src], lengths=np.bincount(dst)),), {"pooltype": "SQRT"}
     yield "mode", (x.round(1),), {"axis": 0}
+    yield "voxelize", (x[src, :4],), {"voxel_size": 0.1, "origin": (-2, -2, -2), "grid": (40, 40, 40)}
 
 
 def results(op, tensors, attrs):
+    if op == "voxelize":
+        voxels, point_rows = phi.dispatch(op, *tensors, **attrs)
+        return [voxels.values, voxels.indices, point_rows]
     outputs, pullback = phi.vjp(op, *tensors, **attrs)
     out = outputs[0] if isinstance(outputs, tuple) else outputs
     return [each.values for each in (out, *pullback(out.values)) if each is not None]
 
 
-def digest(threads=2):
+def peak_bytes(call):
+    call()
+    tracemalloc.start()
+    call()
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    return peak
+
+
+def digest(threads=2, side=60):
     with phi.options(backends=["cpu"], threads=threads):
-        parts = [each.numpy().tobytes() for call in calls() for each in results(*call)]
+        parts = [each.numpy().tobytes() for call in calls(side=side) for each in results(*call)]
     return hashlib.sha256(b"".join(parts)).hexdigest()

@@ -14,4 +14,5 @@ def __getattr__(name: str) -> ModuleType:
     # Tools such as `inspect` ask every module for names like `__wrapped__`.
     if name.startswith("_"):
         raise AttributeError(name)
-    return compiling(lambda: importlib.import_module(f"{__name__}.{name}"))
+    with compiling():
+        return importlib.import_module(f"{__name__}.{name}")

@@ -9,6 +9,8 @@ from phikernels_cpu.simd.vectors import filled, lanes_of, leading, load, store, 
 
 
 class Rule(enum.IntEnum):
+    """The loop takes its plain value, so that one compiled variant serves them all."""
+
     COPY = enum.auto()
     RELU = enum.auto()
     RELU_GRAD = enum.auto()
@@ -20,7 +22,7 @@ class Rule(enum.IntEnum):
 
 @Loop
 def combine(
-    rule: Rule, x: Array, y: Array, y_rows: Array | None, out: Array, width: int, strip: Strip, first: int, last: int
+    rule: int, x: Array, y: Array, y_rows: Array | None, out: Array, width: int, strip: Strip, first: int, last: int
 ) -> None:
     """`out = rule(x, y)`. Without `y_rows` the range counts elements; with it, row `r` meets `y[y_rows[r]]`."""
     for row in range(first, first + 1 if y_rows is None else last):

@@ -1,12 +1,16 @@
 """The graph gradients that are not plain reductions."""
 
+from typing import Any
+
 from phikernels_cpu.loops.segments import LOOKAHEAD
+from phikernels_cpu.loops.sums import RUN, add_run
 from phikernels_cpu.runtime.arrays import Array
-from phikernels_cpu.simd.compiler import Loop
+from phikernels_cpu.simd.compiler import Loop, inlined
 from phikernels_cpu.simd.kinds import Strip
 from phikernels_cpu.simd.vectors import (
     as_stored,
     filled,
+    first_column,
     lanes_of,
     leading,
     load,
@@ -18,6 +22,16 @@ from phikernels_cpu.simd.vectors import (
 )
 
 
+@inlined
+def _winnings(own: Any, out: Array, out_grad: Array, at: int, weights: Array | None, edge: int, columns: Any) -> Any:
+    """Return the gradient at `at` in the columns where an edge's message equals the result, and 0 in the others."""
+    message, grad = own, load(out_grad, at, columns)
+    if weights is not None:
+        weight = load_repeated(weights, edge, columns)
+        message, grad = as_stored(own * weight, out), grad * weight
+    return where(message == load(out, at, columns), grad, filled(0, columns))
+
+
 @Loop
 def gather_wins(
     x: Array,
@@ -27,31 +41,55 @@ def gather_wins(
     offsets: Array,
     targets: Array,
     weights: Array | None,
-    edges: Array,
+    edges: Array | None,
     heads: int,
     head_width: int,
     strip: Strip,
     first: int,
     last: int,
 ) -> None:
-    """For MIN and MAX: each source adds up the gradients of the destinations whose result its message equals."""
+    """Give each source the gradients of the destinations whose MIN or MAX its message equals."""
     width = heads * head_width
     for source in range(first, last):
+        start, stop = offsets[source], offsets[source + 1]
         for head in range(heads):
             for offset in range(0, head_width, lanes_of(strip)):
                 columns, column = leading(strip, head_width - offset), head * head_width + offset
-                own, zero = load(x, source * width + column, columns), filled(0, columns)
-                result = zero
-                for at in range(offsets[source], offsets[source + 1]):
-                    prefetch(out, targets[at + LOOKAHEAD // 2] * width + column, columns)
-                    prefetch(out_grad, targets[at + LOOKAHEAD // 2] * width + column, columns)
-                    target = targets[at] * width + column
-                    message, grad = own, load(out_grad, target, columns)
-                    if weights is not None:
-                        weight = load_repeated(weights, edges[at] * heads + head, columns)
-                        message, grad = as_stored(own * weight, out), grad * weight
-                    result += where(message == load(out, target, columns), grad, zero)
+                own = load(x, source * width + column, columns)
+                result = subtotal = filled(0, columns)
+                for run in range(start, stop, RUN):
+                    for at in range(run, min(run + RUN, stop)):
+                        prefetch(out, targets[at + LOOKAHEAD // 2] * width + column, columns)
+                        prefetch(out_grad, targets[at + LOOKAHEAD // 2] * width + column, columns)
+                        edge = head if edges is None else edges[at] * heads + head
+                        subtotal += _winnings(own, out, out_grad, targets[at] * width + column, weights, edge, columns)
+                    result, subtotal = add_run(result, subtotal, columns)
                 store(x_grad, source * width + column, result, columns)
+
+
+@Loop
+def scatter_wins(
+    x: Array,
+    out: Array,
+    out_grad: Array,
+    sums: Array,
+    sources: Array,
+    targets: Array,
+    weights: Array | None,
+    edges: int,
+    heads: int,
+    head_width: int,
+    strip: Strip,
+) -> None:
+    """Add to `sums` what `gather_wins` computes, taking the edges as they come."""
+    width = heads * head_width
+    for edge in range(edges):
+        for head in range(heads):
+            for offset in range(0, head_width, lanes_of(strip)):
+                columns, column = leading(strip, head_width - offset), head * head_width + offset
+                source, target = sources[edge] * width + column, targets[edge] * width + column
+                won = _winnings(load(x, source, columns), out, out_grad, target, weights, edge * heads + head, columns)
+                store(sums, source, load(sums, source, columns) + won, columns)
 
 
 @Loop
@@ -67,27 +105,28 @@ def weight_gradients(
     heads: int,
     head_width: int,
     strip: Strip,
-    single: Strip,
     first: int,
     last: int,
 ) -> None:
-    """For each edge and head, its source's dot product with its destination's gradient; with `out`, where it wins."""
-    width, one = heads * head_width, leading(single, 1)
+    """Multiply each edge's source by its destination's gradient, head by head; with `out`, only where it wins."""
+    width, one, run_width = heads * head_width, first_column(strip), RUN * lanes_of(strip)
+    zero = filled(0, one)
     for edge in range(first, last):
         source, target, ahead = sources[edge], targets[edge], min(edge + LOOKAHEAD // 2, last - 1)
         for head in range(heads):
-            zero = filled(0, leading(strip, head_width))
-            products = zero
-            for offset in range(0, head_width, lanes_of(strip)):
-                columns, column = leading(strip, head_width - offset), head * head_width + offset
-                prefetch(x, sources[ahead] * width + column, columns)
-                prefetch(out_grad, targets[ahead] * width + column, columns)
-                own = load(x, source * width + column, columns)
-                product = own * load(out_grad, target * width + column, columns)
-                if out is not None:
-                    message = as_stored(own * load_repeated(weights, edge * heads + head, columns), out)
-                    product = where(message == load(out, target * width + column, columns), product, zero)
-                products += product
+            products = subtotal = zero
+            for run in range(0, head_width, run_width):
+                for offset in range(run, min(run + run_width, head_width), lanes_of(strip)):
+                    columns, column = leading(strip, head_width - offset), head * head_width + offset
+                    prefetch(x, sources[ahead] * width + column, columns)
+                    prefetch(out_grad, targets[ahead] * width + column, columns)
+                    own = load(x, source * width + column, columns)
+                    product = own * load(out_grad, target * width + column, columns)
+                    if out is not None:
+                        message = as_stored(own * load_repeated(weights, edge * heads + head, columns), out)
+                        product = where(message == load(out, target * width + column, columns), product, zero)
+                    subtotal += product
+                products, subtotal = add_run(products, subtotal, one)
             result = total(products)
             if divisors is not None:
                 result = result / filled(max(divisors[target], 1), one)

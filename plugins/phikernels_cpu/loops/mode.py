@@ -1,6 +1,6 @@
 """Counts each lane's values in a hash table. The values arrive as their bit patterns, in signed integers."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -11,6 +11,8 @@ from phikernels_cpu.simd.vectors import prefetch_line
 
 # 2**64 divided by the golden ratio: its multiples spread both counting numbers and floats evenly.
 SPREAD = np.uint64(0x9E3779B97F4A7C15)
+# A lane is counted again with another multiplier after this many collisions for each of its values.
+COLLISIONS = 2
 
 
 class Lanes(NamedTuple):
@@ -36,15 +38,19 @@ class Scratch(NamedTuple):
 
 @inlined
 def _key(lanes: Lanes, bits: int) -> int:
-    """An integer that orders like the value. Both zeros give 0, and a NaN gives more than `infinity`."""
+    """Return an integer that orders like the value. Both zeros give 0, and a NaN gives more than `infinity`."""
     magnitude = bits & lanes.magnitude_mask
     signed = -magnitude if (bits < 0) & (magnitude <= lanes.infinity) else magnitude
     return signed if lanes.infinity else bits
 
 
 @inlined
-def _most_frequent(scratch: Scratch, base: int, length: int, greatest: int) -> int:
-    """The last position, from 0, of the mode of the keys up to `greatest` in the lane that follows `base`."""
+def _most_frequent(scratch: Scratch, base: int, length: int, greatest: int, spread: Any, budget: int) -> int:
+    """Find the last position, from 0, of the mode of the keys up to `greatest` in the lane that follows `base`.
+
+    Return -1 instead after `budget` collisions. Every multiplier `spread` sends some evenly spaced integers to
+    neighbouring slots, and counting those would take quadratic time.
+    """
     keys, counts, slots = scratch.keys, scratch.counts, scratch.slots
     size, shift = 1 << scratch.slot_bits, np.uint64(64 - scratch.slot_bits)
     for slot in range(size):
@@ -58,9 +64,12 @@ def _most_frequent(scratch: Scratch, base: int, length: int, greatest: int) -> i
         # A slot holds its key's latest position. An empty one holds 0, the spare entry, which is made to match
         # so that one test ends the search either way.
         keys[base] = key
-        slot = int(np.int64(np.uint64(key) * SPREAD >> shift))
+        slot = int(np.int64(np.uint64(key) * spread >> shift))
         while keys[base + slots[slot]] != key:
             slot = (slot + 1) & (size - 1)
+            budget -= 1
+            if budget < 0:
+                return -1
         count = counts[slots[slot]] + 1
         counts[position], slots[slot] = count, position
         if (count > best_count) | ((count == best_count) & (key < best_key)):
@@ -72,7 +81,7 @@ def _most_frequent(scratch: Scratch, base: int, length: int, greatest: int) -> i
 def find_modes(lanes: Lanes, scratch: Scratch, values: Array, indices: Array, first: int, last: int) -> None:
     bits, length, inner, keys = lanes.bits, lanes.length, lanes.inner, scratch.keys
     greatest = lanes.infinity if lanes.infinity else lanes.magnitude_mask
-    lane = first
+    lane, spread = first, SPREAD
     while lane < last:
         # Lanes that lie side by side are read together, so that each cache line is fetched once.
         outer, column = divmod(lane, inner)
@@ -91,7 +100,13 @@ def find_modes(lanes: Lanes, scratch: Scratch, values: Array, indices: Array, fi
             for at in range(batch * scratch.pitch):
                 keys[at] = _key(lanes, keys[at])
         for each in range(batch):
-            index = _most_frequent(scratch, each * scratch.pitch, length, greatest)
+            budget = COLLISIONS * length
+            while True:
+                index = _most_frequent(scratch, each * scratch.pitch, length, greatest, spread, budget)
+                if index >= 0:
+                    break
+                # The result does not depend on the multiplier. The budget grows, so that the search always ends.
+                spread, budget = (spread ^ spread >> np.uint64(29)) * SPREAD | np.uint64(1), 2 * budget
             indices[lane + each], values[lane + each] = index, bits[start + index * inner + each]
         lane += batch
 

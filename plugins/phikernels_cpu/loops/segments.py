@@ -4,6 +4,7 @@ import enum
 import math
 from typing import Any
 
+from phikernels_cpu.loops.sums import RUN, add_run
 from phikernels_cpu.runtime.arrays import Array
 from phikernels_cpu.simd.compiler import Loop, inlined
 from phikernels_cpu.simd.kinds import Strip
@@ -22,8 +23,6 @@ from phikernels_cpu.simd.vectors import (
 
 # How many members ahead a gather asks for its row. A list of members ends with this many spare entries.
 LOOKAHEAD = 16
-# A long sum is taken in runs, so that its rounding error grows with the number of runs and not of rows.
-RUN = 1024
 
 
 class Reduction(enum.IntEnum):
@@ -43,14 +42,12 @@ def count_keys(keys: Array, counts: Array, first: int, last: int) -> None:
 
 
 @Loop
-def start_cursors(cursors: Array, parts: int, count: int, offsets: Array) -> None:
-    """Turn each part's count of each key into the place where its first member goes."""
-    place = 0
-    for key in range(count):
+def start_cursors(cursors: Array, parts: int, count: int, offsets: Array, place: int, first: int, last: int) -> None:
+    """Turn each part's count of each key into the place where its first member goes, counting on from `place`."""
+    for key in range(first, last):
         offsets[key] = place
         for part in range(parts):
             cursors[part * count + key], place = place, place + cursors[part * count + key]
-    offsets[count] = place
 
 
 @Loop
@@ -151,11 +148,11 @@ def reduce_segments(
                 spot = (head, head * head_width + column, columns)
                 result = filled(0, columns)
                 if reduction < Reduction.MIN:
+                    subtotal = result
                     for run in range(start, stop, RUN):
-                        subtotal = filled(0, columns)
                         for at in range(run, min(run + RUN, stop)):
                             subtotal += _message(terms, rows, weights, divisors, at, spot)
-                        result += subtotal
+                        result, subtotal = add_run(result, subtotal, columns)
                     result = scaled(reduction, result, stop - start, columns)
                 elif start < stop:
                     result = _message(terms, rows, weights, divisors, start, spot)

@@ -8,18 +8,18 @@ from phikernels_cpu.simd.compiler import Loop
 
 @Loop
 def flatten(
-    sites: Array, count: int, grid: tuple[int, ...], padded: tuple[int, ...], cells: Array
+    sites: Array, count: int, grid: tuple[int, ...], padded: tuple[int, ...], cells: Array, first: int, last: int
 ) -> tuple[bool, bool]:
-    """Number the sites in the `padded` grid. Returns whether all are inside `grid`, and whether they ascend."""
+    """Number the sites in the `padded` grid. Return whether all are inside `grid`, and whether they ascend."""
     inside, ascending = True, True
-    for row in range(count):
+    for row in range(first, last):
         cell = 0
         for axis in range(4):
             coordinate = sites[axis * count + row]
             inside &= (coordinate >= 0) & (coordinate < grid[axis])
             cell = cell * padded[axis] + coordinate
         cells[row] = cell
-    for row in range(1, count):
+    for row in range(first + 1, last):
         ascending &= cells[row] > cells[row - 1]
     return inside, ascending
 
@@ -51,14 +51,18 @@ def untag_positions(cells: Array, position_bits: int, order: Array, first: int, 
 
 
 @Loop
-def rank_cells(cells: Array, order: Array, count: int, ranks: Array) -> int:
-    """Give `ranks[order[i]]` the rank of the sorted `cells[i]`. Distinct cells move to the front, and are counted."""
-    rank, previous = -1, -1
-    for at in range(count):
+def rank_cells(
+    cells: Array, order: Array, ranks: Array, distinct: Array, ends: Array, before: int, first: int, last: int
+) -> None:
+    """Give `ranks[order[i]]` the rank of the sorted `cells[i]`, and note each rank's cell and where it ends.
+
+    A new cell starts at `first`, and `before` distinct ones precede it.
+    """
+    rank, previous = before - 1, -1
+    for at in range(first, last):
         cell = cells[at]
         rank += cell != previous
-        ranks[order[at]], cells[rank], previous = rank, cell, cell
-    return rank + 1
+        ranks[order[at]], distinct[rank], ends[rank], previous = rank, cell, at + 1, cell
 
 
 @Loop
@@ -72,7 +76,7 @@ def locate_points(
     first: int,
     last: int,
 ) -> None:
-    """Each point's cell; for one that is outside the grid, the number after the last cell."""
+    """Find each point's cell. One that is outside the grid gets the number after the last cell."""
     for point in range(first, last):
         cell, inside = 0, True
         for axis in range(3):

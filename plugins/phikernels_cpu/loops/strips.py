@@ -1,18 +1,22 @@
 """Chooses how much of a row a loop keeps in registers, from the row's width and the processor."""
 
 import functools
+import random
 from typing import Any
 
 import numpy as np
+from numba.np.numpy_support import as_dtype
 
 from phikernels_cpu.runtime.arrays import accumulator
 from phikernels_cpu.simd import target
+from phikernels_cpu.simd.compiler import variants
 from phikernels_cpu.simd.kinds import Strip, element_type
 
 
-def _strip(dtype: np.dtype[Any], width: int, vectors: int, rows: int) -> Strip:
+def _strip(purpose: str, dtype: np.dtype[Any], vectors: int, rows: int, width: int | None) -> Strip:
+    """Make a strip that has masks unless `width` is a whole number of them."""
     lanes = vectors * _vector_lanes(dtype)
-    return Strip(element_type(accumulator(dtype)), lanes, rows, vectors == 3 or width % lanes != 0)
+    return Strip(element_type(accumulator(dtype)), lanes, rows, width is None or width % lanes != 0, purpose)
 
 
 def _vector_lanes(dtype: np.dtype[Any]) -> int:
@@ -25,28 +29,49 @@ def _vectors_in(dtype: np.dtype[Any], width: int) -> int:
 
 @functools.lru_cache(maxsize=1024)
 def for_rows(dtype: np.dtype[Any], width: int) -> Strip:
-    """For a loop that reduces rows: one, two or four vectors, which keeps the variants to compile few."""
+    """Choose for a loop that reduces rows: one, two or four vectors, which keeps the variants to compile few."""
     # Integer division has no vector instruction, so a wide strip of integers would only be more code.
     needed = 1 if dtype.kind == "i" else _vectors_in(dtype, width)
     # Six vectors go as three pairs, since a half-empty strip would prefetch lines that nobody reads.
-    return _strip(dtype, width, {1: 1, 2: 2, 6: 2}.get(needed, 4), 1)
+    return _strip("rows", dtype, {1: 1, 2: 2, 6: 2}.get(needed, 4), 1, width)
 
 
+@functools.lru_cache(maxsize=1024)
 def for_elements(dtype: np.dtype[Any], width: int) -> Strip:
-    """For a loop that keeps nothing from one vector to the next."""
-    return for_rows(dtype, 1 if width % _vector_lanes(dtype) else _vector_lanes(dtype))
+    """Choose for a loop that keeps nothing from one vector to the next."""
+    return _strip("elements", dtype, 1, 1, width)
 
 
 @functools.lru_cache(maxsize=1024)
 def for_products(dtype: np.dtype[Any], width: int) -> Strip:
-    """For a matrix product: the tile that pads `width` least, and whose sums and factors fit in the registers."""
+    """Choose for a matrix product: the tile that pads `width` least, and whose sums and factors fit in registers."""
     needed, widest = _vectors_in(dtype, width), target.VECTOR_REGISTERS // 8
     # Three vectors are handled as four, under a mask.
     choices = [count for count in range(widest, min(needed, 2) - 1, -1) if count != 3 or target.HAS_MASK_REGISTERS]
     vectors = min(choices, key=lambda count: -needed % count)
     # More than eight rows would need more address registers than x86 has.
-    return _strip(dtype, width, vectors, 6 if vectors == widest else 8)
+    rows = 6 if vectors == widest else 8
+    # A product masks only its first load or last store of a row. With mask registers that is free, and saves a variant.
+    return _strip("products", dtype, vectors, rows, None if target.HAS_MASK_REGISTERS else width)
 
 
-def with_masks(strip: Strip) -> Strip:
-    return strip if strip.masked else Strip(strip.dtype, strip.lanes, strip.rows, True)
+@functools.cache
+def _alternatives(strip: Strip) -> set[Strip]:
+    choose = {"rows": for_rows, "elements": for_elements, "products": for_products}[strip.purpose]
+    # Past 16 vectors, the choices only repeat.
+    return {choose(as_dtype(strip.dtype), width) for width in range(1, 16 * target.VECTOR_BYTES // 4 + 1)}
+
+
+def compile_other_widths() -> None:
+    """Compile each loop that this process has run again, with every strip that another width could choose."""
+    wanted = [
+        (loop, tuple(other if kind is strip else kind for kind in signature))
+        for loop, signature in list(variants)
+        for strip in signature
+        if isinstance(strip, Strip)
+        for other in _alternatives(strip)
+    ]
+    # Processes that do this side by side then mostly find each other's results on disk.
+    random.Random().shuffle(wanted)
+    for loop, signature in wanted:
+        loop.compiled_for(signature)

@@ -1,4 +1,4 @@
-"""Finds a rulebook's pairs, one line of taps at a time.
+"""Finds a rulebook's pairs, for a few taps of one line at a time.
 
 A hit is as likely as a miss, so the searches write every candidate and advance only past the hits, with no branch.
 Each list therefore has room for one entry more than it can keep.
@@ -15,14 +15,23 @@ SENTINELS = 4
 
 @Loop
 def match_neighbours(
-    cells: Array, count: int, shift: int, gap: int, taps: int, inputs: Array, outputs: Array, ends: Array
+    cells: Array,
+    ahead: int,
+    shift: int,
+    gap: int,
+    taps: int,
+    inputs: Array,
+    outputs: Array,
+    ends: Array,
+    first: int,
+    last: int,
 ) -> None:
-    """Tap `t` pairs each site with the one `shift + t * gap` cells on, by merging the cells with themselves.
+    """Pair each site with the one `shift + t * gap` cells on, for each tap `t`, by merging the cells with themselves.
 
-    `ends[t]` is where the tap's list starts in `inputs` and `outputs`, and then where it stops.
+    The merge starts at the site `ahead`. `ends[t]` is where the tap's list starts in `inputs` and `outputs`, and then
+    where it stops.
     """
-    ahead = 0
-    for site in range(count):
+    for site in range(first, last):
         wanted = cells[site] + shift
         ahead += (cells[ahead] < wanted) + (cells[ahead + 1] < wanted) + (cells[ahead + 2] < wanted)
         while cells[ahead] < wanted:
@@ -59,16 +68,26 @@ def _lands(axis: Axis, site: int, tap_quotient: int, tap_remainder: int) -> bool
 
 @Loop
 def select_inputs(
-    z: Axis, y: Axis, x: Axis, kz: int, ky: int, count: int, taps: int, on_line: Array, inputs: Array, ends: Array
+    z: Axis,
+    y: Axis,
+    x: Axis,
+    start: tuple[int, ...],
+    taps: int,
+    on_line: Array,
+    inputs: Array,
+    ends: Array,
+    first: int,
+    last: int,
 ) -> None:
-    """The sites that each tap of the line (kz, ky) takes to an output. `ends` is as for `match_neighbours`."""
+    """List the sites that each tap from `start` on takes to an output. `ends` is as for `match_neighbours`."""
+    kz, ky, kx = start
     z_tap, y_tap = (z.tap_quotients[kz], z.tap_remainders[kz]), (y.tap_quotients[ky], y.tap_remainders[ky])
     found = 0
-    for site in range(count):
+    for site in range(first, last):
         on_line[found] = site
         found += _lands(z, site, *z_tap) & _lands(y, site, *y_tap)
     for tap in range(taps):
-        end, x_tap = ends[tap], (x.tap_quotients[tap], x.tap_remainders[tap])
+        end, x_tap = ends[tap], (x.tap_quotients[kx + tap], x.tap_remainders[kx + tap])
         for at in range(found):
             inputs[end] = on_line[at]
             end += _lands(x, on_line[at], *x_tap)

@@ -9,16 +9,16 @@ from phikernels_cpu.runtime.threads import run_range
 
 
 def combine(ctx: Context, rule: str, x: Array, y: Array, dtype: Any, y_rows: Array | None = None) -> Array:
-    """`rule(x, y)` as a new array of `dtype`. With `y_rows`, row `r` of `x` meets row `y_rows[r]` of `y`."""
+    """Return `rule(x, y)` as a new array of `dtype`. With `y_rows`, row `r` of `x` meets row `y_rows[r]` of `y`."""
     out: Array = ctx.empty(x.shape, dtype)
     # Jobs are cut at any element, so a flat loop always needs masks.
     width, count = (1, x.size) if y_rows is None else (row_width(x), len(x))
     strip = loops.strips.for_elements(accumulator(x.dtype), width)
-    job = loops.elementwise.combine.over_range(loops.elementwise.Rule[rule], x, y, y_rows, out, width, strip)
+    job = loops.elementwise.combine.over_range(int(loops.elementwise.Rule[rule]), x, y, y_rows, out, width, strip)
     run_range(ctx, job, count, 2 * x.size)
     return out
 
 
 def cast(ctx: Context, x: Array, dtype: Any) -> Array:
-    """Between a half type and float32, several times as fast as NumPy."""
+    """Convert between a half type and float32, several times as fast as NumPy."""
     return x if x.dtype == dtype else combine(ctx, "COPY", x, x, dtype)

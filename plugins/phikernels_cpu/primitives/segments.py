@@ -1,5 +1,6 @@
 """Groups rows into segments by an index, and reduces the segments."""
 
+import functools
 import itertools
 import weakref
 from collections.abc import Callable
@@ -14,6 +15,9 @@ from phikernels_cpu.runtime.arrays import Array, row_width
 
 # A counting sort moves one scattered index in about the time that a stream moves this many elements.
 SORT_COST = 8
+# A sorted index is kept on frozen keys if it has at most this many segments for each key, for this many payloads.
+SEGMENTS_PER_KEY = 8
+PAYLOADS = 4
 
 
 class Segments(NamedTuple):
@@ -36,24 +40,32 @@ def new_members(count: int) -> Array:
     return members
 
 
-def group(ctx: Context, keys: Tensor, count: int, payload: Tensor | None = None) -> Segments:
-    """A segment for each of `count` keys, listing in order the positions that have it, or `payload` at them.
+def is_kept(keys: Tensor, count: int, payload: Tensor | None = None) -> bool:
+    """Tell whether `group` keeps its sorted index. One whose offsets would dwarf the keys is sorted again instead."""
+    return keys.frozen and (payload is None or payload.frozen) and count <= SEGMENTS_PER_KEY * len(keys.data)
 
-    It is kept for as long as both tensors live, if both are frozen.
-    """
+
+def group(ctx: Context, keys: Tensor, count: int, payload: Tensor | None = None) -> Segments:
+    """Make a segment for each of `count` keys, listing in order the positions that have it, or `payload` at them."""
+
+    def sort() -> Segments:
+        return _counting_sort(ctx, keys.data, count, None if payload is None else payload.data)
+
+    if not is_kept(keys, count, payload):
+        return sort()
     if payload is None:
-        return keys.cached((group, count), lambda: _counting_sort(ctx, keys.data, count, None))
-    if not (keys.frozen and payload.frozen):
-        return _counting_sort(ctx, keys.data, count, payload.data)
+        return keys.cached((group, count), sort, evictable=True)
     by_payload: weakref.WeakKeyDictionary[Tensor, Segments]
-    by_payload = keys.cached((group, count, "by payload"), weakref.WeakKeyDictionary)
-    if payload not in by_payload:
-        by_payload[payload] = _counting_sort(ctx, keys.data, count, payload.data)
-    return by_payload[payload]
+    by_payload = keys.cached((group, count, "by payload"), weakref.WeakKeyDictionary, evictable=True)
+    if (index := by_payload.get(payload)) is None:
+        if len(by_payload) >= PAYLOADS:
+            by_payload.clear()
+        index = by_payload[payload] = sort()
+    return index
 
 
 def _counting_sort(ctx: Context, keys: Array, count: int, payload: Array | None) -> Segments:
-    """Each thread counts and then places its own stretch of the keys, so the order is that of a single pass."""
+    """Sort stably: each thread counts and then places its own stretch of the keys."""
     # A thread's counts cost as much as `count` keys do.
     parts = max(min(threads.thread_count(ctx, SORT_COST * len(keys)), len(keys) // max(count, 1) // 2), 1)
     cursors, offsets = np.zeros((parts, count), np.int32), np.empty(count + 1, np.int64)
@@ -65,13 +77,22 @@ def _counting_sort(ctx: Context, keys: Array, count: int, payload: Array | None)
         loops.segments.place_members(keys, payload, own, members, first, last)
 
     threads.run_jobs(ctx, parts, lambda *stretch: loops.segments.count_keys(keys, *stretch), stretches)
-    loops.segments.start_cursors(cursors, parts, count, offsets)
+    _start_cursors(ctx, cursors, offsets)
+    offsets[count] = len(keys)
     threads.run_jobs(ctx, parts, place, stretches)
     return Segments(offsets, members)
 
 
+def _start_cursors(ctx: Context, cursors: Array, offsets: Array) -> None:
+    thread_count = threads.thread_count(ctx, SORT_COST * cursors.size)
+    cuts = threads.even_cuts(cursors.shape[1], thread_count)
+    places = threads.running_totals(ctx, thread_count, lambda first, last: cursors[:, first:last].sum(), cuts[:-1])
+    job = functools.partial(loops.segments.start_cursors, cursors, *cursors.shape, offsets)
+    threads.run_jobs(ctx, thread_count, job, zip(places, cuts[:-1], cuts[1:], strict=True))
+
+
 def run_segments(ctx: Context, job: Callable[[int, int], Any], offsets: Array, width: int) -> None:
-    """`job(first, last)` over the segments, cut by their lengths, so that skewed lengths do not idle a thread."""
+    """Run `job(first, last)` over the segments, cut by length so that skewed lengths do not idle a thread."""
     count = len(offsets) - 1
     cost = int(offsets[-1]) + count
     thread_count = threads.thread_count(ctx, cost * max(width, SORT_COST))
@@ -84,7 +105,7 @@ def run_segments(ctx: Context, job: Callable[[int, int], Any], offsets: Array, w
 
 
 def split_heads(x: Array, weights: Array | None) -> tuple[int, int]:
-    """The number of heads, and the width of each."""
+    """Return the number of heads, and the width of each."""
     heads = 1 if weights is None else row_width(weights)
     return heads, row_width(x) // max(heads, 1)
 
@@ -97,7 +118,7 @@ def reduce(
     weights: Weights | None = None,
     divisors: Array | None = None,
 ) -> Array:
-    """The SUM, MEAN, SQRT, MIN or MAX of each segment's rows of `x`, each divided first by its own divisor."""
+    """Take the SUM, MEAN, SQRT, MIN or MAX of each segment's rows of `x`, each divided first by its own divisor."""
     out: Array = ctx.empty((len(segments.offsets) - 1, *x.shape[1:]), x.dtype)
     values, edges = weights or (None, None)
     heads, head_width = split_heads(x, values)

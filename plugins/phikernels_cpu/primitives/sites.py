@@ -1,19 +1,23 @@
 """Sorts and numbers the cells of a grid. Time and memory follow the number of cells given, never the grid's size."""
 
+import functools
 from typing import Any
 
 import numpy as np
 
-import phikernels as phi
 from phikernels import Context, Tensor
 from phikernels_cpu import loops
 from phikernels_cpu.primitives import segments
+from phikernels_cpu.runtime import threads
 from phikernels_cpu.runtime.arrays import Array
-from phikernels_cpu.runtime.threads import run_range
+
+# Sorting one cell, and ranking one, take about as long as streaming this many elements.
+SORT_COST = 16
+RANK_COST = 4
 
 
 def sort_cells(ctx: Context, cells: Array, limit: int) -> Array:
-    """Sort int64 `cells`, which are at most `limit`, in place. Returns the stable order, as a Segments' members."""
+    """Sort int64 `cells`, which are at most `limit`, in place. Return the stable order, as a Segments' members."""
     count = len(cells)
     order, position_bits = segments.new_members(count), count.bit_length()
     if limit.bit_length() + position_bits > 63:
@@ -21,14 +25,41 @@ def sort_cells(ctx: Context, cells: Array, limit: int) -> Array:
         cells[:] = cells[order[:count]]
         return order
     # Sorting values that carry their own positions is several times as fast as an argsort.
-    run_range(ctx, loops.sites.tag_positions.over_range(cells, position_bits), count, count)
-    cells.sort()
-    run_range(ctx, loops.sites.untag_positions.over_range(cells, position_bits, order), count, count)
+    threads.run_range(ctx, loops.sites.tag_positions.over_range(cells, position_bits), count, count)
+    _sort(ctx, cells)
+    threads.run_range(ctx, loops.sites.untag_positions.over_range(cells, position_bits, order), count, count)
     return order
 
 
+def _sort(ctx: Context, values: Array) -> None:
+    """Split at medians until each thread has a piece, and then sort the pieces."""
+    pieces, thread_count = [values], threads.thread_count(ctx, SORT_COST * len(values))
+    while len(pieces) < thread_count:
+        threads.run_jobs(ctx, len(pieces), lambda piece: piece.partition(len(piece) // 2), zip(pieces))
+        pieces = [half for piece in pieces for half in np.split(piece, [len(piece) // 2])]
+    threads.run_jobs(ctx, thread_count, np.ndarray.sort, zip(pieces))
+
+
+def rank_cells(ctx: Context, cells: Array, order: Array, ranks: Array) -> tuple[Array, Array]:
+    """Give `ranks[order[i]]` the rank of the sorted `cells[i]`. Return the distinct cells, and the offset of each."""
+    thread_count = threads.thread_count(ctx, RANK_COST * len(cells))
+    # Each cut moves back to where its cell starts, so that no two jobs share a rank.
+    inner = threads.even_cuts(len(cells), thread_count)[1:-1]
+    cuts = sorted({0, *cells.searchsorted(cells[inner]).tolist(), len(cells)})
+
+    def count_distinct(first: int, last: int) -> int:
+        return 1 + int(np.count_nonzero(cells[first + 1 : last] != cells[first : last - 1]))
+
+    *before, total = threads.running_totals(ctx, thread_count, count_distinct, cuts)
+    distinct, offsets = np.empty(total, np.int64), np.empty(total + 1, np.int64)
+    offsets[0] = 0
+    job = functools.partial(loops.sites.rank_cells, cells, order, ranks, distinct, offsets[1:])
+    threads.run_jobs(ctx, thread_count, job, zip(before, cuts[:-1], cuts[1:], strict=True))
+    return distinct, offsets
+
+
 def sites_of(ctx: Context, cells: Array, grid: tuple[int, ...], dtype: Any) -> Tensor:
-    """The frozen (batch, z, y, x) of ascending cells."""
+    """Return the frozen (batch, z, y, x) of ascending cells."""
     sites = np.empty((4, len(cells)), dtype)
-    run_range(ctx, loops.sites.unflatten.over_range(cells, len(cells), grid, sites), len(cells), sites.size)
-    return phi.tensor(sites).freeze()
+    threads.run_range(ctx, loops.sites.unflatten.over_range(cells, len(cells), grid, sites), len(cells), sites.size)
+    return ctx.frozen(sites)

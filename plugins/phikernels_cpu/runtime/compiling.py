@@ -5,11 +5,9 @@ import functools
 import os
 import sys
 import threading
-from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
-from typing import TypeVar
+from collections.abc import Iterator
 
-T = TypeVar("T")
+import phikernels as phi
 
 _compile_lock = threading.RLock()
 
@@ -20,25 +18,14 @@ if hasattr(os, "register_at_fork"):
     )
 
 
-def compiling(task: Callable[[], T]) -> T:
-    """Import or compile loops: one task at a time, and off the main thread, which alone receives Ctrl-C.
+@contextlib.contextmanager
+def compiling() -> Iterator[None]:
+    """Let one thread at a time into the block, and put off Ctrl-C until its end.
 
     Numba imports more of itself as it compiles, and cannot recover from being stopped halfway through an import.
     """
-
-    def locked() -> T:
-        with _compile_lock:
-            return task()
-
-    if threading.current_thread() is not threading.main_thread():
-        return locked()
-    with ThreadPoolExecutor(1, "phikernels-compiler") as compiler:
-        try:
-            outcome = compiler.submit(locked)
-        except RuntimeError:
-            # The interpreter is shutting down.
-            return locked()
-        return outcome.result()
+    with _compile_lock, phi.interrupts_held():
+        yield
 
 
 @contextlib.contextmanager

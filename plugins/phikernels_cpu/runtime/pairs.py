@@ -29,5 +29,12 @@ class Pairs(NamedTuple):
         return int(self.counts.sum())
 
     def new_cursors(self) -> Array:
-        """Room for one job to keep its place in each tap's lists."""
+        """Make room for one job to keep its place in each tap's lists."""
         return np.empty(self.taps, np.int64)
+
+
+class Routes(NamedTuple):
+    """The pairs from inputs to outputs, and the same pairs the other way."""
+
+    forward: Pairs
+    backward: Pairs

@@ -12,4 +12,5 @@ NUMBERS = (*FLOATS, "int32", "int64")
 
 
 def kernel(op: str, layout: phi.Layout = phi.Layout.ANY, dtypes: Sequence[str] = FLOATS) -> Callable[[F], F]:
-    return phi.register_kernel(op, backend="cpu", layout=layout, dtypes=dtypes)
+    # The prefix finds the built-in op even where a plugin has taken its name.
+    return phi.register_kernel(f"phi.{op}", backend="cpu", layout=layout, dtypes=dtypes, allows_shortcut=True)

@@ -9,7 +9,7 @@ import contextlib
 import functools
 import itertools
 import os
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
@@ -32,7 +32,7 @@ if hasattr(os, "register_at_fork"):
 
 
 def thread_count(ctx: Context, work: int) -> int:
-    """How many threads are worth using on `work` elements."""
+    """Return how many threads are worth using on `work` elements."""
     return 1 if work < 2 * WORK_PER_THREAD else min(ctx.threads, work // WORK_PER_THREAD)
 
 
@@ -46,38 +46,67 @@ def even_cuts(count: int, parts: int) -> list[int]:
 
 
 def tapering_cuts(count: int, parts: int) -> list[int]:
-    """Each part is smaller than the one before, so that the threads finish close together."""
+    """Cut so that each part is smaller than the one before, and the threads finish close together."""
     return [count - count * left**2 // parts**2 for left in range(parts, -1, -1)]
 
 
 def run_jobs(ctx: Context, threads: int, job: Callable[..., Any], arguments: Iterable[Sequence[Any]]) -> None:
-    """`job(*each)` for each of `arguments`. The caller works too, and all threads pull from one queue."""
+    """Run `job(*each)` for each of `arguments`. The caller works too, and all threads pull from one queue."""
+    if threads == 1:
+        for each in arguments:
+            job(*each)
+        return
     # Only the queue refers to the job, so a helper that wakes too late to take any keeps no array alive.
     waiting = iter([functools.partial(job, *each) for each in arguments])
+    helpers: list[Future[None]] = []
+    failures: list[BaseException] = []
+    try:
+        try:
+            # The pool refuses work once the interpreter is shutting down, and then the caller does it all.
+            with contextlib.suppress(RuntimeError):
+                pool = _pool(max(ctx.threads, threads) - 1)
+                helpers.extend(pool.submit(_help, waiting, failures) for _ in range(threads - 1))
+            for call in waiting:
+                call()
+        finally:
+            _abandon(waiting)
+            for helper in helpers:
+                if not helper.cancel():
+                    helper.result()
+        if failures:
+            raise failures[0]
+    finally:
+        # An error's traceback leads back to this list. That cycle would hold the call's arrays until a collection.
+        failures.clear()
 
-    def work() -> None:
+
+def _help(waiting: Iterator[Callable[[], Any]], failures: list[BaseException]) -> None:
+    try:
         for call in waiting:
             call()
+    except BaseException as error:
+        _abandon(waiting)
+        failures.append(error)
 
-    if threads == 1:
-        return work()
-    helpers: list[Future[None]] = []
-    try:
-        # The pool refuses work once the interpreter is shutting down, and then the caller does it all.
-        with contextlib.suppress(RuntimeError):
-            pool = _pool(max(ctx.threads, threads) - 1)
-            helpers.extend(pool.submit(work) for _ in range(threads - 1))
-        work()
-    finally:
-        # After an error or Ctrl-C, this leaves the helpers nothing more to start.
-        collections.deque(waiting, maxlen=0)
-        for helper in helpers:
-            if not helper.cancel():
-                helper.result()
+
+def _abandon(waiting: Iterator[Any]) -> None:
+    """Empty the queue, so that no thread starts another job after an error or Ctrl-C."""
+    collections.deque(waiting, maxlen=0)
+
+
+def running_totals(ctx: Context, threads: int, measure: Callable[[int, int], Any], cuts: Sequence[int]) -> list[int]:
+    """Return, for each cut, the sum of `measure(first, last)` over the pieces before it."""
+    sizes = [0] * len(cuts)
+
+    def job(piece: int) -> None:
+        sizes[piece] = int(measure(cuts[piece - 1], cuts[piece]))
+
+    run_jobs(ctx, threads, job, zip(range(1, len(cuts))))
+    return list(itertools.accumulate(sizes))
 
 
 def run_range(ctx: Context, job: Callable[[int, int], Any], count: int, work: int) -> None:
-    """`job(first, last)` over pieces of `range(count)`, which together touch about `work` elements."""
+    """Run `job(first, last)` over pieces of `range(count)`, which together touch about `work` elements."""
     threads = thread_count(ctx, work)
     if threads == 1:
         job(0, count)

@@ -20,17 +20,22 @@ from numba.misc.appdirs import AppDirs
 from phikernels_cpu.runtime.cache import DiskCache
 from phikernels_cpu.runtime.compiling import announcing, compiling
 from phikernels_cpu.simd.fingerprints import fingerprint
-from phikernels_cpu.simd.kinds import Pointer, element_type
+from phikernels_cpu.simd.kinds import Pointer, Strip, element_type
 from phikernels_cpu.simd.pipeline import LoopCompiler
 
 F = TypeVar("F", bound=Callable[..., Any])
 
 # Loops allocate nothing, so they need no reference counts.
-OPTIONS: dict[str, Any] = {"error_model": "numpy", "_nrt": False, "no_cfunc_wrapper": True, "pipeline_class": LoopCompiler}
+OPTIONS: dict[str, Any] = {
+    "error_model": "numpy",
+    "_nrt": False,
+    "no_cfunc_wrapper": True,
+    "pipeline_class": LoopCompiler,
+}
 
 
 def inlined(function: F) -> F:
-    """A helper that loops call."""
+    """Mark a helper that loops call."""
     return cast(F, numba.njit(forceinline=True, no_cpython_wrapper=True, **OPTIONS)(function))
 
 
@@ -48,32 +53,41 @@ class Loop:
         return self._for(arguments)(*arguments)
 
     def over_range(self, *arguments: Any) -> Callable[[int, int], Any]:
-        """The loop with all its arguments but the last two, `first` and `last`."""
+        """Return the loop with all its arguments but the last two, `first` and `last`."""
         return functools.partial(self._for((*arguments, 0, 0)), *arguments)
+
+    def compiled_for(self, signature: tuple[Any, ...]) -> Callable[..., Any]:
+        """Return the machine code for these Numba types, loading or compiling it the first time."""
+        with compiling():
+            if (self, signature) not in variants:
+                variants[self, signature] = _load_or_compile(self.function, signature)
+
+        return variants[self, signature]
 
     def _for(self, arguments: tuple[Any, ...]) -> Callable[..., Any]:
         key = tuple(map(_variant, arguments))
         if key not in self._compiled:
-            compiling(lambda: self._add(key, arguments))
+            self._compiled[key] = self.compiled_for(tuple(map(_numba_type, arguments)))
         return self._compiled[key]
 
-    def _add(self, key: Hashable, arguments: tuple[Any, ...]) -> None:
-        # Another thread may have got there while this one waited for its turn.
-        if key not in self._compiled:
-            self._compiled[key] = _load_or_compile(self.function, tuple(map(_numba_type, arguments)))
+
+# Every variant that this process has used. Dtypes, Nones and strips bound their number; sizes play no part.
+variants: dict[tuple[Loop, tuple[Any, ...]], Callable[..., Any]] = {}
 
 
 def _variant(argument: Any) -> Any:
-    """What `_numba_type` depends on, in a form that is quick to compare."""
+    """Return what `_numba_type` depends on, in a form that is quick to compare."""
     kind = type(argument)
     if kind is np.ndarray:
         assert argument.flags.c_contiguous
         return argument.dtype.num
     if kind is int or argument is None:
         return kind
+    if kind is Strip:
+        return argument.name
     if isinstance(argument, tuple):
         return (kind, *map(_variant, argument))
-    return argument.name if isinstance(argument, enum.Enum | types.Type) else kind
+    return argument.name if isinstance(argument, enum.Enum) else kind
 
 
 def _numba_type(argument: Any) -> Any:

@@ -42,12 +42,13 @@ class Tile(types.Type):
 class Strip(types.Type):
     """How many columns, and rows, a loop works on at once. It is passed as an argument, and fixed by compiling.
 
-    If it is not `masked`, the width that it is used on is a multiple of `lanes`.
+    If it is not `masked`, the width that it is used on is a multiple of `lanes`. `purpose` names the rule that
+    chose it, so that the strips for all other widths can be listed.
     """
 
-    def __init__(self, dtype: Any, lanes: int, rows: int, masked: bool) -> None:
-        self.dtype, self.lanes, self.rows, self.masked = dtype, lanes, rows, masked
-        super().__init__(f"Strip({dtype}, {lanes}, {rows}, {masked})")
+    def __init__(self, dtype: Any, lanes: int, rows: int, masked: bool, purpose: str) -> None:
+        self.dtype, self.lanes, self.rows, self.masked, self.purpose = dtype, lanes, rows, masked, purpose
+        super().__init__(f"Strip({dtype}, {lanes}, {rows}, {masked}, {purpose})")
 
 
 FLOAT16, BFLOAT16 = Half("float16_bits"), Half("bfloat16_bits")

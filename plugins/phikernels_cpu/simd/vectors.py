@@ -93,6 +93,13 @@ def leading(strip: Any, count: Any) -> Any:
 
 
 @instruction
+def first_column(strip: Any) -> Any:
+    """Select one column, even of a strip that has no masks."""
+    flags = [1] + [0] * (strip.lanes - 1)
+    return Mask(strip.dtype, strip.lanes), lambda *_: ir.VectorType(ir.IntType(1), strip.lanes)(flags)
+
+
+@instruction
 def load(array: Any, at: Any, columns: Any) -> Any:
     """The elements from `at` on, widened to the dtype of `columns`."""
 

@@ -1,0 +1,58 @@
+"""Reduces rows by an index in one pass, taking them as they come."""
+
+from phikernels_cpu.loops.segments import Reduction, propagating_max, propagating_min, scaled
+from phikernels_cpu.runtime.arrays import Array
+from phikernels_cpu.simd.compiler import Loop
+from phikernels_cpu.simd.kinds import Strip
+from phikernels_cpu.simd.vectors import filled, lanes_of, leading, load, load_repeated, store
+
+
+@Loop
+def scatter_rows(
+    reduction: int,
+    x: Array,
+    out: Array,
+    keys: Array,
+    counts: Array,
+    rows: Array | None,
+    divisors: Array | None,
+    weights: Array | None,
+    messages: int,
+    segments: int,
+    heads: int,
+    head_width: int,
+    strip: Strip,
+) -> None:
+    """Compute what `reduce_segments` does, with the same bits, if no key occurs more than `sums.RUN` times.
+
+    `out` and `counts` start as zeros.
+    """
+    width = heads * head_width
+    for position in range(messages):
+        key, row = keys[position], position if rows is None else rows[position]
+        counts[key] += 1
+        is_first = counts[key] == 1
+        for head in range(1 if weights is None else heads):
+            for offset in range(0, head_width, lanes_of(strip)):
+                columns, column = leading(strip, head_width - offset), head * head_width + offset
+                value, result = load(x, row * width + column, columns), load(out, key * width + column, columns)
+                if divisors is not None:
+                    value = value / filled(max(divisors[row], 1), columns)
+                weight = (
+                    filled(1, columns) if weights is None else load_repeated(weights, position * heads + head, columns)
+                )
+                # The product is written in each branch so that it fuses with the addition, as in `reduce_segments`.
+                if reduction < Reduction.MIN:
+                    result += value * weight
+                elif is_first:
+                    result = value * weight
+                elif reduction == Reduction.MAX:
+                    result = propagating_max(result, value * weight)
+                else:
+                    result = propagating_min(result, value * weight)
+                store(out, key * width + column, result, columns)
+    if Reduction.SUM < reduction < Reduction.MIN:
+        for key in range(segments):
+            for at in range(key * width, (key + 1) * width, lanes_of(strip)):
+                columns = leading(strip, (key + 1) * width - at)
+                store(out, at, scaled(reduction, load(out, at, columns), counts[key], columns), columns)

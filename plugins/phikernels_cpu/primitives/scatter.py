@@ -1,0 +1,62 @@
+"""Reduces rows by an index: in one pass if the call is small, and else through a sorted index."""
+
+import numpy as np
+
+from phikernels import Context, Tensor
+from phikernels_cpu import loops
+from phikernels_cpu.primitives import segments
+from phikernels_cpu.primitives.elementwise import cast
+from phikernels_cpu.runtime.arrays import Array, accumulator, row_width, zeros
+
+# Up to this many elements read and written, the results stay near the core and a second thread would gain little.
+SMALL_CALL = 1 << 21
+# A row costs at least as much as this many elements.
+ROW_COST = 16
+
+
+def is_small(rows: int, width: int) -> bool:
+    return rows * max(width, ROW_COST) <= SMALL_CALL
+
+
+def needs_no_sort(x: Array, keys: Tensor, count: int, rows: Tensor | None = None) -> bool:
+    """Tell whether one pass is the better way. The two ways give the same bits."""
+    index = keys.data
+    if segments.is_kept(keys, count, rows) or not is_small(len(index) + count, row_width(x)):
+        return False
+    # One pass cannot take a long sum in runs.
+    return len(index) <= loops.sums.RUN or bool(np.bincount(index).max() <= loops.sums.RUN)
+
+
+def scatter(
+    ctx: Context,
+    reduction: str,
+    x: Array,
+    keys: Tensor,
+    count: int,
+    rows: Tensor | None = None,
+    weights: Array | None = None,
+    divisors: Array | None = None,
+) -> tuple[Array, Array]:
+    """Reduce each message into row `keys[p]` of `count` rows. Return those rows, and how many messages each got.
+
+    Message `p` is `x[rows[p]] / divisors[rows[p]] * weights[p]`, less whichever parts are None.
+    """
+    if not needs_no_sort(x, keys, count, rows):
+        index, counts = segments.group(ctx, keys, count, rows), ctx.empty(count, np.int32)
+        loops.segments.measure(index.offsets, count, counts)
+        return segments.reduce(ctx, reduction, x, index, sorted_weights(ctx, weights, keys, count), divisors), counts
+    out, counts = zeros(ctx, (count, *x.shape[1:]), accumulator(x.dtype)), ctx.zeros(count, np.int32)
+    heads, head_width = segments.split_heads(x, weights)
+    arrays = (x, out, as_int64(keys), counts, None if rows is None else as_int64(rows), divisors, weights)
+    sizes = (len(keys.data), count, heads, head_width, loops.strips.for_elements(x.dtype, head_width))
+    loops.scatter.scatter_rows(int(loops.segments.Reduction[reduction]), *arrays, *sizes)
+    return cast(ctx, out, x.dtype), counts
+
+
+def sorted_weights(ctx: Context, weights: Array | None, keys: Tensor, count: int) -> segments.Weights | None:
+    return None if weights is None else segments.Weights(weights, segments.group(ctx, keys, count).members)
+
+
+def as_int64(index: Tensor) -> Array:
+    """Widen a small index, which costs less than compiling a loop for each type of index."""
+    return np.asarray(index.data, np.int64)

@@ -1,0 +1,51 @@
+"""A small call on a new index takes one pass. It must give the bits that a sorted index gives."""
+
+import numpy as np
+import pytest
+
+import phikernels as phi
+from phikernels_cpu.primitives import segments
+from phikernels_cpu.runtime import threads
+
+
+@pytest.fixture(autouse=True)
+def on_cpu():
+    with phi.options(backends=["cpu"], threads=4):
+        yield
+
+
+def bits(op, *tensors, **attrs):
+    outputs, pullback = phi.vjp(op, *tensors, **attrs)
+    outputs = outputs if isinstance(outputs, tuple) else (outputs,)
+    grad = np.random.default_rng(1).standard_normal(outputs[0].shape).astype(outputs[0].dtype)
+    return [each.numpy().tobytes() for each in (*outputs, *pullback(grad)) if each is not None]
+
+
+def frozen(*arrays):
+    return [phi.tensor(array).freeze() for array in arrays]
+
+
+@pytest.mark.parametrize("pool_type", ["SUM", "MEAN", "MIN", "MAX"])
+@pytest.mark.parametrize("dtype", ["float16", "float32"])
+@pytest.mark.parametrize("edges", [300, 30_000], ids=["short sums", "long sums"])
+def test_a_new_index_and_a_frozen_one_give_the_same_bits(pool_type, dtype, edges):
+    random = np.random.default_rng(0)
+    x, weight = random.standard_normal((20, 2, 5)).astype(dtype), random.standard_normal((edges, 2)).astype(dtype)
+    x[3, 0], x[4, 1, 0] = -0.0, np.inf
+    ends = random.integers(0, 18, (2, edges))
+    for op, values in (("graph_send_recv", [x]), ("graph_send_ue_recv", [x, weight])):
+        assert bits(op, *values, *ends, pool_type=pool_type) == bits(op, *values, *frozen(*ends), pool_type=pool_type)
+
+
+@pytest.mark.parametrize("pool_type", ["SUM", "MAX"])
+def test_a_batch_of_molecules_sorts_nothing_and_wakes_no_thread(monkeypatch, pool_type):
+    random = np.random.default_rng(0)
+    x, weight = random.standard_normal((3000, 64), np.float32), random.standard_normal(9000, np.float32)
+    src, dst = random.integers(0, len(x), (2, 9000))
+    used = []
+    for module, name in ((segments, "_counting_sort"), (threads, "_pool")):
+        original = getattr(module, name)
+        monkeypatch.setattr(module, name, lambda *given, call=original: used.append(call) or call(*given))
+    bits("graph_send_ue_recv", x, weight, src, dst, pool_type=pool_type)
+    bits("segment_softmax", weight, dst, num_segments=len(x))
+    assert used == []
