@@ -99,6 +99,34 @@ class PlaceKind(abc.ABC):
         """Say whether the device finds the sites distinct and within the grid. If not, a host copy is checked."""
         return False
 
+    def frozen_sites_are_valid(self, sites: Any, grid: tuple[int, ...]) -> bool:
+        """Do as `sites_are_valid`, given the frozen Tensor, on which a device can cache what it built for the check."""
+        return self.sites_are_valid(sites.data, grid)
+
+    def offsets_are_valid(self, offsets: Any, rows: int) -> bool:
+        """Say whether the device finds that integers rise from 0 to `rows`. If not, a host copy is checked."""
+        return False
+
+    def offsets_from(self, lengths: Any) -> Any:
+        """Return 0 and the running sums of integers, as int64, or None to leave that to the host."""
+        return None
+
+    def table_is_valid(self, table: Any, taps: int, in_rows: int, out_rows: int) -> bool:
+        """Say whether the device finds a plain rulebook in bounds, with no row twice under a tap."""
+        return False
+
+    def are_equal(self, first: Any, second: Any) -> bool:
+        """Say whether the device finds two integer arrays of one shape equal. If not, host copies are compared."""
+        return False
+
+    def scatter_sites(self, values: Any, sites: Any, shape: tuple[int, ...]) -> Any:
+        """Return zeros of `shape` with `values` at a frozen Tensor's unchecked sites, or None to use the host."""
+        return None
+
+    def pad_sequences(self, values: Any, offsets: Any, shape: tuple[int, ...]) -> Any:
+        """Return the sequences padded with zeros to `shape`, or None to use the host."""
+        return None
+
     def synchronize(self, device: int) -> None:
         """Wait for the work queued on a device."""
         return

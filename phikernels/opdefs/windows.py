@@ -14,6 +14,7 @@ from phikernels.core.limits import MAX_CELLS, MAX_EXTENT, MAX_KERNEL_VOLUME, MAX
 from phikernels.core.metas import Meta
 from phikernels.errors import InvalidArgumentError, OutOfRangeError
 from phikernels.opdefs.checks import require_dense
+from phikernels.registry.places import kind_of
 from phikernels.tensors.base import Tensor, same_content
 from phikernels.tensors.rulebooks import Rulebook
 
@@ -87,7 +88,9 @@ def validate_rulebook(x: Tensor, rulebook: Tensor | None, geometry: Geometry, **
             raise InvalidArgumentError("rulebook was built for other sites than those of x")
         rulebook.check_outputs(**outputs)
     elif rulebook is not None:
-        _check_table(rulebook.numpy(), geometry.volume, x.data.shape[0], outputs["out_grad"].shape[0])
+        extents = geometry.volume, x.data.shape[0], outputs["out_grad"].shape[0]
+        if not kind_of(rulebook.place).table_is_valid(rulebook.data, *extents):
+            _check_table(rulebook.numpy(), *extents)
 
 
 def _check_table(table: Any, taps: int, in_rows: int, out_rows: int) -> None:

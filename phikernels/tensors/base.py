@@ -164,11 +164,27 @@ class Tensor:
         """Fill with zeros where a sparse tensor has no site, or pad ragged sequences with zeros to the longest."""
         if not self._structure:
             return self
+        if self.place is not CPU and (dense := self._dense_on_device()) is not None:
+            return assemble(dense, self.place)
         values, structure = self.values.numpy(), [part.numpy() for part in self._structure]
         if self.layout is Layout.RAGGED:
             return assemble(densify.pad_sequences(values, structure), CPU).to(self.place)
         sites = structure[0] if self.layout is Layout.SPARSE_COO else expand_rows(*structure)
         return assemble(densify.scatter_sites(values, sites, self.shape), CPU).to(self.place)
+
+    def _dense_on_device(self) -> Any:
+        """Return the dense array, or None if the place cannot make it."""
+        kind, values = kind_of(self.place), packed(self).data
+        if self.layout is Layout.SPARSE_COO:
+            return kind.scatter_sites(values, self.indices, densify.within_limit(self.shape))
+        if self.layout is not Layout.RAGGED:
+            return None
+        for level in reversed(self.levels):
+            # The result's shape depends on the longest sequence, so the offsets are copied to the host, once.
+            shape = densify.within_limit(densify.padded_shape(values, level.to(CPU).data))
+            if (values := kind.pad_sequences(values, level.data, shape)) is None:
+                break
+        return values
 
     def freeze(self) -> "Tensor":
         """Return an immutable copy. Kernels keep what they derive from it, such as a sorted index, for reuse."""
@@ -322,5 +338,11 @@ def same_content(first: Tensor, second: Tensor) -> bool:
         return True
     if first.shape != second.shape:
         return False
+    if first.place == second.place != CPU:
+        # Only the last match is remembered, so that a repeated call does not wait for the device.
+        matched: list[weakref.ref[Tensor]] = first.cached(same_content, list)
+        if any(each() is second for each in matched) or kind_of(first.place).are_equal(first.data, second.data):
+            matched[:] = [weakref.ref(second)]
+            return True
     first, second = first.to(CPU), second.to(CPU)
     return first is second or bool(np.array_equal(first.data, second.data))

@@ -14,7 +14,7 @@ from phikernels.core.layouts import Layout
 from phikernels.core.limits import MAX_CELLS, MAX_EXTENT, MAX_ROWS, require_within
 from phikernels.errors import InvalidArgumentError
 from phikernels.registry.places import kind_of
-from phikernels.tensors.base import Tensor, as_dense, assemble
+from phikernels.tensors.base import Tensor, as_dense, assemble, sealed
 from phikernels.tensors.sites import expand_rows, find_repeat, merge_repeats
 
 
@@ -77,7 +77,7 @@ def sparse_csr(crows: Any, cols: Any, values: Any, shape: Sequence[int], *, dupl
 
 
 def _find_repeat(sites: Tensor, grid: tuple[int, ...]) -> str | None:
-    return None if kind_of(sites.place).sites_are_valid(sites.data, grid) else find_repeat(sites.numpy(), grid)
+    return None if kind_of(sites.place).frozen_sites_are_valid(sites, grid) else find_repeat(sites.numpy(), grid)
 
 
 def _integers(value: Any, name: str) -> Tensor:
@@ -145,8 +145,19 @@ def _level(given: Tensor, name: str, rows: int) -> Tensor:
     if given.ndim != 1:
         raise InvalidArgumentError(f"each level of {name} must have one axis, got {given.meta}")
     require_within(f"the size of {name}", given.shape[0], MAX_ROWS)
-    level = (_offsets_from(given.numpy(), rows) if name == "lengths" else given).freeze()
-    level.cached((ragged, rows), lambda: _check_offsets(name, level.numpy(), rows))
+    kind = kind_of(given.place)
+    if name == "lengths":
+        sums = kind.offsets_from(given.data)
+        if sums is not None and kind.offsets_are_valid(sums, rows):
+            return sealed(assemble(sums, given.place))
+        given = _offsets_from(given.numpy(), rows)
+    level = given.freeze()
+
+    def check() -> None:
+        if not kind_of(level.place).offsets_are_valid(level.data, rows):
+            _check_offsets(name, level.numpy(), rows)
+
+    level.cached((ragged, rows), check)
     return level.astype(np.int64)
 
 

@@ -16,7 +16,7 @@ def scatter_sites(values: NDArray[Any], sites: NDArray[Any], shape: tuple[int, .
     # They may have been built with check=False, and NumPy would wrap a negative coordinate.
     if repeat := find_repeat(sites, shape[: len(sites)]):
         raise InvalidArgumentError(f"indices: {repeat}")
-    dense = _zeros(shape, values)
+    dense = np.zeros(within_limit(shape), values.dtype)
     dense[tuple(sites)] = values
     return dense
 
@@ -25,13 +25,16 @@ def pad_sequences(values: NDArray[Any], levels: Sequence[NDArray[Any]]) -> NDArr
     """One more axis for each level, padded with zeros to that level's longest sequence."""
     for offsets in reversed(levels):
         lengths = np.diff(offsets)
-        longest = int(lengths.max(initial=0))
-        padded = _zeros((len(lengths), longest, *values.shape[1:]), values)
-        padded[np.arange(longest) < lengths[:, None]] = values
+        padded = np.zeros(within_limit(padded_shape(values, offsets)), values.dtype)
+        padded[np.arange(padded.shape[1]) < lengths[:, None]] = values
         values = padded
     return values
 
 
-def _zeros(shape: tuple[int, ...], like: NDArray[Any]) -> NDArray[Any]:
+def padded_shape(values: Any, offsets: NDArray[Any]) -> tuple[int, ...]:
+    return (len(offsets) - 1, int(np.diff(offsets).max(initial=0)), *values.shape[1:])
+
+
+def within_limit(shape: tuple[int, ...]) -> tuple[int, ...]:
     require_within(f"to_dense: the size of shape {shape}", math.prod(shape), MAX_OUTPUT_ELEMENTS)
-    return np.zeros(shape, like.dtype)
+    return shape
