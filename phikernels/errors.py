@@ -32,6 +32,10 @@ class BackendUnavailableError(PhiError, RuntimeError):
     """A backend or place that was asked for cannot run here."""
 
 
+class NoSuchDeviceError(InvalidArgumentError, BackendUnavailableError):
+    """A place's device number does not exist: the argument is wrong, or this machine lacks the device."""
+
+
 class VerificationError(PhiError, AssertionError):
     """A kernel's result contradicts its op or the reference backend."""
 

@@ -7,7 +7,7 @@ import numpy as np
 from phikernels.core.devices import CPU, Place, PlaceKind
 from phikernels.core.dtypes import as_dtype
 from phikernels.core.host import HOST
-from phikernels.errors import BackendUnavailableError, InvalidArgumentError, PhiError, suggest
+from phikernels.errors import BackendUnavailableError, InvalidArgumentError, NoSuchDeviceError, PhiError, suggest
 from phikernels.registry import discovery
 from phikernels.registry.tables import registry
 
@@ -37,7 +37,7 @@ def as_place(value: Any) -> Place:
     if kind is HOST and int(device or 0):
         raise InvalidArgumentError(f"place {value!r} does not exist: there is one host, named cpu")
     if int(device or 0) and int(device) >= (count := _device_count(kind)) > 0:
-        raise InvalidArgumentError(f"place {value!r} does not exist: the last one is {kind.name}:{count - 1}")
+        raise NoSuchDeviceError(f"place {value!r} does not exist: the last one is {kind.name}:{count - 1}")
     return _place(kind, int(device or 0))
 
 

@@ -11,7 +11,7 @@ from phikernels.core.devices import CPU, Place
 from phikernels.core.dtypes import DType, as_dtype
 from phikernels.core.layouts import SPARSE, STRUCTURED, Layout, can_label, permutation
 from phikernels.core.metas import Meta
-from phikernels.errors import InvalidArgumentError
+from phikernels.errors import InvalidArgumentError, NoSuchDeviceError
 from phikernels.registry.places import as_place, kind_of, locate
 from phikernels.tensors import densify, eviction
 from phikernels.tensors.forms import Form, form_of, form_of_array
@@ -129,7 +129,7 @@ class Tensor:
         host = np.asarray(kind_of(self.place).download(self.data), order="C")
         data = kind_of(target).upload(host, target.device)
         if target.device and kind_of(target).device_of(data) not in (None, target.device):
-            raise InvalidArgumentError(f"place {target} does not exist: its plugin put the array on another device")
+            raise NoSuchDeviceError(f"place {target} does not exist: its plugin put the array on another device")
         moved = assemble(data, target, self.layout, tuple(part.to(target) for part in self._structure), self.shape)
         return sealed(moved) if self.frozen else moved
 
