@@ -1,16 +1,16 @@
-"""Point clouds to try kernels on: a generated street scan, and a reader for real ones."""
+"""Generates a street scan to try kernels on."""
 
 import math
-import os
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
 from phikernels.core import attributes
-from phikernels.errors import InvalidArgumentError
+
+# Programs written for the first release may import it from here.
+from phikernels.testing.scans import read_points as read_points
 
 Floats: TypeAlias = NDArray[np.floating[Any]]
 
@@ -24,8 +24,6 @@ RANGE_NOISE = 0.015
 # Rays enter foliage, and return from some depth within it.
 FOLIAGE_DEPTH = 0.5
 
-KITTI_ROW = np.dtype(("<f4", 4))
-
 
 class Solid(NamedTuple):
     """A box with sides along the axes, or the ellipsoid inside that box."""
@@ -37,7 +35,7 @@ class Solid(NamedTuple):
 
 
 def street_scene(seed: int = 0, points: int = 60_000) -> tuple[NDArray[np.float32], NDArray[np.int64]]:
-    """One sweep of a simulated LiDAR: float32 `[points, 3]` of x, y, z in metres, and each point's index in `CLASSES`.
+    """Simulate a LiDAR sweep. Return float32 `[points, 3]` of x, y, z in metres, and each point's index in `CLASSES`.
 
     The street runs along x, and the ground is at z = 0. As in a real scan, points lie on surfaces, thin out with
     distance, and are missing behind objects.
@@ -82,7 +80,7 @@ def _street(rng: np.random.Generator) -> Iterator[Solid]:
 
 
 def _rays(points: int) -> Floats:
-    """Unit vectors as `[3, rays]`, so many that those which must meet the ground would give `points` returns."""
+    """Return unit vectors as `[3, rays]`, so many that those which meet the ground give `points` returns."""
     grounded = np.count_nonzero(np.sin(BEAM_ELEVATIONS) < -SENSOR[2] / MAX_RANGE)
     azimuths = np.linspace(0, 2 * np.pi, math.ceil(points / grounded), endpoint=False)
     up, around = (angles.ravel() for angles in np.meshgrid(BEAM_ELEVATIONS, azimuths))
@@ -90,7 +88,7 @@ def _rays(points: int) -> Floats:
 
 
 def _range_to(solid: Solid, rays: Floats) -> Floats:
-    """How far each ray travels before it meets the solid, or infinity."""
+    """Return how far each ray travels before it meets the solid, or infinity."""
     # Scaled so that the solid is the cube or the ball of radius 1.
     radii = np.array(solid.size)[:, None] / 2
     start, step = (SENSOR - solid.centre)[:, None] / radii, rays / radii
@@ -102,60 +100,3 @@ def _range_to(solid: Solid, rays: Floats) -> Floats:
         middle, half = -start / step, 1 / np.abs(step)
         entry, leave = (middle - half).max(axis=0), (middle + half).min(axis=0)
     return np.where((entry > 0) & (entry <= leave), entry, np.inf)
-
-
-def read_points(path: str | os.PathLike[str]) -> Floats:
-    """The `[n, 3 or more]` points of a `.npy` file, or of a KITTI `.bin` file of float32 (x, y, z, reflectance).
-
-    The result is C-contiguous, in native byte order, and float32 unless the file needs float64. It keeps every row,
-    those with NaN included.
-    """
-    file = Path(path)
-    try:
-        is_empty = file.stat().st_size == 0
-        if file.suffix.lower() not in READERS:
-            raise ValueError("it must be a .npy file, or a KITTI .bin file")
-        if is_empty:
-            raise ValueError("the file is empty")
-        return _as_points(READERS[file.suffix.lower()](file))
-    except OSError as error:
-        raise InvalidArgumentError(f"cannot read points from {file}: {error.strerror or error}") from error
-    except ValueError as error:
-        raise InvalidArgumentError(f"cannot read points from {file}: {error}") from error
-
-
-def _read_npy(file: Path) -> NDArray[Any]:
-    try:
-        # Mapped, so that a damaged header cannot make us allocate what the file does not hold.
-        return np.lib.format.open_memmap(file, "r")
-    except OSError:
-        raise
-    # NumPy parses the header as Python, so damage to it raises anything from TokenError to OverflowError.
-    except Exception as error:
-        raise ValueError(f"it is truncated, or is not a NumPy array of numbers ({error})") from error
-
-
-def _read_kitti(file: Path) -> NDArray[Any]:
-    content = file.read_bytes()
-    if len(content) % KITTI_ROW.itemsize:
-        raise ValueError(
-            f"it is truncated, or is not a KITTI scan: {len(content):,} bytes are not a whole number of "
-            f"{KITTI_ROW.itemsize}-byte rows of x, y, z, reflectance"
-        )
-    return np.frombuffer(content, KITTI_ROW)
-
-
-READERS = {".npy": _read_npy, ".bin": _read_kitti}
-
-
-def _as_points(array: NDArray[Any]) -> Floats:
-    if array.dtype.kind not in "iuf":
-        raise ValueError(f"it must hold real numbers, got dtype {array.dtype}")
-    if array.ndim != 2 or array.shape[1] < 3:
-        raise ValueError(f"its shape must be [n, 3 or more], starting with x, y, z; got {list(array.shape)}")
-    if not len(array):
-        raise ValueError("it holds no points")
-    # No scanner measures so many things about a point, and read as it is the file would quietly be three points.
-    if len(array) in (3, 4) and array.shape[1] > 16:
-        raise ValueError(f"its shape must be [n, 3 or more], got {list(array.shape)}; transpose it")
-    return np.array(array, np.float32 if np.can_cast(array.dtype, np.float32) else np.float64, order="C")

@@ -11,22 +11,27 @@ from phikernels.cli.demo.network import ObstacleNetwork
 from phikernels.cli.demo.recorder import Record, Recorder
 from phikernels.cli.output import say
 from phikernels.registry.places import as_place
-from phikernels.testing.scenes import read_points, street_scene
+from phikernels.testing.scans import read_points
+from phikernels.testing.scenes import street_scene
 
 
 @click.command()
 @click.argument("path", metavar="[POINTS]", required=False, type=click.Path(readable=False, path_type=Path))
 @click.option("--place", default="cpu", metavar="PLACE", help="Where to run: cpu (the default), gpu, gpu:1.")
 @click.option("--steps", default=12, type=click.IntRange(min=2), metavar="N", help="Training steps; 12 by default.")
-def command(path: Path | None, place: str, steps: int) -> None:
+@click.option("--columns", type=click.IntRange(min=3), metavar="N", help="Values for each point; 4 in a raw file.")
+@click.option("--dtype", metavar="DTYPE", help="The type of a raw file's values: float32 (the default), float64, >f4.")
+def command(path: Path | None, place: str, steps: int, columns: int | None, dtype: str | None) -> None:
     """Train a small sparse network on a LiDAR scan.
 
-    POINTS is a .npy array whose columns start with x, y, z in metres, or a KITTI .bin file. Without it, a street is
-    generated. Prints each op with the backend that served it, its time and its difference from reference, and exits
-    with status 1 if any disagrees.
+    POINTS is a KITTI .bin, a nuScenes .pcd.bin, another raw file, or a NumPy .npy or .npz file. Each point starts with
+    x, y, z in metres. Without it, a street is generated. Prints each op with the backend that served it, its time and
+    its difference from reference, and exits with status 1 if any disagrees.
     """
+    if path is None and (columns or dtype):
+        raise click.UsageError("--columns and --dtype describe a POINTS file, and none was given")
     source = str(path or "Generated street scene")
-    cloud = centred(read_points(path) if path else street_scene()[0], source)
+    cloud = centred(read_points(path, columns=columns, dtype=dtype) if path else street_scene()[0], source)
     network = ObstacleNetwork(cloud.xyz, as_place(place))
     report.print_input(source, cloud)
 

@@ -47,7 +47,7 @@ class ObstacleNetwork:
         self.optimizer = Adam(self.weights)
 
     def train(self, run: Recorder) -> Prediction:
-        """One step: forward, backward, and an update of the weights. Returns what the forward pass found."""
+        """Run forward and backward, and update the weights. Return what the forward pass found."""
         stem, block = (phi.tensor(kernel, place=self.points.place) for kernel in self.weights[:2])
         head = self.weights[2]
 
@@ -62,7 +62,7 @@ class ObstacleNetwork:
         stacks = phi.ragged(pooled.values, offsets=pillars.offsets)
         (cells, _), cells_back = run.vjp("voxels to map cells", "sequence_pool", stacks, pooltype="MAX")
         edges = pillars.sources, pillars.destinations
-        (nearby, _), nearby_back = run.vjp("hear the neighbours", "graph_send_recv", cells, *edges, pool_type="MEAN")
+        (nearby, _), nearby_back = run.vjp("average the neighbours", "graph_send_recv", cells, *edges, pool_type="MEAN")
         # Each NaN counts once and loses ties, so empty cells have no vote.
         ground, _ = run.call("vote on the ground level", "mode", pillars.floors_around)
 
@@ -87,7 +87,7 @@ class ObstacleNetwork:
         return Prediction(pillars.cells, logits > 0, labels, float(losses.mean()))
 
     def _features(self, voxels: phi.Tensor) -> phi.Tensor:
-        """Where in its voxel the mean point lies, and a 1 that tells an occupied voxel from an empty one."""
+        """Give each voxel the position of its mean point within it, and a 1 that says that it is occupied."""
         within = (voxels.values.numpy() - self.origin) / VOXEL - voxels.indices.numpy()[:0:-1].T - 0.5
         return voxels.with_values(np.column_stack([within, np.ones(len(within))]).astype(np.float32, order="C"))
 

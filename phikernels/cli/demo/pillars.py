@@ -24,7 +24,7 @@ class Pillars(NamedTuple):
 
 
 def find_pillars(voxels: phi.Tensor) -> Pillars:
-    """`voxels` has sorted sites on a grid whose axes are x, y, z, so the voxels of a pillar are consecutive rows."""
+    """Group voxels by map cell. Their sites must be sorted by x, y, z, so that a pillar is consecutive rows."""
     _, x, y, z = voxels.indices.numpy().astype(np.int64)
     # Two spare columns, so that a step off one edge of the map does not land on the other.
     width = voxels.shape[2] + 2

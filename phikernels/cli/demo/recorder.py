@@ -9,9 +9,10 @@ import numpy as np
 import phikernels as phi
 from phikernels.core.dtypes import is_floating
 from phikernels.dispatcher.calls import as_tuple
-from phikernels.dispatcher.tracing import Call
-from phikernels.gradients import gradient_call, gradient_op
+from phikernels.dispatcher.tracing import TraceRecord
+from phikernels.gradients import recipe_for
 from phikernels.registry.discovery import find_op
+from phikernels.registry.links import Role
 from phikernels.registry.schema import Attrs
 from phikernels.tensors.comparison import difference
 
@@ -43,24 +44,30 @@ class Recorder:
         return outputs
 
     def vjp(self, purpose: str, op: str, *tensors: Any, **attrs: Any) -> tuple[Any, Callable[[Any], Any]]:
-        """`phi.vjp`, with a pullback that is recorded too."""
+        """Call `phi.vjp`, and return a pullback that is recorded too. The op has one differentiable output."""
         with phi.trace() as calls:
             outputs, pullback = phi.vjp(op, *tensors, **attrs)
         self._record(purpose, calls[-1], as_tuple(outputs), tensors, attrs)
         forward = find_op(op)
-        backward = gradient_op(forward)
-        saved = dict(zip(forward.inputs + forward.outputs, tensors + as_tuple(outputs), strict=True))
+        recipe = recipe_for(forward, attrs)
+        saved = {
+            Role.INPUT: dict(zip(forward.inputs, tensors, strict=True)),
+            Role.OUTPUT: dict(zip(forward.outputs, as_tuple(outputs), strict=True)),
+        }
 
         def recorded_pullback(out_grad: Any) -> Any:
             with phi.trace() as calls:
                 gradients = pullback(out_grad)
-            found = [gradients[forward.inputs.index(name.removesuffix("_grad"))] for name in backward.outputs]
-            self._record(purpose, calls[-1], found, *gradient_call(backward, saved | {"out_grad": out_grad}, attrs))
+            found = [gradients[forward.inputs.index(name.removesuffix("_grad"))] for name in recipe.outputs]
+            arguments = [out_grad if role is Role.GRADIENT else saved[role][name] for role, name in recipe.sources]
+            self._record(purpose, calls[-1], found, arguments, recipe.attrs)
             return gradients
 
         return outputs, recorded_pullback
 
-    def _record(self, purpose: str, call: Call, found: Sequence[Any], tensors: Sequence[Any], attrs: Attrs) -> None:
+    def _record(
+        self, purpose: str, call: TraceRecord, found: Sequence[Any], tensors: Sequence[Any], attrs: Attrs
+    ) -> None:
         record = Record(purpose, call.key, call.seconds, call.fallback, found[0].values.shape)
         self.records.append(record)
         if self.compare and call.key.backend != "reference":
@@ -72,7 +79,7 @@ class Recorder:
 
 
 def _relative_error(found: phi.Tensor | None, expected: phi.Tensor | None) -> float:
-    """Of floating values only: indices, counts and rulebooks are either right or a disagreement."""
+    """Measure floating values only. Indices, counts and rulebooks are either right or a disagreement."""
     if found is None or expected is None or not is_floating(expected.dtype):
         return 0.0
     actual, wanted = found.values.numpy(), expected.values.numpy()

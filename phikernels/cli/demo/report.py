@@ -29,7 +29,7 @@ def _points(count: int) -> str:
 
 
 def print_map(prediction: Prediction) -> None:
-    """The middle of the scan from above, with x to the right. A character is about twice as tall as it is wide."""
+    """Draw the middle of the scan from above, with x to the right. A character is about twice as tall as it is wide."""
     columns = int(np.clip(shutil.get_terminal_size((MAP_COLUMNS, 0)).columns, MAP_ROWS, MAP_COLUMNS))
     low, high = np.quantile(prediction.cells, [0.03, 0.97], axis=1, method="nearest")
     scale = max(*((high - low) / (columns - 1, 2 * MAP_ROWS - 1)), 1.0)
@@ -46,7 +46,7 @@ def print_map(prediction: Prediction) -> None:
 
 
 def print_ops(compared: Sequence[Record], warm: Sequence[Sequence[Record]]) -> None:
-    """`warm` holds the records of each later pass, which made the same calls in the same order."""
+    """Print a row for each call. `warm` holds the records of each later pass, which made the same calls."""
     times = [statistics.median(record.seconds for record in repeats) * 1e3 for repeats in zip(*warm, strict=True)]
     rows: list[list[Cell]] = [
         [
