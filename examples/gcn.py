@@ -2,13 +2,14 @@
 
     python examples/gcn.py CORA.npz
 
-The file holds `features` [nodes, words], `labels`, `edges` [2, edges] in both directions, and the node numbers of the
-`train`, `val` and `test` splits.
+The file holds `features` [nodes, words], `labels` as class numbers or one-hot rows, `edges` as [2, edges] or
+[edges, 2], and the `train`, `val` and `test` splits as node numbers or masks. An edge joins its nodes both ways.
 """
 
 import argparse
 import statistics
 import zipfile
+import zlib
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -29,14 +30,50 @@ class Graph(NamedTuple):
 
 
 def read_graph(path: str) -> Graph:
-    with np.load(path) as file:
-        features = torch.from_numpy(file["features"].astype(np.float32))
-        integers = [torch.from_numpy(file[name].astype(np.int64)) for name in Graph._fields[1:]]
-    return Graph(functional.normalize(features, p=1), *integers)
+    with zipfile.ZipFile(path), np.load(path) as file:
+        if missing := [name for name in Graph._fields if name not in file]:
+            raise ValueError(f"it has no array named {missing[0]}, only {', '.join(file)}")
+        arrays = {name: np.asarray(file[name]) for name in Graph._fields}
+    for name, array in arrays.items():
+        if array.dtype.kind not in "biuf" or not np.isfinite(array).all():
+            raise ValueError(f"{name} must hold finite numbers")
+    features, labels = arrays["features"], arrays["labels"]
+    if features.ndim != 2 or labels.shape[:1] != features.shape[:1]:
+        raise ValueError(f"features and labels must have a row for each node, got {features.shape} and {labels.shape}")
+    nodes = len(features)
+    labels = labels.reshape(nodes, -1)
+    classes = labels.argmax(axis=1) if labels.shape[1] > 1 else labels[:, 0]
+    splits = [split_nodes(name, arrays[name], nodes) for name in ("train", "val", "test")]
+    integers = numbers_below("labels", classes, nodes), both_ways(arrays["edges"], nodes), *splits
+    normalized = functional.normalize(torch.from_numpy(features.astype(np.float32, order="C")), p=1)
+    return Graph(normalized, *map(torch.from_numpy, integers))
+
+
+def numbers_below(name: str, array: np.ndarray, stop: int) -> np.ndarray:
+    if len(wrong := array[~np.isin(array, np.arange(stop))]):
+        raise ValueError(f"{name} must hold whole numbers from 0 to {stop - 1}, got {wrong[0]}")
+    return array.astype(np.int64, order="C")
+
+
+def both_ways(edges: np.ndarray, nodes: int) -> np.ndarray:
+    """Return [2, edges], with the reverse of each edge added if it is absent."""
+    if edges.ndim != 2 or 2 not in edges.shape:
+        raise ValueError(f"edges must be [2, edges] or [edges, 2], got {list(edges.shape)}")
+    edges = numbers_below("edges", edges if len(edges) == 2 else edges.T, nodes)
+    has_reverse = np.isin(edges[1] * nodes + edges[0], edges[0] * nodes + edges[1])
+    return np.concatenate([edges, edges[::-1, ~has_reverse]], axis=1)
+
+
+def split_nodes(name: str, split: np.ndarray, nodes: int) -> np.ndarray:
+    is_mask = split.size == nodes and np.isin(split, (0, 1)).all()
+    members = np.flatnonzero(split) if is_mask else numbers_below(name, split.ravel(), nodes)
+    if not len(members) and name != "val":
+        raise ValueError(f"{name} holds no nodes")
+    return members
 
 
 def normalized_edges(edges: torch.Tensor, nodes: int) -> tuple[torch.Tensor, torch.Tensor]:
-    """The edges with a loop at every node, and the weight 1 / sqrt(degree of source * degree of target) of each."""
+    """Add a loop at every node, and weigh each edge by 1 / sqrt(degree of source * degree of target)."""
     edges = torch.cat([edges[:, edges[0] != edges[1]], torch.arange(nodes, device=edges.device).expand(2, -1)], dim=1)
     scale = torch.bincount(edges[1], minlength=nodes).rsqrt()
     return edges, scale[edges[0]] * scale[edges[1]]
@@ -109,7 +146,7 @@ def main() -> None:
         parser.error(f"--runs must be at least 1, got {arguments.runs}")
     try:
         graph = read_graph(arguments.graph)
-    except (OSError, EOFError, KeyError, TypeError, ValueError, zipfile.BadZipFile) as error:
+    except (OSError, EOFError, ValueError, zipfile.BadZipFile, zlib.error) as error:
         parser.error(f"cannot read a graph from {arguments.graph}: {error}")
     accuracies = [train(graph, arguments.seed + run) for run in range(arguments.runs)]
     if arguments.runs > 1:

@@ -1,13 +1,15 @@
 """Teaches a sparse U-Net to segment generated street scans, and saves a picture of it labelling one it has not seen.
 
-    python examples/sparse_unet.py [POINTS]
+    python examples/sparse_unet.py [POINTS] [--device cuda]
     torchrun --nproc-per-node 2 examples/sparse_unet.py
 
-POINTS is a .npy or KITTI .bin scan to label in place of a generated one. The picture needs matplotlib.
+POINTS is a scan to label in place of a generated one: a KITTI .bin, a nuScenes .pcd.bin, another raw file, or a NumPy
+.npy or .npz file. The picture needs matplotlib.
 """
 
 import argparse
 import importlib.util
+import os
 from collections.abc import Sequence
 from pathlib import Path
 from types import ModuleType
@@ -20,12 +22,14 @@ from torch import distributed
 import phikernels as phi
 import phikernels.torch as pt
 import phikernels.torch.nn as sparse_nn
+from phikernels.core.drafts import drafted
 from phikernels.testing import read_points, street_scene
 from phikernels.testing.scenes import CLASSES
 
 # In metres along x, y, z; the grid is in cells along z, y, x.
 VOXEL_SIZE, ORIGIN, GRID = 0.3, (-48.0, -24.0, -1.05), (48, 160, 320)
 FEATURES = 2
+CPU = torch.device("cpu")
 UNSEEN_SEED = 1_000_000
 COLOURS = ("#b8b2a7", "#d9822b", "#2166c4", "#7b3294", "#2f9e44", "#e0194b")
 
@@ -56,7 +60,7 @@ class UNet(torch.nn.Module):
         self.head = torch.nn.Linear(widths[0], classes)
 
     def forward(self, x: Any) -> torch.Tensor:
-        """Class scores for each site of a SparseConvTensor."""
+        """Return class scores for each site of a SparseConvTensor."""
         x, skipped = self.stem(x), []
         for down in self.down:
             skipped.append(x.features)
@@ -73,11 +77,12 @@ class Batch(NamedTuple):
     rows: torch.Tensor
 
 
-def voxelized(scans: Sequence[np.ndarray]) -> Batch:
-    """Each voxel's features are its points' mean height, and a 1 that says that it is occupied."""
+def voxelized(scans: Sequence[np.ndarray], device: torch.device = CPU) -> Batch:
+    """Give each voxel two features: its points' mean height, and a 1 that says that it is occupied."""
     features, indices, rows, earlier = [], [], [], 0
     for number, points in enumerate(scans):
-        voxels, inner = pt.voxelize(torch.from_numpy(points).float(), voxel_size=VOXEL_SIZE, origin=ORIGIN, grid=GRID)
+        xyz = torch.from_numpy(points).to(device, torch.float32)
+        voxels, inner = pt.voxelize(xyz, voxel_size=VOXEL_SIZE, origin=ORIGIN, grid=GRID)
         rows.append(torch.where(inner < 0, -1, inner + earlier))
         earlier += len(voxels.values)
         features.append(torch.nn.functional.pad(voxels.values[:, 2:3] / 2, (0, 1), value=1))
@@ -86,24 +91,24 @@ def voxelized(scans: Sequence[np.ndarray]) -> Batch:
     return Batch(sparse_nn.SparseConvTensor(torch.cat(features), torch.cat(indices), GRID, len(scans)), torch.cat(rows))
 
 
-def scenes(seeds: Sequence[int], points: int) -> tuple[Batch, torch.Tensor]:
+def scenes(seeds: Sequence[int], points: int, device: torch.device = CPU) -> tuple[Batch, torch.Tensor]:
     scans, labels = zip(*(street_scene(seed, points) for seed in seeds), strict=True)
-    return voxelized(scans), torch.from_numpy(np.concatenate(labels))
+    return voxelized(scans, device), torch.from_numpy(np.concatenate(labels)).to(device)
 
 
 def loss_of(model: torch.nn.Module, batch: Batch, labels: torch.Tensor) -> torch.Tensor:
-    """Summed over the points in the grid and divided by all the points, so that every scan counts the same."""
+    """Sum over the points in the grid and divide by all the points, so that every scan counts the same."""
     inside = batch.rows >= 0
     scores = model(batch.voxels)[batch.rows[inside]]
     # Poles and pedestrians are a few points in a hundred.
-    weights = torch.tensor([5.0 if name in ("pole", "pedestrian") else 1.0 for name in CLASSES])
+    weights = torch.tensor([5.0 if name in ("pole", "pedestrian") else 1.0 for name in CLASSES], device=labels.device)
     return torch.nn.functional.cross_entropy(scores, labels[inside], weights, reduction="sum") / len(labels)
 
 
-def train(steps: int, points: int) -> UNet:
-    """Each process takes a new scan on every step."""
+def train(steps: int, points: int, device: torch.device = CPU) -> UNet:
+    """Train a new network. Each process takes a new scan on every step."""
     torch.manual_seed(0)
-    model = UNet(FEATURES, len(CLASSES))
+    model = UNet(FEATURES, len(CLASSES)).to(device)
     is_shared = distributed.is_initialized()
     rank, processes = (distributed.get_rank(), distributed.get_world_size()) if is_shared else (0, 1)
     network = torch.nn.parallel.DistributedDataParallel(model) if is_shared else model
@@ -111,7 +116,7 @@ def train(steps: int, points: int) -> UNet:
     schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, steps)
     for step in range(steps):
         optimizer.zero_grad()
-        loss = loss_of(network, *scenes([step * processes + rank], points))
+        loss = loss_of(network, *scenes([step * processes + rank], points, device))
         loss.backward()
         optimizer.step()
         schedule.step()
@@ -121,11 +126,11 @@ def train(steps: int, points: int) -> UNet:
 
 
 def predict(model: UNet, points: np.ndarray) -> np.ndarray:
-    """Each point's class, or -1 outside the grid."""
-    batch = voxelized([points])
+    """Return each point's class, or -1 outside the grid."""
+    batch = voxelized([points], model.head.weight.device)
     with torch.no_grad():
         classes = model.eval()(batch.voxels).argmax(dim=1)
-    return torch.nn.functional.pad(classes, (0, 1), value=-1)[batch.rows].numpy()
+    return torch.nn.functional.pad(classes, (0, 1), value=-1)[batch.rows].cpu().numpy()
 
 
 def report(predicted: np.ndarray, labels: np.ndarray) -> None:
@@ -137,15 +142,20 @@ def report(predicted: np.ndarray, labels: np.ndarray) -> None:
 
 
 def on_the_ground(points: np.ndarray) -> np.ndarray:
-    """A real scan is measured from its sensor. Move its most common height, the road's, to z = 0."""
-    moved = np.array(points[np.isfinite(points[:, :3]).all(axis=1), :3], np.float32)
-    counts, edges = np.histogram(moved[:, 2], bins=np.arange(-5, 5, 0.1))
-    moved[:, 2] -= edges[counts.argmax()] + 0.05
-    return moved
+    """Move a scan's most common height, the road's, to z = 0. Centre it too, if it is in a map's coordinates."""
+    moved = np.array(points[np.isfinite(points[:, :3]).all(axis=1), :3], np.float64)
+    if not len(moved):
+        raise phi.InvalidArgumentError("POINTS has no usable points: each has a NaN or infinite coordinate")
+    middle = np.quantile(moved, 0.5, axis=0, method="lower")
+    if (np.abs(middle[:2]) > np.abs(ORIGIN[:2])).any():
+        moved[:, :2] -= middle[:2]
+    levels, counts = np.unique(np.floor(moved[:, 2] / 0.1), return_counts=True)
+    moved[:, 2] -= (levels[counts.argmax()] + 0.5) * 0.1
+    return moved.astype(np.float32)
 
 
 def draw(points: np.ndarray, panels: dict[str, np.ndarray], path: Path) -> None:
-    """One view from above and to the side for each labelling."""
+    """Draw one view from above and to the side for each labelling."""
     from matplotlib.figure import Figure
     from matplotlib.patches import Patch
 
@@ -156,29 +166,60 @@ def draw(points: np.ndarray, panels: dict[str, np.ndarray], path: Path) -> None:
         shown = np.flatnonzero(labels >= 0)
         far_first = shown[np.argsort(-y[shown])]
         axes.scatter(across[far_first], upward[far_first], 2, np.array(COLOURS)[labels[far_first]], linewidths=0)
-        axes.set(title=title, aspect="equal")
+        axes.set_title(title, parse_math=False)
+        axes.set_aspect("equal")
         axes.set_axis_off()
     legend = [Patch(color=colour, label=name) for name, colour in zip(CLASSES, COLOURS, strict=True)]
     figure.legend(handles=legend, loc="outside lower center", ncols=len(CLASSES), frameon=False)
-    figure.savefig(path, dpi=130)
+    with drafted(path) as draft:
+        figure.savefig(draft, dpi=130, format=picture_format(path))
+
+
+def picture_format(path: Path) -> str:
+    return path.suffix[1:].lower() or "png"
+
+
+def training_device(name: str) -> torch.device:
+    """Parse --device. Under torchrun, plain `cuda` gives each process a GPU of its own."""
+    kind, _, number = name.lower().partition(":")
+    if name.lower() == "cpu":
+        return CPU
+    if kind not in ("cuda", "gpu") or not (number or "0").isdecimal():
+        raise argparse.ArgumentTypeError(f"must be cpu, cuda or cuda:N, got {name!r}")
+    index = int(number or os.environ.get("LOCAL_RANK", "0"))
+    if index >= torch.cuda.device_count():
+        raise argparse.ArgumentTypeError(f"there is no cuda:{index}: torch finds {torch.cuda.device_count()} GPUs")
+    return torch.device("cuda", index)
 
 
 def parse_arguments() -> argparse.Namespace:
-    """Everything that can be wrong is found here, before the training."""
+    """Read the arguments and the scan, so that a mistake is found before the training."""
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("scan", metavar="POINTS", nargs="?")
+    parser.add_argument("--columns", type=int, metavar="N", help="values for each point (default 4 in a raw file)")
+    parser.add_argument("--dtype", help="the type of a raw file's values (default float32)")
+    parser.add_argument("--device", type=training_device, default=CPU, help="cpu (the default), cuda or cuda:N")
     parser.add_argument("--steps", type=int, default=200, help="training steps (default 200)")
     parser.add_argument("--scene-points", type=int, default=40_000, help="points in a generated scan (default 40000)")
     parser.add_argument("--picture", type=Path, default="segmentation.png", help="default segmentation.png")
     arguments = parser.parse_args()
     if min(arguments.steps, arguments.scene_points) < 1:
         parser.error("--steps and --scene-points must be at least 1")
-    if not arguments.picture.parent.is_dir():
-        parser.error(f"--picture: the folder {arguments.picture.parent} does not exist")
+    if not arguments.scan and (arguments.columns or arguments.dtype):
+        parser.error("--columns and --dtype describe a POINTS file, and none was given")
+    if arguments.picture.is_dir() or not os.access(f"{arguments.picture.parent}/.", os.W_OK):
+        parser.error(f"--picture must be a file in a folder that exists and is writable, got {arguments.picture}")
     if not importlib.util.find_spec("matplotlib"):
         parser.error("the picture needs matplotlib: pip install 'phikernels[examples]'")
+    from matplotlib.backend_bases import FigureCanvasBase
+
+    if picture_format(arguments.picture) not in (formats := FigureCanvasBase.get_supported_filetypes()):
+        parser.error(f"--picture must end in one of {', '.join(formats)}; got {arguments.picture}")
     try:
-        arguments.points = on_the_ground(read_points(arguments.scan)) if arguments.scan else None
+        # Refuses a GPU that torch can use and phikernels cannot, with the reason.
+        phi.tensor([0.0], place=str(arguments.device))
+        layout = {"columns": arguments.columns, "dtype": arguments.dtype}
+        arguments.points = on_the_ground(read_points(arguments.scan, **layout)) if arguments.scan else None
     except phi.PhiError as error:
         parser.error(str(error))
     return arguments
@@ -186,9 +227,11 @@ def parse_arguments() -> argparse.Namespace:
 
 def main() -> None:
     arguments = parse_arguments()
+    if arguments.device != CPU:
+        torch.cuda.set_device(arguments.device)
     if distributed.is_torchelastic_launched():
-        distributed.init_process_group("gloo")
-    model = train(arguments.steps, arguments.scene_points)
+        distributed.init_process_group("gloo" if arguments.device == CPU else "nccl")
+    model = train(arguments.steps, arguments.scene_points, arguments.device)
     if distributed.is_initialized():
         rank = distributed.get_rank()
         distributed.destroy_process_group()
@@ -201,8 +244,13 @@ def main() -> None:
     panels = {"Predicted": predicted, "True": np.where(predicted >= 0, labels, -1)}
     if arguments.points is not None:
         points = arguments.points
-        panels = {f"Predicted for {Path(arguments.scan).name}": predict(model, points)}
-    draw(points, panels, arguments.picture)
+        predicted = predict(model, points)
+        print(f"{(predicted >= 0).sum():,} of the scan's {len(points):,} points are within the grid")
+        panels = {f"Predicted for {Path(arguments.scan).name}": predicted}
+    try:
+        draw(points, panels, arguments.picture)
+    except OSError as error:
+        raise SystemExit(f"cannot save the picture: {error}") from None
     print(f"saved {arguments.picture}")
 
 

@@ -47,8 +47,8 @@ import sys, torch, sparse_unet
 
 train = sparse_unet.train
 
-def train_and_keep_gradients(steps, points):
-    model = train(steps, points)
+def train_and_keep_gradients(*arguments):
+    model = train(*arguments)
     torch.save([parameter.grad for parameter in model.parameters()], f"gradients{torch.distributed.get_rank()}.pt")
     return model
 
