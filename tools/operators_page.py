@@ -10,6 +10,7 @@ from pathlib import Path
 import phikernels as phi
 from phikernels.cli.catalogue import dtype_names, signature_of
 from phikernels.core import limits
+from phikernels.core.drafts import drafted
 from phikernels.registry.schema import Op
 from phikernels.registry.tables import registry
 
@@ -70,4 +71,5 @@ def _description(op: Op) -> Iterator[str]:
 
 
 if __name__ == "__main__":
-    PAGE.write_text(render(), encoding="utf-8")
+    with drafted(PAGE) as draft:
+        draft.write_text(render(), encoding="utf-8")

@@ -9,6 +9,7 @@ import numpy as np
 
 import phikernels as phi
 from phikernels.testing import read_points, street_scene
+from tools.benchmark.edges import read_edges
 from tools.benchmark.races import Array
 
 GRID, ORIGIN, VOXEL_SIZE = (80, 1600, 1600), (-80.0, -80.0, -2.0), 0.1
@@ -20,7 +21,7 @@ def normal(shape: tuple[int, ...], dtype: Any, seed: int = 0) -> Array:
 
 
 def power_law_graph(nodes: int, edges: int) -> tuple[Array, Array]:
-    """Each edge in both directions, between nodes whose chances fall with a power of their rank."""
+    """Draw edges, each in both directions, between nodes whose chances fall with a power of their rank."""
     random = np.random.default_rng(0)
     chances = random.permutation(np.arange(1, nodes + 1) ** -0.72)
     first, second = random.choice(nodes, (2, edges // 2), p=chances / chances.sum())
@@ -41,7 +42,7 @@ class Inputs:
         return street_scene(points=int(SCAN_POINTS * self.scale))[0]
 
     def sites(self, batch: int = 1) -> Array:
-        """Sorted int32 (batch, z, y, x). Each scan of a batch is turned by another angle."""
+        """Return sorted int32 (batch, z, y, x). Each scan of a batch is turned by another angle."""
         scans = []
         for number in range(batch):
             cosine, sine = np.cos(2 * np.pi * number / batch), np.sin(2 * np.pi * number / batch)
@@ -55,7 +56,7 @@ class Inputs:
         """Sources and destinations."""
         if not self.folder:
             return power_law_graph(int(GRAPH_NODES * self.scale), int(GRAPH_EDGES * self.scale))
-        first, second = np.loadtxt(self.folder / "github_edges.csv", np.int64, delimiter=",", skiprows=1, unpack=True)
+        first, second = read_edges(self.folder / "github_edges.csv")
         return np.concatenate([first, second]), np.concatenate([second, first])
 
     def tensor(self, array: Array) -> phi.Tensor:
