@@ -27,10 +27,20 @@ BUILT_IN = {name: op for name, op in sorted(registry.ops.items()) if op.is_built
 EVERY_OP = list(BUILT_IN)
 DIFFERENTIABLE = [name for name, op in BUILT_IN.items() if op.grad]
 WITH_SAMPLES = [name for name, op in BUILT_IN.items() if op.samples]
-# For each gradient op, its forward op.
-FORWARD = {find_op(op.grad).name: name for name, op in BUILT_IN.items() if op.grad and not find_op(op.grad).samples}
 # The sweeps run a call many times, so they leave the samples with more elements than this to the conformance kit.
 SMALL = 1000
+
+
+def forward_ops():
+    """Map each gradient op to its forward op. Gradient ops may form a cycle, so it is the one nearest the samples."""
+    found = {}
+    for name in WITH_SAMPLES:
+        while (backward := BUILT_IN[name].grad) and (backward := find_op(backward).name) not in (*WITH_SAMPLES, *found):
+            found[backward], name = name, backward
+    return found
+
+
+FORWARD = forward_ops()
 
 
 @dataclass(frozen=True)
