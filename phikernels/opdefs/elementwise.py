@@ -20,6 +20,13 @@ def relu_grad(out: Meta, out_grad: Meta) -> Meta:
     return out.values
 
 
+def _sum(x: Meta, y: Meta) -> Meta:
+    require_same_dtype("y", y, "x", x)
+    if x != y:
+        raise InvalidArgumentError(f"y must have the shape, layout and structure of x, {x}; got {y}")
+    return x
+
+
 def _same_structure(x: Tensor, y: Tensor) -> None:
     if not all(map(same_content, x._structure, y._structure)):
         raise InvalidArgumentError("y must have the same sites or offsets as x, in the same order")
@@ -34,10 +41,20 @@ def _same_structure(x: Tensor, y: Tensor) -> None:
 )
 def add(x: Meta, y: Meta) -> Meta:
     """`x + y`, for tensors with the same shape, dtype and layout, and the same sites or offsets."""
-    require_same_dtype("y", y, "x", x)
-    if x != y:
-        raise InvalidArgumentError(f"y must have the shape, layout and structure of x, {x}; got {y}")
-    return x
+    return _sum(x, y)
+
+
+@define_op(
+    "add_",
+    outputs=("x",),
+    mutates=("x",),
+    grad="add_grad",
+    validate=_same_structure,
+    samples="phikernels.testing.samples.elementwise:add_",
+)
+def add_(x: Meta, y: Meta) -> Meta:
+    """Add `y` to `x` in place, by the rules of `add`, and return `x`."""
+    return _sum(x, y)
 
 
 @define_op("add_grad", outputs=("x_grad", "y_grad"), shape_only=("x",))

@@ -23,6 +23,12 @@ def add(ctx: Context, x: Tensor, y: Tensor) -> Tensor:
     return x.with_values((wide(x) + wide(y)).astype(x.dtype))
 
 
+@kernel("add_", *LAYOUTS)
+def add_(ctx: Context, x: Tensor, y: Tensor) -> Tensor:
+    x.data[...] = (wide(x) + wide(y)).astype(x.dtype)
+    return x
+
+
 @kernel("add_grad", *LAYOUTS)
 def add_grad(ctx: Context, x: Tensor, out_grad: Tensor) -> tuple[Array, Array]:
     return out_grad.data.copy(), out_grad.data.copy()

@@ -5,7 +5,7 @@ from ops.calls import calls_of
 from ops.support import INF, NAN, assert_values, bits, column, flat, line
 
 import phikernels as phi
-from phikernels.ops import add, relu
+from phikernels.ops import add, add_, relu
 
 pytestmark = pytest.mark.usefixtures("backend")
 
@@ -59,6 +59,32 @@ def test_each_operand_of_add_gets_its_own_dense_gradient():
         (column([1]), column([1], "float64")),
     ],
 )
-def test_add_never_broadcasts_casts_or_matches_sites(x, y):
-    with pytest.raises(phi.InvalidArgumentError, match=r"^add: y "):
-        add(x, y)
+@pytest.mark.parametrize("op", [add, add_])
+def test_add_never_broadcasts_casts_or_matches_sites(op, x, y):
+    with pytest.raises(phi.InvalidArgumentError, match=r"^add_?: y "):
+        op(x, y)
+
+
+@given(calls_of("add"))
+def test_add_in_place_leaves_the_sum_in_x_and_returns_x(call):
+    (x, y), expected = call.tensors.values(), call.run()
+    assert add_(x, y) is x
+    assert bits(x) == bits(expected)
+
+
+def test_add_in_place_writes_only_the_elements_of_a_view():
+    whole = np.zeros((2, 3), np.float32)
+    add_(whole[:, ::2], np.ones((2, 2), np.float32))
+    assert whole.tolist() == [[1, 0, 1], [1, 0, 1]]
+
+
+def test_add_in_place_reads_the_old_values_of_an_overlapping_y():
+    ones = np.ones(100, np.float32)
+    add_(ones[1:], ones[:-1])
+    assert ones.tolist() == [1] + [2] * 99
+
+
+def test_add_in_place_takes_a_csr_matrix():
+    x = phi.sparse_csr([0, 1, 2], [1, 0], [1.0, 2.0], (2, 2))
+    add_(x, x)
+    assert x.to_dense().numpy().tolist() == [[0, 2], [4, 0]]

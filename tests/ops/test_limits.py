@@ -40,6 +40,14 @@ TOO_LARGE = {
     "cells in grid": lambda: ops.voxelize(huge(1, 3), voxel_size=1, grid=2**21),
     "number of points": lambda: ops.voxelize(huge(2**31, 3), voxel_size=1, grid=1),
     "size of the output": lambda: ops.relu(huge(2**20, 2**20)),
+    "size of the output out, of shape": lambda: ops.concat([huge(2**18, 2**18)] * 2),
+    "size of the output x": lambda: ops.add_(*[huge(2**20, 2**20)] * 2),
+    "sections": lambda: ops.split(huge(0), sections=2**31),
+    "size of shape": lambda: ops.full(shape=[0, 2**31, 2**31], value=0),
+    "axes in shape": lambda: ops.full(shape=[1] * 65, value=0),
+    "output out, of shape .2147483647, 64": lambda: ops.sparse_matmul(
+        phi.sparse_coo([[0], [0]], [1.0], (2**31 - 1, 1)), np.ones((1, 64))
+    ),
 }
 
 

@@ -63,3 +63,7 @@ def relu_workloads(dtype: DType, scale: float = 1) -> Iterator[tuple[str, Sample
 def add_workloads(dtype: DType, scale: float = 1) -> Iterator[tuple[str, Sample]]:
     rows = scaled(100_000, scale)
     yield f"{rows:,} x 64", (tuple(Draws(dtype).values(2, rows, 64)), {})
+
+
+# Every call of `add` is also one of `add_`.
+add_, add__at_random, add__workloads = add, add_at_random, add_workloads
