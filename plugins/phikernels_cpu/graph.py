@@ -6,7 +6,6 @@ from phikernels_cpu.primitives import scatter, segments
 from phikernels_cpu.primitives.elementwise import cast
 from phikernels_cpu.runtime.arrays import Array, accumulator, zeros
 from phikernels_cpu.runtime.registration import NUMBERS, kernel
-from phikernels_cpu.runtime.threads import run_range
 
 
 def _saved(out: Tensor | None, dst_count: Tensor | None, pool_type: str) -> tuple[Array | None, Array | None]:
@@ -88,11 +87,7 @@ def graph_send_ue_recv_grad(
     pool_type: str,
 ) -> tuple[Array, Array]:
     winners, divisors = _saved(out, dst_count, pool_type)
-    weight_grad = ctx.empty(weight.shape, x.dtype)
-    heads, head_width = segments.split_heads(x.data, weight.data)
-    strip = loops.strips.for_elements(x.dtype, head_width)
-    arrays = (x.data, weight.data, winners, out_grad.data, weight_grad, src_index.data, dst_index.data, divisors)
-    job = loops.graph.weight_gradients.over_range(*arrays, heads, head_width, strip)
-    work = 0 if scatter.is_small(weight.data.size, head_width) else 2 * weight.data.size * max(head_width, strip.lanes)
-    run_range(ctx, job, weight.shape[0], work)
+    weight_grad = scatter.weight_gradient(
+        ctx, x.data, weight.data, out_grad.data, src_index, dst_index, winners, divisors
+    )
     return _x_grad(ctx, out_grad, x, weight.data, src_index, dst_index, winners, divisors), weight_grad

@@ -8,9 +8,12 @@ from phikernels_cpu.runtime.arrays import Array, accumulator, row_width
 from phikernels_cpu.runtime.threads import run_range
 
 
-def combine(ctx: Context, rule: str, x: Array, y: Array, dtype: Any, y_rows: Array | None = None) -> Array:
-    """Return `rule(x, y)` as a new array of `dtype`. With `y_rows`, row `r` of `x` meets row `y_rows[r]` of `y`."""
-    out: Array = ctx.empty(x.shape, dtype)
+def combine(
+    ctx: Context, rule: str, x: Array, y: Array, dtype: Any, y_rows: Array | None = None, out: Array | None = None
+) -> Array:
+    """Write `rule(x, y)` to `out`, or to a new array of `dtype`. With `y_rows`, row `r` meets `y[y_rows[r]]`."""
+    if out is None:
+        out = ctx.empty(x.shape, dtype)
     # Jobs are cut at any element, so a flat loop always needs masks.
     width, count = (1, x.size) if y_rows is None else (row_width(x), len(x))
     strip = loops.strips.for_elements(accumulator(x.dtype), width)

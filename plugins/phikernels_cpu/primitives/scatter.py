@@ -7,6 +7,7 @@ from phikernels_cpu import loops
 from phikernels_cpu.primitives import segments
 from phikernels_cpu.primitives.elementwise import cast
 from phikernels_cpu.runtime.arrays import Array, accumulator, row_width, zeros
+from phikernels_cpu.runtime.threads import run_range
 
 # Up to this many elements read and written, the results stay near the core and a second thread would gain little.
 SMALL_CALL = 1 << 21
@@ -51,6 +52,27 @@ def scatter(
     sizes = (len(keys.data), count, heads, head_width, loops.strips.for_elements(x.dtype, head_width))
     loops.scatter.scatter_rows(int(loops.segments.Reduction[reduction]), *arrays, *sizes)
     return cast(ctx, out, x.dtype), counts
+
+
+def weight_gradient(
+    ctx: Context,
+    x: Array,
+    weights: Array,
+    out_grad: Array,
+    src_index: Tensor,
+    dst_index: Tensor,
+    winners: Array | None = None,
+    divisors: Array | None = None,
+) -> Array:
+    """Multiply each edge's row of `x` by its destination's gradient. `winners` is the result of a MIN or MAX."""
+    weight_grad: Array = ctx.empty(weights.shape, x.dtype)
+    heads, head_width = segments.split_heads(x, weights)
+    strip = loops.strips.for_elements(x.dtype, head_width)
+    arrays = (x, weights, winners, out_grad, weight_grad, src_index.data, dst_index.data, divisors)
+    job = loops.graph.weight_gradients.over_range(*arrays, heads, head_width, strip)
+    work = 0 if is_small(weights.size, head_width) else 2 * weights.size * max(head_width, strip.lanes)
+    run_range(ctx, job, len(weights), work)
+    return weight_grad
 
 
 def sorted_weights(ctx: Context, weights: Array | None, keys: Tensor, count: int) -> segments.Weights | None:

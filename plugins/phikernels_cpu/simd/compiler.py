@@ -116,12 +116,22 @@ def _load_or_compile(function: Any, signature: tuple[Any, ...]) -> Any:
     name = f"{function.__name__}_{fingerprint(function, signature)}"
     if saved := disk_cache().load(name):
         return CompileResult._rebuild(cpu_target.target_context, *pickle.loads(saved)).entry_point
+    with announcing(function.__name__):
+        result = _compile(function, signature, name)
+    disk_cache().save(name, serialize.dumps(result._reduce()))
+    return result.entry_point
+
+
+def _compile(function: Any, signature: tuple[Any, ...], name: str) -> Any:
     # Code from many processes is loaded side by side, so each variant's symbols need a name of their own.
     variant = FunctionType(function.__code__, function.__globals__, name)
     variant.__qualname__ = name
     dispatcher = numba.njit(**OPTIONS)(variant)
-    with announcing(function.__name__):
-        dispatcher.compile(signature)
-    result = dispatcher.overloads[signature]
-    disk_cache().save(name, serialize.dumps(result._reduce()))
-    return result.entry_point
+    dispatcher.compile(signature)
+    return dispatcher.overloads[signature]
+
+
+def assembly(loop: Loop, signature: tuple[Any, ...]) -> str:
+    """Compile one of `variants` afresh, and return its assembly code."""
+    with compiling():
+        return str(_compile(loop.function, signature, loop.function.__name__).library.get_asm_str())

@@ -176,7 +176,7 @@ def prefetch_line(array: Any, at: Any) -> Any:
 
 @instruction
 def keep_rolled() -> Any:
-    """Stop LLVM unrolling the loop around it. Over short segments, the extra branches would mispredict."""
+    """Stop LLVM from unrolling the loop around it. Over short segments, the extra branches would mispredict."""
 
     def emit(context: Any, builder: Any) -> Any:
         builder.asm(ir.FunctionType(ir.VoidType(), []), "", "", [], side_effect=True)
