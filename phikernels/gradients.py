@@ -4,7 +4,8 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from phikernels.core import lists
-from phikernels.core.devices import Place
+from phikernels.core.devices import CPU, Place
+from phikernels.core.host import untouched_zeros
 from phikernels.core.metas import Meta
 from phikernels.dispatcher.analysis import analyse
 from phikernels.dispatcher.calls import as_tuple, bind_to_run, dispatch
@@ -78,9 +79,10 @@ class Blank(NamedTuple):
         return cls(tensor.meta, tensor.place, tensor._structure)
 
     def zeros(self) -> Tensor:
-        meta, kind = self.meta, kind_of(self.place)
-        data = kind.zeros(meta.values.shape, meta.dtype, self.place.device)
-        return assemble(data, self.place, meta.layout, self.structure, meta.shape)
+        meta, place = self.meta, self.place
+        shape, dtype = meta.values.shape, meta.dtype
+        data = untouched_zeros(shape, dtype) if place is CPU else kind_of(place).zeros(shape, dtype, place.device)
+        return assemble(data, place, meta.layout, self.structure, meta.shape)
 
 
 def vjp(op: str, /, *tensors: Any, **attrs: Any) -> tuple[Any, Callable[..., tuple[Any, ...]]]:

@@ -2,6 +2,7 @@
 
 import ctypes
 import math
+import mmap
 from typing import Any
 
 import numpy as np
@@ -14,6 +15,8 @@ from phikernels.core.dtypes import DType
 CACHE_LINE = 64
 # Below this many bytes, finding the address costs more than an aligned start saves.
 ALIGN_FROM = 4 * 1024
+# From this many bytes, mapping new pages is quicker than clearing old ones.
+MAP_FROM = 256 * 1024
 
 
 class Host(PlaceKind):
@@ -62,3 +65,9 @@ class Host(PlaceKind):
 
 
 HOST = Host()
+
+
+def untouched_zeros(shape: tuple[int, ...], dtype: DType) -> NDArray[Any]:
+    """Return zeros that take no memory or time until they are read. `np.zeros` clears any memory that it reuses."""
+    size = math.prod(shape) * dtype.itemsize
+    return np.zeros(shape, dtype) if size < MAP_FROM else np.ndarray(shape, dtype, mmap.mmap(-1, size))
