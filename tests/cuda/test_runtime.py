@@ -94,7 +94,8 @@ print(len(phi.kernels(backend="cuda")) > 0, bool(runtime.problem()), "cupy" in s
 def test_the_real_cupy_has_every_name_that_the_shim_offers():
     def paths(holder, prefix):
         for name, value in vars(holder).items():
-            if not name.startswith("_") or name in ("__dlpack__", "__enter__"):
+            # cuBLAS is optional, and CuPy's module for it cannot be imported without it.
+            if (not name.startswith("_") and name != "cublas") or name in ("__dlpack__", "__enter__"):
                 yield f"{prefix}.{name}"
                 if not callable(value) or isinstance(value, type):
                     yield from paths(value, f"{prefix}.{name}") if hasattr(value, "__dict__") else ()
@@ -102,6 +103,20 @@ def test_the_real_cupy_has_every_name_that_the_shim_offers():
     names = list(paths(fake_cupy.module, "cupy"))
     assert {"cupy.cuda.Stream.from_external", "cupy.cuda.compiler.compile_using_nvrtc"} <= set(names)
     python("\n".join(["import cupy", *names]))
+
+
+@needs_cupy
+def test_the_real_cupy_takes_a_lent_stream_and_a_lent_allocator():
+    """This much needs no GPU, once the current device is given."""
+    script = """
+import cupy
+from phikernels_cuda.runtime import arrays, streams
+arrays.current_device = lambda: 1
+with arrays.using_allocator(1, lambda nbytes: (4096, [nbytes])):
+    memory = cupy.cuda.alloc(24)
+print(memory.ptr, memory.device_id, memory.mem._owner, cupy.cuda.Stream.from_external(streams._ForeignStream(7)).ptr)
+"""
+    assert python(script).split() == ["4096", "1", "[24]", "7"]
 
 
 def test_the_shim_leaves_nothing_behind():

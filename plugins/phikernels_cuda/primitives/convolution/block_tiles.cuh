@@ -152,7 +152,8 @@ struct Tile {
       UNROLL for (int j = 0; j < 2 * ACROSS; j++) {
         Vec<T, 4> weights = stage.right.four_terms(column(j / 2) + j % 2, term);
         UNROLL for (int i = 0; i < 2 * DOWN; i++) {
-          UNROLL for (int k = 0; k < 4; k++) sums[i / 2][j / 2][i % 2 * 2 + j % 2] += widen(rows[i][k]) * widen(weights[k]);
+          float& sum = sums[i / 2][j / 2][i % 2 * 2 + j % 2];
+          UNROLL for (int k = 0; k < 4; k++) sum += widen(rows[i][k]) * widen(weights[k]);
         }
       }
     }

@@ -72,7 +72,8 @@ DEVICE void convolve_tile(typename ProductTile<TRANSPOSED>::Ring& ring, u32 (&sc
     int piece = at / 4, column = left + tile.column(piece % tile.ACROSS) + at % 2;
     i64 position = first + tile.row(piece / tile.ACROSS, at / 2 % 2);
     if (position >= neighbours.rows || column >= width) continue;
-    redo_if_nan(out[(i64)neighbours.order[position] * width + column], channels, neighbours, weights, x, position, 0, column);
+    T& value = out[(i64)neighbours.order[position] * width + column];
+    redo_if_nan(value, channels, neighbours, weights, x, position, 0, column);
   }
 }
 
@@ -115,15 +116,17 @@ KERNEL sum_runs_in_blocks(Channels channels, Runs runs, const T* x, const T* out
       stage.right.fill(out_grad, width, left, [&](int turn) { return upcoming[turn].target; });
       read_pairs();
     });
-    UNROLL for (int i = 0; i < 2 * tile.DOWN; i++) {
-      int channel = top + tile.row(i / 2, i % 2);
+    // One address and constant offsets from it, since the sums leave few registers for anything else.
+    int channel = top + tile.row(0, 0), column = left + tile.column(0);
+    Acc* row = partials + ((i64)run * depth + channel) * width + column;
+    UNROLL for (int i = 0; i < 2 * tile.DOWN; i++, row += 8 * width) {
+      if (channel + 8 * i >= depth) break;
       UNROLL for (int j = 0; j < tile.ACROSS; j++) {
-        if (channel >= depth || left + tile.column(j) >= width) continue;
-        Acc* to = partials + ((i64)run * depth + channel) * width + left + tile.column(j);
+        if (column + 8 * j >= width) break;
         Vec<Acc, 2> total = {};
-        if (part != begin) total = load<2>(to);
+        if (part != begin) total = load<2>(row + 8 * j);
         UNROLL for (int c = 0; c < 2; c++) total[c] += tile.sums[i / 2][j][i % 2 * 2 + c];
-        store(to, total);
+        store(row + 8 * j, total);
       }
     }
   }
