@@ -45,12 +45,15 @@ def _power(value: int) -> str:
 
 
 def _reference() -> Iterator[str]:
-    built_in = [op for op in registry.ops.values() if op.body.__module__.startswith("phikernels.opdefs.")]
+    built_in = [op for op in registry.ops.values() if op.is_built_in]
     gradients = {op.grad for op in built_in}
     forward = sorted((op for op in built_in if op.name not in gradients), key=lambda op: op.name)
     yield "## The ops"
-    yield "The layout and dtype are those of the first tensor. `phikernels list` shows what each backend takes."
-    yield "\n".join(["| Op | Layouts | Dtypes | Gradient op |", "|---|---|---|---|", *map(_summary, forward)])
+    yield (
+        "The layout and dtype are those of the first tensor. `phikernels list` shows what each backend takes. The last\n"
+        "column says how often an op can be differentiated, and `phikernels show` describes the higher gradient ops."
+    )
+    yield "\n".join(["| Op | Layouts | Dtypes | Derivatives |", "|---|---|---|---|", *map(_summary, forward)])
     for op in forward:
         yield f"### {op.name}"
         yield from _description(op)
@@ -61,8 +64,18 @@ def _reference() -> Iterator[str]:
 def _summary(op: Op) -> str:
     kernels = phi.kernels(op.name, backend="reference")
     layouts = sorted({"dense" if each.key.layout is phi.Layout.ANY else str(each.key.layout) for each in kernels})
-    gradient = f"`{op.grad}`" if op.grad else "none"
-    return f"| [`{op.name}`](#{op.name}) | {', '.join(layouts)} | {', '.join(dtype_names(kernels))} | {gradient} |"
+    return (
+        f"| [`{op.name}`](#{op.name}) | {', '.join(layouts)} | {', '.join(dtype_names(kernels))} | {_derivatives(op)} |"
+    )
+
+
+def _derivatives(op: Op) -> str:
+    chain = [op]
+    while (name := chain[-1].grad) is not None:
+        if registry.ops[name] in chain:
+            return "any order"
+        chain.append(registry.ops[name])
+    return str(len(chain) - 1) if op.grad else "none"
 
 
 def _description(op: Op) -> Iterator[str]:
