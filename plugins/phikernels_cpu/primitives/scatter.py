@@ -10,7 +10,7 @@ from phikernels_cpu.runtime.arrays import Array, accumulator, row_width, zeros
 from phikernels_cpu.runtime.threads import run_range
 
 # Up to this many elements read and written, the results stay near the core and a second thread would gain little.
-SMALL_CALL = 1 << 21
+SMALL_CALL = 1 << 20
 # A row costs at least as much as this many elements.
 ROW_COST = 16
 
