@@ -11,7 +11,7 @@ import time
 from collections.abc import Sequence
 from importlib import metadata
 from pathlib import Path
-from typing import NamedTuple, TextIO
+from typing import TextIO
 
 import click
 
@@ -23,38 +23,49 @@ PACKAGES = ("phikernels", "cupy", "torch", "triton", "spconv", "numpy", "nvidia-
 PYTEST = ("-m", "pytest", "-v", "--tb=short", "-p", "no:cacheprovider")
 # Each worker opens a context on the GPU.
 PARALLEL = ("-n", "auto", "--maxprocesses", "16")
-SANITIZER_TOOLS = ("memcheck", "racecheck", "synccheck")
+SANITIZER = ("compute-sanitizer", "--error-exitcode", "1", "--report-api-errors", "no", "--tool")
+# Without this, the bridge's tests would all skip and so pass.
+REQUIRE_TORCH_CUDA = "import torch; assert torch.cuda.is_available(), 'this build of torch cannot use a GPU'"
+# The parts in order of importance, with their shares of the time. What a part does not use goes to the later ones.
+SHARES = {"demo": 45, "tests": 120, "bridge": 90, "sanitizer": 60, "benchmark": 155}
 
 Command = Sequence[str]
 
 
-class Part(NamedTuple):
-    """Commands that run side by side. `share` is their part of the time; what a part does not use goes to the rest."""
-
-    share: int
-    commands: list[Command]
-    # The value of PHIKERNELS_REQUIRE_GPU, which stops tests from falling back to the host shim.
-    require_gpu: str = "1"
-
-
-def parts_for(data: Path | None, on_shim: bool) -> dict[str, Part]:
+def commands_for(data: Path | None, scan: Path | None, on_shim: bool) -> dict[str, list[Command]]:
+    """List each part's commands, which run side by side. `scan` is the demo's."""
     # Tests install the shim themselves when there is no GPU. Other programs are started inside it.
     program = (PYTHON, "-m", "cuda_shim") if on_shim else (PYTHON, "-m")
-    scan = ["--steps", "2"] if on_shim else [str(data / "street_scan.npy")] if data else []
-    size = (
-        ["--scale", "0.01", "--rounds", "1"] if on_shim else ["--rounds", "2", *(["--data", str(data)] if data else [])]
-    )
-    short_selection = (PYTHON, *PYTEST, "tests/cuda/test_sanitizer_selection.py")
-    sanitizer = ("compute-sanitizer", "--error-exitcode", "1", "--report-api-errors", "no", "--tool")
-    sanitized: list[Command] = [(*sanitizer, tool, *short_selection) for tool in SANITIZER_TOOLS]
+    demo = (*program, "phikernels", "demo", "--place", "gpu", *([str(scan)] if scan else []))
+    benchmark = (*program, "tools.benchmark", "--place", "gpu")
+    tests = (PYTHON, *PYTEST, *PARALLEL, "tests/cuda", "tests/ops", "-k", "cuda and not hostonly")
+    bridge = (PYTHON, *PYTEST, *PARALLEL, "tests/bridge", "-k", "cuda")
+    selection = (PYTHON, *PYTEST, "tests/cuda/test_sanitizer_selection.py")
+    if on_shim:
+        return {
+            "demo": [demo],
+            "tests": [tests],
+            # torch cannot use the shim.
+            "bridge": [(PYTHON, *PYTEST, "tests/bridge", "--collect-only")],
+            "sanitizer": [selection],
+            "benchmark": [(*benchmark, "--scale", "0.01", "--rounds", "1")],
+        }
     return {
-        "demo": Part(45, [(*program, "phikernels", "demo", "--place", "gpu", *scan)]),
-        "tests": Part(120, [(PYTHON, *PYTEST, *PARALLEL, "tests/cuda", "tests/ops", "-k", "cuda and not hostonly")]),
-        "bridge": Part(90, [(PYTHON, *PYTEST, *PARALLEL, "tests/bridge", "-k", "cuda")]),
-        # Without CuPy's pool, the sanitizer sees where each array ends.
-        "sanitizer": Part(60, [short_selection] if on_shim else sanitized, "unpooled"),
-        "benchmark": Part(165, [(*program, "tools.benchmark", "--place", "gpu", *size)]),
+        "demo": [demo],
+        "tests": [tests],
+        "bridge": [bridge, (PYTHON, "-c", REQUIRE_TORCH_CUDA)],
+        "sanitizer": [(*SANITIZER, tool, *selection) for tool in ("memcheck", "racecheck", "synccheck")],
+        "benchmark": [(*benchmark, "--rounds", "2", *(["--data", str(data)] if data else []))],
     }
+
+
+def write_small_scan(path: Path) -> None:
+    """Write a scan for the shim, which would take many minutes over a whole one."""
+    import numpy as np
+
+    from phikernels.testing import street_scene
+
+    np.save(path, street_scene(points=600)[0])
 
 
 def describe_machine() -> str:
@@ -84,8 +95,9 @@ def run_commands(commands: Sequence[Command], environment: dict[str, str], secon
     try:
         for command in commands:
             print("$", subprocess.list2cmdline(command), file=log, flush=True)
-            streams = {"stdin": subprocess.DEVNULL, "stdout": log.fileno(), "stderr": subprocess.STDOUT}
-            processes.append(subprocess.Popen(command, cwd=ROOT, env=environment, start_new_session=True, **streams))  # type: ignore[call-overload]
+            processes.append(
+                subprocess.Popen(command, cwd=ROOT, env=environment, stdout=log, stderr=log, start_new_session=True)
+            )
         statuses = [process.wait(max(deadline - time.monotonic(), 0)) for process in processes]
     except subprocess.TimeoutExpired:
         return "stopped at its time limit"
@@ -96,8 +108,10 @@ def run_commands(commands: Sequence[Command], environment: dict[str, str], secon
     return next((f"failed with status {status}" for status in statuses if status), "passed")
 
 
-def _environment(part: Part, on_shim: bool) -> dict[str, str]:
-    environment = {**os.environ, "PYTHONUNBUFFERED": "1", "PHIKERNELS_REQUIRE_GPU": "" if on_shim else part.require_gpu}
+def _environment(name: str, on_shim: bool) -> dict[str, str]:
+    # Tests must not fall back to the shim. Without CuPy's pool, the sanitizer sees where each array ends.
+    require_gpu = "" if on_shim else "unpooled" if name == "sanitizer" else "1"
+    environment = {**os.environ, "PYTHONUNBUFFERED": "1", "PHIKERNELS_REQUIRE_GPU": require_gpu}
     if on_shim:
         paths = [str(ROOT / "tests"), *filter(None, [os.environ.get("PYTHONPATH")])]
         environment |= {"PYTHONPATH": os.pathsep.join(paths), "CUDA_VISIBLE_DEVICES": "", "PHIKERNELS_DATA": ""}
@@ -105,7 +119,7 @@ def _environment(part: Part, on_shim: bool) -> dict[str, str]:
 
 
 @click.command()
-@click.argument("names", nargs=-1, type=click.Choice(list(parts_for(None, False))))
+@click.argument("names", nargs=-1, type=click.Choice(list(SHARES)))
 @click.option(
     "--out",
     type=click.Path(file_okay=False, path_type=Path),
@@ -124,7 +138,7 @@ def _environment(part: Part, on_shim: bool) -> dict[str, str]:
 def main(names: tuple[str, ...], out: Path, data: Path | None, seconds: int, shim: bool) -> None:
     """Run the named parts, or all of them, each under a time limit. Exit with status 1 unless all pass."""
     deadline = time.monotonic() + seconds
-    parts = {name: part for name, part in parts_for(data, shim).items() if name in names or not names}
+    shares = {name: share for name, share in SHARES.items() if name in names or not names}
     out.mkdir(parents=True, exist_ok=True)
 
     def report(line: str) -> None:
@@ -139,14 +153,17 @@ def main(names: tuple[str, ...], out: Path, data: Path | None, seconds: int, shi
         report(f"No part was run: {reason}")
         sys.exit(1)
 
-    shares_left, verdicts = sum(part.share for part in parts.values()), []
-    for name, part in parts.items():
+    scan = data and data / "street_scan.npy"
+    if shim and "demo" in shares:
+        write_small_scan(scan := out.resolve() / "small_scan.npy")
+    commands, shares_left, verdicts = commands_for(data, scan, shim), sum(shares.values()), []
+    for name, share in shares.items():
         start, path = time.monotonic(), out / f"{name}.log"
-        limit = (deadline - start) * part.share / shares_left
-        shares_left -= part.share
+        limit = (deadline - start) * share / shares_left
+        shares_left -= share
         path.write_text("")
         with path.open("a", encoding="utf-8") as log:
-            verdicts.append(run_commands(part.commands, _environment(part, shim), limit, log))
+            verdicts.append(run_commands(commands[name], _environment(name, shim), limit, log))
         last_line = path.read_text("utf-8", "replace").strip().rpartition("\n")[2]
         report(f"{name}: {verdicts[-1]} ({time.monotonic() - start:.0f} of {limit:.0f} s; {path})\n    {last_line}")
     sys.exit(set(verdicts) != {"passed"})

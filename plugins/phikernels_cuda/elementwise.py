@@ -14,10 +14,13 @@ def _for_every_layout(function: F) -> F:
     return function
 
 
-def _map(ctx: Context, name: str, *inputs: Array) -> Array:
-    out = ctx.empty(inputs[0].shape, inputs[0].dtype)
+def _write(out: Array, name: str, *inputs: Array) -> Array:
     PROGRAM(out.dtype)(name, divide_up(out.size * out.dtype.itemsize, 16), *inputs, out.size, out)
     return out
+
+
+def _map(ctx: Context, name: str, *inputs: Array) -> Array:
+    return _write(ctx.empty(inputs[0].shape, inputs[0].dtype), name, *inputs)
 
 
 @_for_every_layout
@@ -33,6 +36,12 @@ def relu_grad(ctx: Context, out: Tensor, out_grad: Tensor) -> Array:
 @_for_every_layout
 def add(ctx: Context, x: Tensor, y: Tensor) -> Array:
     return _map(ctx, "add", x.data, y.data)
+
+
+@_for_every_layout
+def add_(ctx: Context, x: Tensor, y: Tensor) -> Tensor:
+    _write(x.data, "add", x.data, y.data)
+    return x
 
 
 @_for_every_layout

@@ -6,9 +6,8 @@ from phikernels import Context, Tensor
 from phikernels_cuda import runtime
 from phikernels_cuda.primitives.common import NUMBERS, kernel
 from phikernels_cuda.primitives.grouping import groups_of, rows_named_by, write_lengths
-from phikernels_cuda.primitives.messages import Messages, Upstream, receive, send_back
+from phikernels_cuda.primitives.messages import Messages, Upstream, receive, send_back, weight_gradient
 from phikernels_cuda.runtime import Array
-from phikernels_cuda.runtime.programs import WARP, power_of_two_from
 
 
 def _receive_and_count(
@@ -71,7 +70,5 @@ def graph_send_ue_recv_grad(
     pool_type: str,
 ) -> tuple[Array, Array]:
     messages, upstream = Messages.of(x.data, weight.data), _upstream(out_grad, out, dst_index, dst_count, pool_type)
-    launch, _, pack = messages.reducer(upstream.out_grad, upstream.out)
-    team, grad = min(power_of_two_from(messages.head_width // pack), WARP), ctx.empty(weight.shape, x.dtype)
-    launch("weight_grad", grad.size * team, messages, upstream, rows_named_by(src_index), weight.shape[0], team, grad)
+    grad = weight_gradient(ctx, messages, upstream, rows_named_by(src_index))
     return send_back(ctx, messages, upstream, groups_of(src_index, x.shape[0])), grad

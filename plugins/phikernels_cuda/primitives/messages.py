@@ -7,7 +7,7 @@ from phikernels_cuda.primitives.common import NUMBERS, accumulator, width_of
 from phikernels_cuda.primitives.grouping import Groups
 from phikernels_cuda.primitives.segments import Reducer, reducer_for
 from phikernels_cuda.runtime import Array
-from phikernels_cuda.runtime.programs import Program
+from phikernels_cuda.runtime.programs import WARP, Program, power_of_two_from
 
 PROGRAM = Program("primitives/messages", NUMBERS, WIDE=(False, True), WEIGHTED=(False, True))
 # For each pool type, its kernel and that kernel's flag.
@@ -57,3 +57,14 @@ def send_back(ctx: Context, messages: Messages, upstream: Upstream, by_source: G
     reducer = messages.reducer(upstream.out_grad, upstream.out, x_grad)
     reducer.reduce("send_back", segments, accumulator(x.dtype).itemsize, messages, upstream, order, x_grad)
     return x_grad
+
+
+def weight_gradient(ctx: Context, messages: Messages, upstream: Upstream, sources: Array) -> Array:
+    assert messages.weight is not None
+    launch, _, pack = messages.reducer(upstream.out_grad, upstream.out)
+    team, grad = (
+        min(power_of_two_from(messages.head_width // pack), WARP),
+        ctx.empty(messages.weight.shape, messages.x.dtype),
+    )
+    launch("weight_grad", grad.size * team, messages, upstream, sources, grad.shape[0], team, grad)
+    return grad
