@@ -28,5 +28,10 @@ def add(ctx: Context, x: Tensor, y: Tensor) -> Array:
 
 
 @_for_every_layout
+def add_(ctx: Context, x: Tensor, y: Tensor) -> Array:
+    return combine(ctx, "ADD", x.data, y.data, x.dtype, out=x.data)
+
+
+@_for_every_layout
 def add_grad(ctx: Context, x: Tensor, out_grad: Tensor) -> tuple[Array, Array]:
     return out_grad.data.copy(), out_grad.data.copy()

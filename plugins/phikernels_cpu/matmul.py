@@ -1,0 +1,44 @@
+"""A sparse matrix times a dense one, as message passing: each entry is a weighted edge from its column to its row."""
+
+import numpy as np
+
+from phikernels import Context, Layout, Tensor
+from phikernels_cpu.primitives import scatter
+from phikernels_cpu.runtime.arrays import Array
+from phikernels_cpu.runtime.registration import kernel
+
+
+def _ends(ctx: Context, x: Tensor) -> tuple[Tensor, ...]:
+    """Return the row and the column of each entry, as frozen tensors that keep their sorted indices."""
+    if x.layout is Layout.SPARSE_COO:
+        return x.indices.cached(_ends, lambda: tuple(map(ctx.frozen, x.indices.data)))
+
+    def rows() -> Tensor:
+        return ctx.frozen(np.repeat(np.arange(x.shape[0], dtype=x.cols.dtype), np.diff(x.crows.data)))
+
+    return x.cols.cached((_ends, x.crows), rows, evictable=True), x.cols
+
+
+def _product(ctx: Context, values: Array, rows: Tensor, cols: Tensor, dense: Array, count: int) -> Array:
+    # A product with no columns needs no sorted index, which takes memory for each of its rows.
+    if not dense.size:
+        zeros: Array = ctx.zeros((count, *dense.shape[1:]), dense.dtype)
+        return zeros
+    return scatter.scatter(ctx, "SUM", dense, rows, count, cols, values)[0]
+
+
+@kernel("sparse_matmul", Layout.SPARSE_COO)
+@kernel("sparse_matmul", Layout.SPARSE_CSR)
+def sparse_matmul(ctx: Context, x: Tensor, y: Tensor) -> Array:
+    rows, cols = _ends(ctx, x)
+    return _product(ctx, x.data, rows, cols, y.data, x.shape[0])
+
+
+@kernel("sparse_matmul_grad", Layout.SPARSE_COO)
+@kernel("sparse_matmul_grad", Layout.SPARSE_CSR)
+def sparse_matmul_grad(
+    ctx: Context, x: Tensor, y: Tensor, out_grad: Tensor, *, with_x_grad: bool
+) -> tuple[Array | None, Array]:
+    rows, cols = _ends(ctx, x)
+    x_grad = scatter.weight_gradient(ctx, y.data, x.data, out_grad.data, cols, rows) if with_x_grad else None
+    return x_grad, _product(ctx, x.data, cols, rows, out_grad.data, x.shape[1])
