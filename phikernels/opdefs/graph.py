@@ -112,6 +112,9 @@ def graph_send_recv(
     `out` has `out_size` rows, or as many as `x`; a row that receives nothing is 0. `dst_count` is the int32 number
     of edges into each row. MIN and MAX propagate NaN, and an integer MEAN truncates toward zero.
     Freeze both index tensors, and the edges are sorted only once.
+
+    Warning: as in PHI, every edge that ties for a MIN or MAX gets the whole gradient, so with many ties the gradient is
+    many times too large. `segment_reduce` gives it to one winner, as torch_scatter does.
     """
     _check_edges(x, src_index, dst_index)
     return Meta((out_size, *x.shape[1:]), x.dtype), Meta((out_size,), "int32")

@@ -14,6 +14,7 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 FLOATS = ("float16", "bfloat16", "float32", "float64")
 NUMBERS = (*FLOATS, "int32", "int64")
+REDUCTIONS = {"SUM": np.add, "MEAN": np.add, "MIN": np.minimum, "MAX": np.maximum}
 
 
 def kernel(op: str, *layouts: phi.Layout, dtypes: Sequence[str] = FLOATS) -> Callable[[F], F]:
@@ -48,3 +49,12 @@ def reduce_rows(reduction: np.ufunc, rows: Array, groups: Array, count: int) -> 
     present, starts = np.unique(groups[order], return_index=True)
     out[present] = reduction.reduceat(rows[order], starts, axis=0)
     return out
+
+
+def divide_rows(totals: Array, counts: Array) -> Array:
+    """Divide each row by `max(count, 1)`. Integers truncate toward zero, and never pass through floating point."""
+    divisors = np.maximum(counts, 1).astype(np.int64)[:, None]
+    quotient: Array = (
+        (totals - np.fmod(totals, divisors)) // divisors if totals.dtype.kind == "i" else totals / divisors
+    )
+    return quotient

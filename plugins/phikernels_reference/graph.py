@@ -5,25 +5,14 @@ import math
 import numpy as np
 
 from phikernels import Context, Tensor
-from phikernels_reference.common import NUMBERS, Array, kernel, reduce_rows, rows_of, wide
-
-REDUCTIONS = {"SUM": np.add, "MEAN": np.add, "MIN": np.minimum, "MAX": np.maximum}
-
-
-def _divide(totals: Array, counts: Array) -> Array:
-    """Integers truncate toward zero, and never pass through floating point."""
-    divisors = np.maximum(counts, 1).astype(np.int64)[:, None]
-    quotient: Array = (
-        (totals - np.fmod(totals, divisors)) // divisors if totals.dtype.kind == "i" else totals / divisors
-    )
-    return quotient
+from phikernels_reference.common import NUMBERS, REDUCTIONS, Array, divide_rows, kernel, reduce_rows, rows_of, wide
 
 
 def _receive(messages: Array, x: Tensor, dst_index: Tensor, pool_type: str, out_size: int) -> tuple[Array, Array]:
     counts = np.bincount(dst_index.data, minlength=out_size)
     out = reduce_rows(REDUCTIONS[pool_type], messages, dst_index.data, out_size)
     if pool_type == "MEAN":
-        out = _divide(out, counts)
+        out = divide_rows(out, counts)
     return out.astype(x.dtype).reshape(out_size, *x.shape[1:]), counts.astype(np.int32)
 
 
@@ -33,7 +22,7 @@ def _message_grads(
     """Each message's gradient, and a mask of the elements that have one."""
     grad, wins = rows_of(wide(out_grad)), np.ones(messages.shape, bool)
     if dst_count and pool_type == "MEAN":
-        grad = _divide(grad, dst_count.data)
+        grad = divide_rows(grad, dst_count.data)
     if out and pool_type in ("MIN", "MAX"):
         wins = messages.astype(out.dtype) == rows_of(out.data)[dst]
     return grad[dst], wins
