@@ -65,10 +65,12 @@ def test_an_integer_mean_floors_in_scatter_and_truncates_in_segment_csr(dtype):
     assert_close(segment_csr(src, torch.tensor([0, 2, 2, 3]), reduce="mean"), torch.tensor([-3, 0, 5], dtype=dtype))
 
 
-def test_ties_all_get_the_gradient_in_scatter_and_only_the_first_in_segment_csr():
+def test_the_first_of_tied_maxima_gets_the_gradient():
     src = torch.tensor([2.0, 2, 1], requires_grad=True)
-    assert with_gradients(scatter(src, torch.tensor([0, 0, 0]), reduce="max"), src)[1].tolist() == [1, 1, 0]
+    assert with_gradients(scatter(src, torch.tensor([0, 0, 0]), reduce="max"), src)[1].tolist() == [1, 0, 0]
     assert with_gradients(segment_csr(src, torch.tensor([0, 3]), reduce="max"), src)[1].tolist() == [1, 0, 0]
+    bias = torch.zeros((), requires_grad=True)
+    assert with_gradients(scatter(torch.ones(20) + bias, torch.zeros(20).long(), reduce="max"), bias)[1] == 1
 
 
 def test_nothing_to_scatter_gives_zeros():
@@ -80,8 +82,8 @@ def test_nothing_to_scatter_gives_zeros():
 @pytest.mark.parametrize(
     ("call", "message"),
     [
-        (lambda src: scatter(src, [0, 1, 2], reduce="mul"), "reduce must be one of"),
-        (lambda src: scatter(src, [[0, 1, 2]]), "index must be integers with one axis"),
+        (lambda src: scatter(src, [0, 1, 2], reduce="div"), "reduce must be one of"),
+        (lambda src: scatter(src, [[0, 1, 2]]), "index must be integers with no more axes than src"),
         (lambda src: scatter(src, [0, 1]), "index has 2 entries"),
         (lambda src: scatter(src, [0, 1, 2], dim=1), "dim 1 is out of range"),
         (lambda src: scatter(src, [0, 1, 2], dim_size=2), r"scatter: index\[2\] is 2"),

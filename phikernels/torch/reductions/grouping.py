@@ -1,0 +1,149 @@
+"""Turns a tensor and a broadcast index into rows with one id each, and runs the segment ops on those rows."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch.fx.experimental.symbolic_shapes import guard_or_false, guard_or_true
+
+from phikernels.dispatcher.bounds import check_range
+from phikernels.errors import InvalidArgumentError, OutOfRangeError
+from phikernels.registry.discovery import find_op
+from phikernels.torch.crossing import to_phi, torch_stream, uncompiled
+from phikernels.torch.functions import function_for
+from phikernels.torch.indexes import FrozenIndex, Index, derived, freeze, unwrap
+
+_segment_reduce = function_for(find_op("phi.segment_reduce"))
+_segment_gather = function_for(find_op("phi.segment_reduce_grad"))
+_segment_prod = function_for(find_op("phi.segment_prod"))
+
+
+class Grouping:
+    """Says which of `size` results each element of a tensor of `shape` belongs to, along `dim`.
+
+    The other axes on which the index varies are batch axes. They are flattened with `dim` into rows, and each batch
+    gets `size` segments of its own. The remaining axes stay within a row, so an index is never expanded along them.
+    """
+
+    def __init__(self, caller: str, shape: Sequence[int], index: Index, dim: int, size: int) -> None:
+        self.caller, self.index, self.dim, self.size, self.length = caller, index, dim, size, shape[dim]
+        self.batch_axes: tuple[int, ...] = ()
+        self.batch_shape: tuple[int, ...] = ()
+        self.segments, self.ids = size, index
+        if len(index.shape) != 1 or not guard_or_true(index.shape[0] == self.length):
+            self._broadcast(shape)
+
+    def _broadcast(self, shape: Sequence[int]) -> None:
+        given = unwrap(self.index)
+        # As in torch_scatter, an index with one axis lies along `dim`, and any other is aligned with the first axes.
+        before = self.dim if given.ndim == 1 else 0
+        aligned = given[(None,) * before + (...,) + (None,) * (len(shape) - before - given.ndim)]
+        for axis, (found, wanted) in enumerate(zip(aligned.shape, shape, strict=True)):
+            if guard_or_false(found != wanted) and found != 1:
+                raise InvalidArgumentError(
+                    f"{self.caller}: index has {found} entries along axis {axis}, but src has {wanted}; "
+                    f"the shape {tuple(given.shape)} cannot be broadcast to {tuple(shape)}"
+                )
+        self.batch_axes = tuple(axis for axis in range(len(shape)) if axis != self.dim and _varies(aligned, axis))
+        self.batch_shape = tuple(shape[axis] for axis in self.batch_axes)
+        self.segments = math.prod(self.batch_shape) * self.size
+        kept = (*self.batch_axes, self.dim)
+        picked = tuple(slice(None) if axis in kept else 0 for axis in range(len(shape)))
+        by_batch = aligned[picked].movedim(sorted(kept).index(self.dim), -1).expand(*self.batch_shape, self.length)
+        if isinstance(self.index, FrozenIndex):
+            key = "ids", kept, tuple(by_batch.shape), self.size
+            self.ids = derived(self.index, key, lambda _: freeze(self._numbered(by_batch)))
+        else:
+            self.ids = self._numbered(by_batch)
+
+    def _numbered(self, by_batch: torch.Tensor) -> torch.Tensor:
+        if not self.batch_axes:
+            return by_batch
+        # An index out of range must stay so, and not reach into another batch.
+        index = by_batch.long()
+        return torch.where((index >= 0) & (index < self.size), index + self._starts(self.size), -1).flatten()
+
+    def _starts(self, step: int) -> torch.Tensor:
+        """Return the first of each batch's `step` rows, shaped as `[*batch_shape, 1]`."""
+        batches = torch.arange(math.prod(self.batch_shape), device=unwrap(self.index).device)
+        return (batches * step).view(*self.batch_shape, 1)
+
+    def to_rows(self, tensor: torch.Tensor) -> torch.Tensor:
+        """Arrange a tensor that is shaped like the source, or like the result."""
+        if not self.dim and not self.batch_axes:
+            return tensor
+        kept = (*self.batch_axes, self.dim)
+        return tensor.movedim(kept, tuple(range(len(kept)))).flatten(0, len(self.batch_axes))
+
+    def from_rows(self, rows: torch.Tensor, length: int) -> torch.Tensor:
+        """Undo `to_rows`, for a tensor that has `length` slices along `dim`."""
+        if not self.dim and not self.batch_axes:
+            return rows
+        kept = (*self.batch_axes, self.dim)
+        batches: torch.Tensor = rows.unflatten(0, (*self.batch_shape, length))
+        return batches.movedim(tuple(range(len(kept))), kept).contiguous()
+
+    def positions(self, winners: torch.Tensor) -> torch.Tensor:
+        """Turn rows into positions along `dim`. A winner past the last row becomes one past the last position."""
+        if not self.batch_axes:
+            return self.from_rows(winners.long(), self.size)
+        starts = self._starts(self.length).expand(*self.batch_shape, self.size)
+        starts = starts.reshape(self.segments, *[1] * (winners.ndim - 1))
+        return self.from_rows((winners - starts).clamp(max=self.length), self.size)
+
+    def reduce(self, rows: torch.Tensor, reduction: str, skip_masked: bool = False) -> tuple[torch.Tensor, Any]:
+        """Return one row for each segment, and for MIN and MAX the winning rows."""
+        if rows.is_complex() and reduction not in ("SUM", "MEAN"):
+            raise InvalidArgumentError(f"{self.caller}: a {rows.dtype} src can only be summed or averaged")
+        if reduction == "MUL":
+            return _as_dtype(self._run(_segment_prod, rows), rows.dtype), None
+        out, _, winners = self._run(_segment_reduce, rows, pool_type=reduction, skip_masked=skip_masked)
+        return _as_dtype(out, rows.dtype), winners
+
+    def gather(self, reduced: torch.Tensor) -> torch.Tensor:
+        """Return, for each row, the row of `reduced` that belongs to its segment."""
+        return _as_dtype(self._run(_segment_gather, reduced, pool_type="SUM"), reduced.dtype)
+
+    def counts(self, rows: torch.Tensor) -> torch.Tensor:
+        """Count each segment's rows, in a shape that broadcasts against the reduction of `rows`."""
+        counts, _ = self.reduce(torch.ones(rows.shape[0], dtype=torch.int32, device=rows.device), "SUM")
+        return counts.view(self.segments, *[1] * (rows.ndim - 1))
+
+    def _run(self, op: Callable[..., Any], values: torch.Tensor, **attrs: Any) -> Any:
+        try:
+            return op(_for_kernels(values), self.ids, num_segments=self.segments, **attrs)
+        except OutOfRangeError:
+            self._blame_index()
+            raise
+
+    @uncompiled
+    def _blame_index(self) -> None:
+        """Raise the op's complaint again, about the index as the user gave it."""
+        index = unwrap(self.index)
+        if not torch._C._functorch.is_functorch_wrapped_tensor(index):
+            try:
+                with torch_stream(index.device):
+                    check_range(f"{self.caller}: index", to_phi(index.long(), "index"), range(self.size))
+            except OutOfRangeError as error:
+                raise error from None
+
+
+def _varies(index: torch.Tensor, axis: int) -> bool:
+    """Tell whether an index may hold different values along an axis. One that was expanded along it does not."""
+    extent = index.shape[axis]
+    return not guard_or_false(extent == 1) and not (guard_or_false(index.stride(axis) == 0) and extent > 0)
+
+
+def _for_kernels(values: torch.Tensor) -> torch.Tensor:
+    """Return the values in a dtype that the ops take."""
+    if values.is_floating_point() or values.dtype in (torch.int32, torch.int64):
+        return values
+    return torch.view_as_real(values.resolve_conj()) if values.is_complex() else values.long()
+
+
+def _as_dtype(values: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    """Undo `_for_kernels`."""
+    if values.dtype == dtype:
+        return values
+    return torch.view_as_complex(values) if dtype.is_complex else values.to(dtype)
