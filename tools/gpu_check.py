@@ -24,6 +24,8 @@ PYTEST = ("-m", "pytest", "-v", "--tb=short", "-p", "no:cacheprovider")
 # Each worker opens a context on the GPU.
 PARALLEL = ("-n", "auto", "--maxprocesses", "16")
 SANITIZER = ("compute-sanitizer", "--error-exitcode", "1", "--report-api-errors", "no", "--tool")
+# The shim is too slow for the whole table, so it runs a row of each kind.
+REHEARSED_ROWS = ("*16 channels, float16, batch 1", "max-pool", "graph mean", "sequence max", "mode, axis 0, 256*")
 # Without this, the bridge's tests would all skip and so pass.
 REQUIRE_TORCH_CUDA = "import torch; assert torch.cuda.is_available(), 'this build of torch cannot use a GPU'"
 # The parts in order of importance, with their shares of the time. What a part does not use goes to the later ones.
@@ -48,7 +50,7 @@ def commands_for(data: Path | None, scan: Path | None, on_shim: bool) -> dict[st
             # torch cannot use the shim.
             "bridge": [(PYTHON, *PYTEST, "tests/bridge", "--collect-only")],
             "sanitizer": [selection],
-            "benchmark": [(*benchmark, "--scale", "0.01", "--rounds", "1")],
+            "benchmark": [(*benchmark, "--scale", "0.01", "--rounds", "1", "--only", row) for row in REHEARSED_ROWS],
         }
     return {
         "demo": [demo],
