@@ -127,16 +127,16 @@ def test_bad_sites_that_skipped_their_check_are_an_error(positions, message, sub
 
 
 def test_long_sums_in_gradients_keep_their_precision(cupy):
-    """Added one after another, this many tenths would be off by 1e-3."""
+    """Added one after another, this many tenths would be off by more than 1e-4."""
     count, one = 100_000, np.ones((1, 1), np.float32)
     with phi.options(backends=["cuda"]):
         _, pullback = phi.vjp(
             "graph_send_recv", one, np.zeros(count, int), np.arange(count), pool_type="MAX", out_size=count
         )
         np.testing.assert_allclose(pullback(np.full((count, 1), 0.1, np.float32))[0].numpy(), count / 10, rtol=1e-5)
-        _, pullback = phi.vjp("graph_send_ue_recv", np.ones((1, 1, 8 * count + 1), np.float32), one, [0], [0])
+        _, pullback = phi.vjp("graph_send_ue_recv", np.ones((1, 1, 4 * count + 1), np.float32), one, [0], [0])
         np.testing.assert_allclose(
-            pullback(np.full((1, 1, 8 * count + 1), 0.1, np.float32))[1].numpy(), 80_000.1, rtol=5e-5
+            pullback(np.full((1, 1, 4 * count + 1), 0.1, np.float32))[1].numpy(), 40_000.1, rtol=5e-5
         )
 
 

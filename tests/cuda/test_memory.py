@@ -1,28 +1,17 @@
 """Where device memory comes from, how much a call takes, and when it is given back."""
 
-import contextlib
-import gc
 import itertools
 import weakref
 
 import numpy as np
 import pytest
-from cuda_shim.support import on_gpu, scene, training_step
+from cuda_shim.support import no_collector, on_gpu, scene, training_step
 from ops.support import K3, flat, line
 
 import phikernels as phi
 from phikernels import ops
 from phikernels_cuda.place import GPU
 from phikernels_cuda.primitives import windows
-
-
-@contextlib.contextmanager
-def no_collector():
-    gc.disable()
-    try:
-        yield
-    finally:
-        gc.enable()
 
 
 def test_rulebooks_die_with_their_sites_without_the_cycle_collector(machine):
@@ -97,6 +86,14 @@ def test_the_limit_on_pairs_counts_those_that_a_submanifold_layer_really_has(mac
     assert flat(pullback(np.ones((3, 1), np.float32))[1]) == [1, 6, 2]
     with pytest.raises(phi.InvalidArgumentError, match="7 pairs, past the limit of 5"):
         ops.sparse_conv3d(line(9, {0: 1, 1: 2, 2: 3}).to("gpu"), K3, subm=True)
+
+
+def test_the_gradient_of_a_large_kernel_keeps_only_the_pairs_that_exist(machine):
+    x = line(2000, dict.fromkeys(range(0, 2000, 100), 1)).to("gpu")
+    _, pullback = phi.vjp("sparse_conv3d", x, np.ones((1, 1, 127, 1, 1), np.float32), subm=True)
+    before = machine.bytes_held
+    assert flat(pullback(x.values)[1]) == [0] * 63 + [20] + [0] * 63
+    assert machine.bytes_held - before < 4 * 127 * 20
 
 
 def test_what_is_cached_on_sites_and_on_an_index_is_bounded(machine):

@@ -1,11 +1,9 @@
 """Streams, and capture in a CUDA graph."""
 
-import contextlib
-
 import numpy as np
 import pytest
 from cuda_shim import fake_cupy
-from cuda_shim.support import on_gpu, scene, training_step
+from cuda_shim.support import capturing, on_gpu, scene, training_step
 from ops.support import K3, flat
 
 import phikernels as phi
@@ -76,15 +74,6 @@ def test_no_producer_is_asked_to_export_to_the_per_thread_stream(machine):
     with fake_cupy.Stream(ptr=2):
         GPU.from_dlpack(x)
         assert (machine.log[-1], GPU.stream(0).ptr) == (("import", 1), 2)
-
-
-@contextlib.contextmanager
-def capturing(machine):
-    """As torch.cuda.graph does, on a stream of its own. The shim fails on any wait meanwhile."""
-    machine.capturing.add(99)
-    with GPU.using_stream(0, 99):
-        yield
-    machine.capturing.clear()
 
 
 def test_warm_calls_of_every_family_can_be_captured(machine):

@@ -115,7 +115,7 @@ def test_a_variant_runs_only_when_it_is_asked_for_and_says_why_it_declines(machi
 
 @pytest.mark.parametrize(("prefer", "channels", "groups"), [("cuda", 4, 1), ("cuda", 2, 2), ("cuda/tiles_64x32", 4, 1)])
 def test_the_weight_gradient_keeps_its_precision_in_one_long_run(cupy, monkeypatch, prefer, channels, groups):
-    """A wide layer has few runs. Added one after another, 30,000 tenths are off by 3e-4."""
+    """A wide layer has few runs. Added one after another, 30,000 tenths are off by 2e-4."""
     monkeypatch.setattr(operands, "MOST_RUNS", 1)
     sites = np.zeros((4, 30_000), np.int32)
     sites[3] = np.arange(30_000)

@@ -1,11 +1,15 @@
 """Inputs and comparisons that the CUDA tests share."""
 
+import contextlib
+import gc
+
 import numpy as np
 from ops.support import K3, assert_agree, bits, line, on_reference
 
 import phikernels as phi
 from cuda_shim import fake_cupy
 from phikernels import ops
+from phikernels_cuda.place import GPU
 
 
 def normal(shape, dtype, seed=0):
@@ -80,3 +84,21 @@ def training_step(place="gpu"):
         return gradients
 
     return step
+
+
+@contextlib.contextmanager
+def capturing(machine):
+    """As torch.cuda.graph does, on a stream of its own. The shim fails on any wait meanwhile."""
+    machine.capturing.add(99)
+    with GPU.using_stream(0, 99):
+        yield
+    machine.capturing.clear()
+
+
+@contextlib.contextmanager
+def no_collector():
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.enable()

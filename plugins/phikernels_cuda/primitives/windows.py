@@ -23,8 +23,9 @@ __all__ = ["pairs_for_gradient", "rulebook_for", "sites_at"]
 PROGRAM = Program("primitives/windows", INDICES)
 STRIP = constant("primitives/windows.cu", "STRIP")
 MAX_PAIRS = 2**31 - 1
-# Past this many outputs for each site, a wait for the true number of pairs is better than memory for the most.
-MOST_READERS_ASSUMED = 32
+# Past this many outputs for each site, or taps of a submanifold layer, it is better to wait for the true number of
+# pairs than to take memory for the most that there could be.
+MOST_READERS_ASSUMED, MOST_TAPS_ASSUMED = 32, 5**3
 
 
 class Window(NamedTuple):
@@ -74,7 +75,7 @@ class Search(NamedTuple):
 
 
 class SubmanifoldPairs(Pairs):
-    """The pairs of sites with themselves. Only `table` needs their number, so a convolution never waits for it."""
+    """The pairs of sites with themselves. Only `table` needs their number, so usual layers never wait for it."""
 
     def __init__(self, sites: Tensor, geometry: Geometry, keep: Keep) -> None:
         super().__init__(None, geometry.volume, sites.shape[1], sites.shape[1], keep)
@@ -83,8 +84,9 @@ class SubmanifoldPairs(Pairs):
     def _search(self) -> Search:
         return Search.of(self._sites, self._geometry, self._sites)
 
-    def _most_pairs(self, search: Search) -> int:
-        return self.taps * search.rows if self.taps * search.rows <= MAX_PAIRS else search.total_pairs()
+    def _room_for_pairs(self, search: Search) -> int:
+        most = self.taps * search.rows
+        return most if self.taps <= MOST_TAPS_ASSUMED and most <= MAX_PAIRS else search.total_pairs()
 
     @property
     def table(self) -> Array:
@@ -99,7 +101,7 @@ class SubmanifoldPairs(Pairs):
         def build() -> TapLists:
             search = self._search()
             rows, starts = (
-                runtime.empty((2, self._most_pairs(search)), np.int32),
+                runtime.empty((2, self._room_for_pairs(search)), np.int32),
                 runtime.zeros(self.taps + 1, np.int64),
             )
             ends = runtime.cumulative(search.counts())
@@ -114,7 +116,8 @@ class SubmanifoldPairs(Pairs):
 
     def _sources(self, side: int) -> Array:
         search = self._search()
-        self._most_pairs(search)
+        if self.taps * search.rows > MAX_PAIRS:
+            search.total_pairs()
         readers = runtime.empty((self.taps, search.rows), np.int32)
         search.launch("find_readers", readers.size, readers)
         return readers
