@@ -31,9 +31,9 @@ def kernel(op: str, *layouts: phi.Layout, dtypes: Sequence[str] = FLOATS) -> Cal
     return register
 
 
-def wide(value: phi.Tensor) -> Array:
-    """A copy of the values in float64 or int64, so that the oracle's own rounding does not count against others."""
-    data: Array = value.data
+def wide(value: phi.Tensor, rows: Any = ...) -> Array:
+    """Copy the values, or some rows, to float64 or int64, so that the oracle's own rounding does not count."""
+    data: Array = value.data[rows]
     return data.astype(np.int64 if data.dtype.kind in "iu" else np.float64)
 
 

@@ -36,7 +36,7 @@ def _to_sources(edge_grads: Array, x: Tensor, src_index: Tensor) -> Array:
 def graph_send_recv(
     ctx: Context, x: Tensor, src_index: Tensor, dst_index: Tensor, *, pool_type: str, out_size: int
 ) -> tuple[Array, Array]:
-    return _receive(rows_of(wide(x))[src_index.data], x, dst_index, pool_type, out_size)
+    return _receive(rows_of(wide(x, src_index.data)), x, dst_index, pool_type, out_size)
 
 
 @kernel("graph_send_recv_grad", dtypes=NUMBERS)
@@ -58,7 +58,7 @@ def graph_send_recv_grad(
 
 def _factors(x: Tensor, weight: Tensor, src_index: Tensor) -> tuple[Array, Array, Array]:
     """Each edge's source row, its weights repeated across their heads' columns, and their product."""
-    sources, weights = rows_of(wide(x))[src_index.data], rows_of(wide(weight))
+    sources, weights = rows_of(wide(x, src_index.data)), rows_of(wide(weight))
     weights = np.repeat(weights, sources.shape[1] // max(weights.shape[1], 1), axis=1)
     return sources, weights, sources * weights
 

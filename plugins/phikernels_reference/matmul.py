@@ -13,7 +13,7 @@ def _sites(x: Tensor) -> tuple[Array, Array]:
 
 
 def _product(values: Array, rows: Array, cols: Array, dense: Tensor, count: int) -> Array:
-    terms = values[:, None] * rows_of(wide(dense))[cols]
+    terms = values[:, None] * rows_of(wide(dense, cols))
     return reduce_rows(np.add, terms, rows, count).astype(dense.dtype).reshape(count, *dense.shape[1:])
 
 
@@ -28,5 +28,5 @@ def sparse_matmul_grad(
     ctx: Context, x: Tensor, y: Tensor, out_grad: Tensor, *, with_x_grad: bool
 ) -> tuple[Array | None, Array]:
     rows, cols = _sites(x)
-    x_grad = (rows_of(wide(out_grad))[rows] * rows_of(wide(y))[cols]).sum(axis=1).astype(x.dtype)
+    x_grad = (rows_of(wide(out_grad, rows)) * rows_of(wide(y, cols))).sum(axis=1).astype(x.dtype)
     return x_grad if with_x_grad else None, _product(wide(x), cols, rows, out_grad, x.shape[1])

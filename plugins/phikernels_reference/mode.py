@@ -9,6 +9,9 @@ from phikernels_reference.common import NUMBERS, Array, kernel, wide
 @kernel("mode", dtypes=NUMBERS)
 def mode(ctx: Context, x: Tensor, *, axis: int, keepdim: bool) -> tuple[Array, Array]:
     """Sort each lane, and take the end of its first longest run."""
+    # With no lanes, the axis may be of any length, and nothing should be made to that length.
+    if not x.data.size:
+        return np.empty(ctx.outputs[0].shape, x.dtype), np.empty(ctx.outputs[1].shape, np.int64)
     lanes = np.moveaxis(np.atleast_1d(wide(x)), axis, -1)
     # A stable sort ends each run on its last occurrence, and puts the NaNs after every number.
     order = np.argsort(lanes, kind="stable")

@@ -25,10 +25,13 @@ def _end_rows(offsets: Array, pooltype: str) -> Array:
 def sequence_pool(
     ctx: Context, x: Tensor, *, pooltype: str, pad_value: float, is_test: bool
 ) -> tuple[Array, Array | None]:
+    shape, max_index = ctx.outputs[0].shape, None
+    # Rows with no elements take no memory, however many there are, and numbering them would.
+    if 0 in shape:
+        return np.empty(shape, x.dtype), ctx.outputs[1] and np.empty(shape, np.int32)
     rows = rows_of(wide(x))
     offsets, lengths, owners = _sequences(x)
     count, row_numbers = len(lengths), np.arange(len(rows))[:, None]
-    shape, max_index = ctx.outputs[0].shape, None
 
     if pooltype == "MAX":
         pooled = reduce_rows(np.maximum, rows, owners, count)
@@ -47,6 +50,8 @@ def sequence_pool(
 
 @kernel("sequence_pool_grad", Layout.RAGGED)
 def sequence_pool_grad(ctx: Context, x: Tensor, out_grad: Tensor, max_index: Tensor | None, *, pooltype: str) -> Array:
+    if not x.data.size:
+        return np.empty(x.shape, x.dtype)
     grad = rows_of(wide(out_grad))
     offsets, lengths, owners = _sequences(x)
     x_grad: Array

@@ -2,6 +2,7 @@ import tracemalloc
 
 import numpy as np
 import pytest
+from ops.calls import Call, with_gradients
 from ops.support import K3, column, line, voxels
 
 import phikernels as phi
@@ -81,5 +82,32 @@ def test_memory_follows_the_sites_and_not_the_grid(backend):
     tracemalloc.start()
     try:
         assert peak_on(2048) < 2**24
+    finally:
+        tracemalloc.stop()
+
+
+MANY = 2**22
+FEATURES = np.zeros((MANY // 16, 16), np.float32)
+# Calls that have little to do, though one of their sizes is large.
+SMALL_JOBS = {
+    "mode of no lanes": lambda: with_gradients(Call("mode", {"x": huge(0, MANY)}, {})),
+    "a sequence of empty rows": lambda: with_gradients(
+        Call("sequence_pool", {"x": phi.ragged(huge(MANY, 0), lengths=[MANY])}, {"pooltype": "MAX"})
+    ),
+    "a softmax with unused segments": lambda: ops.segment_softmax(column([1, 2]), [0, MANY - 1], num_segments=MANY),
+    "one edge": lambda: ops.graph_send_recv(FEATURES, [0], [0], out_size=1),
+    "one weighted edge": lambda: ops.graph_send_ue_recv(FEATURES, column([1]), [0], [0], out_size=1),
+    "one entry": lambda: ops.sparse_matmul(phi.sparse_coo([[0], [0]], np.float32([1]), (1, len(FEATURES))), FEATURES),
+}
+
+
+@pytest.mark.parametrize("job", SMALL_JOBS)
+@pytest.mark.parametrize("backend", ["reference", "cpu"], indirect=True)
+def test_memory_on_the_host_follows_the_work_and_not_the_largest_size(job, backend):
+    SMALL_JOBS[job]()
+    tracemalloc.start()
+    try:
+        SMALL_JOBS[job]()
+        assert tracemalloc.get_traced_memory()[1] < 2**20
     finally:
         tracemalloc.stop()
