@@ -1,10 +1,10 @@
 """What the commands say about ops and backends, read from the registry."""
 
 from collections.abc import Callable, Hashable, Iterable
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from phikernels.registry import discovery, listing
-from phikernels.registry.entries import Kernel
+from phikernels.registry.entries import Kernel, KernelKey
 from phikernels.registry.schema import Op
 from phikernels.registry.tables import registry
 
@@ -27,6 +27,10 @@ def grouped(kernels: Iterable[Kernel], key: Callable[[Kernel], K]) -> dict[K, li
 
 def dtype_names(kernels: Iterable[Kernel]) -> list[str]:
     return sorted({kernel.key.dtype.name for kernel in kernels})
+
+
+def key_record(key: KernelKey, variant: str | None) -> dict[str, Any]:
+    return {field: str(value) for field, value in key._asdict().items()} | {"variant": variant}
 
 
 def why_unavailable(backend: str) -> str | None:

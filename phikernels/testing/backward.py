@@ -1,73 +1,106 @@
-"""Derives a gradient op's calls from a case of its forward op."""
+"""Derives a gradient op's calls from the cases of its forward op."""
 
 import contextlib
-from collections.abc import Iterator
+import itertools
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
-from phikernels.core.dtypes import is_floating
-from phikernels.gradients import gradient_call, gradient_op
+from phikernels.core import lists
+from phikernels.core.dtypes import DType
+from phikernels.gradients import Blank, recipe_for
+from phikernels.registry.links import Role, link_of
+from phikernels.registry.schema import Op
+from phikernels.registry.tables import registry
+from phikernels.tensors.base import Tensor
+from phikernels.tensors.comparison import is_complex, is_inexact
 from phikernels.tensors.conversion import tensor
 from phikernels.tensors.rulebooks import Rulebook
-from phikernels.testing.calls import Call, Outputs, place_of
-from phikernels.testing.cases import Case, is_valid, labelled
+from phikernels.testing.calls import ANY_VARIANT, Invocation, Results, Target
+from phikernels.testing.cases import Case, labelled, sample_cases
 from phikernels.testing.samples.draws import Draws
 
 
-def forward_call(case: Case) -> Call:
-    return Call(case.op, case.inputs, case.attrs)
+def forwards_of(backward: Op) -> list[Op]:
+    return [op for op in registry.ops.values() if op.grad and registry.op_named(op.grad) is backward]
 
 
-def is_finite(case: Case) -> bool:
-    return all(np.isfinite(value.data).all() for value in case.inputs if value is not None)
+def all_cases(op: Op, dtype: DType, tested: Target, seen: tuple[Op, ...] = ()) -> Iterator[Case]:
+    """Yield an op's samples and, if it is a gradient op, the calls that its forward ops' cases lead to."""
+    yield from sample_cases(op, dtype)
+    for forward in forwards_of(op) if op not in seen else ():
+        for case in all_cases(forward, dtype, tested, (*seen, op)):
+            answers = case.call.answers(tested)
+            if answers and (call := backward_call(with_upstream(case, answers.results), answers.results)):
+                yield Case(op, call.tensors, call.attrs, differentiable=case.differentiable)
 
 
-def with_out_grad(case: Case, outputs: Outputs) -> Case:
-    """A case with NaN or infinite inputs gets an infinite gradient too, which must reach only the winners."""
-    out = outputs.get(case.op.outputs[0])
-    if case.out_grad is not None or out is None:
-        return case
-    out_grad = Draws(out.dtype, seed=2).values(*out.data.shape)
-    if is_floating(out.dtype) and not is_finite(case):
-        out_grad.flat[::7] = np.inf
-    return replace(case, out_grad=labelled(tensor(out_grad), case.key_tensor.layout))
+def with_upstream(case: Case, outputs: Results) -> Case:
+    """Draw a gradient for each differentiable output that has none.
+
+    A case with NaN or infinite inputs gets infinite gradients too, which must reach only the winners.
+    """
+    seeds, layout = itertools.count(2), case.call.analysis.key.layout
+
+    def drawn(out: Tensor) -> Tensor:
+        draws, shape = Draws(out.dtype, seed=next(seeds)), out.data.shape
+        if is_complex(out.dtype):
+            values = np.asarray(draws.rng.standard_normal((*shape, 2)) @ [1, 1j]).astype(out.dtype)
+        else:
+            values = draws.values(*shape)
+        if is_inexact(out.dtype) and not is_complex(out.dtype) and not case.is_finite:
+            values.flat[::7] = np.inf
+        return labelled(tensor(values), layout)
+
+    missing = (name for name in link_of(case.op).differentiable if name not in case.upstream)
+    return replace(
+        case, upstream={name: lists.mapped(drawn, outputs.get(name)) for name in missing} | {**case.upstream}
+    )
 
 
-def backward_call(case: Case, outputs: Outputs) -> Call | None:
-    """The call that a pullback makes; None if the forward kept too little for one, as it does for inference."""
-    backward = gradient_op(case.op)
-    saved = {name: outputs.get(name) for name in case.op.outputs}
-    saved |= dict(zip(case.op.inputs, case.inputs, strict=True)) | {"out_grad": case.out_grad}
-    tensors, attrs = gradient_call(backward, saved, forward_call(case).analyse().attrs)
-    call = Call(backward, tuple(tensors), attrs)
-    return call if None not in tensors or _is_valid(call) else None
+def backward_call(case: Case, outputs: Mapping[str, Any]) -> Invocation | None:
+    """Return the call that a pullback makes, or None if the forward kept too little for one, as in inference."""
+    forward = case.call
+    recipe = recipe_for(case.op, forward.analysis.attrs)
+    saved = {Role.INPUT: forward.named, Role.OUTPUT: outputs, Role.GRADIENT: case.upstream}
+    call = Invocation(recipe.op, tuple(saved[role].get(name) for role, name in recipe.sources), recipe.attrs)
+    return call if all(each is not None for each in call.tensors) or call.is_valid() else None
 
 
-def _is_valid(call: Call) -> bool:
-    return is_valid(call.op, call.tensors, call.attrs)
-
-
-def variants(case: Case, call: Call, backend: str) -> Iterator[Call]:
-    """The other ways to ask for the same gradient."""
-    for name, value in call.named.items():
+def equivalents(case: Case, call: Invocation, tested: Target) -> Iterator[Invocation]:
+    """Yield the other ways to ask for the same gradients."""
+    lean = call
+    for (name, value), source in zip(call.named.items(), link_of(case.op).sources, strict=True):
         if isinstance(value, Rulebook):
-            yield from _with_own_rulebook(case, call, name, backend)
+            if source.role is Role.OUTPUT and (own := _own_output(case, source.name, tested.backend)):
+                yield call.replacing(name, own, f"with the {name} from {tested.backend}")
             table = value.numpy()
             yield call.replacing(name, tensor(table.copy()), f"with {name} as a plain table")
             shuffled = np.random.default_rng(0).permutation(table, axis=1).astype(np.int64, order="C")
             yield call.replacing(name, tensor(shuffled), f"with {name} as a plain table in no order")
-    lean = call
-    for name in call.named:
-        if name in case.op.outputs and name in call.op.optional_inputs and _is_valid(lean.replacing(name, None)):
-            lean = lean.replacing(name, None, "without the forward's optional outputs")
+        if value is not None and source.role is Role.OUTPUT and name in call.op.annotations.optional_inputs:
+            leaner = lean.replacing(name, None, "without the forward's optional outputs")
+            lean = leaner if leaner.is_valid() else lean
     if lean is not call:
         yield lean
 
 
-def _with_own_rulebook(case: Case, call: Call, name: str, backend: str) -> list[Call]:
-    # A forward kernel that is missing or raises is its own check's business.
+def _own_output(case: Case, name: str, backend: str) -> Any:
+    target = Target(backend, ANY_VARIANT)
+    # A forward kernel that is missing or raises is reported by its own check.
     with contextlib.suppress(Exception):
-        own = forward_call(case).to(place_of(backend)).run(backend)[name]
-        return [call.replacing(name, own, f"with the {name} from {backend}")]
-    return []
+        return case.call.copied().to(target.place).run(target)[name]
+    return None
+
+
+def with_unused_outputs(case: Case, call: Invocation) -> Iterator[tuple[Invocation, Invocation]]:
+    """Yield each call that leaves out one optional gradient, and the call with zeros there, which must agree."""
+    link = link_of(case.op)
+    for (name, value), source in zip(call.named.items(), link.sources, strict=True):
+        is_optional = source.role is Role.GRADIENT and name in call.op.annotations.optional_inputs
+        if is_optional and value is not None and len(link.differentiable) > 1:
+            without = call.replacing(name, None, f"without {name}, which then counts as zeros")
+            if without.is_valid():
+                yield without, call.replacing(name, lists.mapped(lambda each: Blank.of(each).zeros(), value))

@@ -1,89 +1,174 @@
-"""One call of one op, aimed at one backend."""
+"""One call of one op, and the kernels that it can be aimed at."""
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from typing import Any
+from functools import cached_property
+from typing import Any, NamedTuple
 
-import numpy as np
-from numpy.typing import NDArray
-
+from phikernels.core import lists
 from phikernels.core.devices import Place
 from phikernels.dispatcher.analysis import Analysis, analyse
-from phikernels.dispatcher.calls import as_tuple
+from phikernels.dispatcher.bounds import check_range
 from phikernels.dispatcher.context import Context
 from phikernels.dispatcher.execution import execute
 from phikernels.dispatcher.explanations import Explanation
-from phikernels.dispatcher.planning import make_plan
+from phikernels.dispatcher.planning import Plan, make_plan
 from phikernels.dispatcher.resolution import resolve
 from phikernels.dispatcher.settings import Settings, settings_of
+from phikernels.dispatcher.verification import by_label, results_of
+from phikernels.errors import InvalidArgumentError, KernelNotFoundError
 from phikernels.registry.discovery import find_backend
-from phikernels.registry.places import as_place, kind_of
+from phikernels.registry.entries import COMPOSITE, REFERENCE, Kernel, KernelKey
+from phikernels.registry.places import as_place
 from phikernels.registry.schema import Attrs, Op
+from phikernels.registry.tables import registry
 from phikernels.tensors.base import Tensor
+from phikernels.tensors.comparison import host_copy
 from phikernels.tensors.rulebooks import Rulebook
 
-Outputs = dict[str, Tensor | None]
+# By name, each a Tensor, a list of Tensors or None: the outputs, and any other argument that is written in place.
+Results = dict[str, Any]
+
+# No variant's name has a slash.
+ANY_VARIANT = "/"
+
+
+class Target(NamedTuple):
+    """The kernels that may serve a call: those of one backend and variant, and with `key` only that one."""
+
+    backend: str
+    variant: str | None = None
+    key: KernelKey | None = None
+    # Whether a composite kernel's own calls go to `reference`, and not to the usual backends.
+    over_reference: bool = False
+
+    @property
+    def label(self) -> str:
+        return self.backend if self.variant is None else f"{self.backend}/{self.variant}"
+
+    @property
+    def place(self) -> Place:
+        return as_place(find_backend(self.backend).place)
+
+    def includes(self, kernel: Kernel) -> bool:
+        if kernel.key.backend != self.backend or self.variant not in (kernel.variant, ANY_VARIANT):
+            return False
+        if self.key is None:
+            return True
+        # A kernel that it overrides must not pass in its name.
+        return kernel is next((each for each in registry.in_line(self.key) if each.variant == self.variant), None)
+
+    def settings(self, threads: int | None = None) -> Settings:
+        return settings_of((self.backend, *[REFERENCE] * self.over_reference), "error", threads, False)
+
+
+class Answers(NamedTuple):
+    oracle: Target
+    results: Results
 
 
 @dataclass(frozen=True)
-class Call:
+class Invocation:
     op: Op
-    tensors: tuple[Tensor | None, ...]
+    # For each input: a Tensor, a list of Tensors, or None.
+    tensors: tuple[Any, ...]
     attrs: Attrs
     # What sets it apart from the other calls of its case.
     note: str = ""
 
-    def analyse(self) -> Analysis:
+    @cached_property
+    def analysis(self) -> Analysis:
         return analyse(self.op, self.tensors, self.attrs)
 
-    def decide(self, backend: str) -> Explanation:
-        return resolve(self.analyse(), _only(backend, None))
+    def is_valid(self) -> bool:
+        """Say whether the op accepts the Metas and attributes. The data is not read."""
+        try:
+            return bool(self.analysis)
+        except InvalidArgumentError:
+            return False
+
+    def validate(self) -> None:
+        """Raise what the dispatcher would raise about the arguments before it ran a kernel."""
+        for name, label, value in self.arguments():
+            if name in self.analysis.ranges:
+                check_range(label, value, self.analysis.ranges[name])
+        if self.op.validate:
+            self.op.validate(*self.tensors, **self.analysis.attrs)
+
+    def decide(self, target: Target) -> Explanation:
+        return resolve(self.analysis, target.settings(), among=target.includes)
+
+    def plan(
+        self, target: Target, threads: int | None = None, new_context: Callable[[Place, int | None], Context] = Context
+    ) -> Plan:
+        """Plan the call for `target`. No other kernel can stand in for it, whatever the options are."""
+        return make_plan(self.analysis, target.settings(threads), new_context, among=target.includes)
 
     def run(
-        self, backend: str, threads: int | None = None, new_context: Callable[[Place, int | None], Context] = Context
-    ) -> Outputs:
-        """The outputs from `backend`. No other can stand in for it, whatever the options are."""
-        plan = make_plan(self.analyse(), _only(backend, threads), new_context)
-        return dict(zip(self.op.outputs, as_tuple(execute(plan, self.tensors)), strict=True))
+        self, target: Target, threads: int | None = None, new_context: Callable[[Place, int | None], Context] = Context
+    ) -> Results:
+        return results_of(self.op, self.tensors, execute(self.plan(target, threads, new_context), self.tensors))
 
-    def oracle(self, backend: str) -> str | None:
-        """Who answers for this call: `reference`, or for want of it the backend under test."""
-        return next((name for name in ("reference", backend) if self.decide(name).kernel), None)
+    def oracles(self, tested: Target | None = None) -> Iterator[Target]:
+        """Yield who can answer for this call, the most trusted first. The backend under test comes last."""
+        variant = tested.variant if tested and tested.backend == COMPOSITE.name else ANY_VARIANT
+        targets = [Target(REFERENCE), Target(REFERENCE, ANY_VARIANT)]
+        targets += [Target(COMPOSITE.name, each, over_reference=True) for each in dict.fromkeys([variant, ANY_VARIANT])]
+        if tested:
+            targets += [tested, Target(tested.backend, ANY_VARIANT)]
+        return (target for target in targets if self.decide(target).kernel)
 
-    def answers(self, backend: str = "reference") -> Outputs:
-        """The oracle's outputs. It gets copies, since it is under test too and might write to its inputs."""
-        return self.mapped(lambda value: value.with_values(host_copy(value))).run(self.oracle(backend) or "reference")
+    def answers(self, tested: Target | None = None) -> Answers | None:
+        """Run the first oracle. It gets copies, since it might write to its inputs."""
+        for oracle in self.oracles(tested):
+            # A composite kernel may need an op that `reference` lacks.
+            with contextlib.suppress(KernelNotFoundError):
+                return Answers(oracle, self.copied().run(oracle))
+        return None
 
-    def mapped(self, change: Callable[[Tensor], Tensor]) -> "Call":
-        """The call with each tensor changed, except for rulebooks, which are more than their values."""
-        tensors = (value if value is None or isinstance(value, Rulebook) else change(value) for value in self.tensors)
-        return replace(self, tensors=tuple(tensors))
+    def copied(self) -> "Invocation":
+        return self.mapped(lambda name, label, value: value.with_values(host_copy(value)))
 
-    def to(self, place: Place) -> "Call":
-        return replace(self, tensors=tuple(value and value.to(place) for value in self.tensors))
+    def mapped(self, change: Callable[[str, str, Tensor], Any]) -> "Invocation":
+        """Replace each tensor by `change(name, label, tensor)`. Rulebooks stay, being more than their values."""
 
-    def replacing(self, name: str, value: Tensor | None, note: str = "") -> "Call":
+        def each(name: str, value: Any) -> Any:
+            if isinstance(value, list):
+                return [each and change(name, f"{name}[{at}]", each) for at, each in enumerate(value)]
+            return value if value is None or isinstance(value, Rulebook) else change(name, name, value)
+
+        return replace(self, tensors=tuple(map(each, self.op.inputs, self.tensors)))
+
+    def to(self, place: Place) -> "Invocation":
+        tensors = tuple(lists.mapped(lambda each: each.to(place), value) for value in self.tensors)
+        name = self.op.annotations.place_attribute
+        return replace(self, tensors=tensors, attrs=self.attrs | ({name: place} if name else {}))
+
+    def with_frozen_indices(self) -> "Invocation":
+        indices = self.analysis.ranges.keys() - self.op.mutates
+        return self.mapped(lambda name, label, value: value.freeze() if name in indices else value)
+
+    def replacing(self, name: str, value: Any, note: str = "") -> "Invocation":
         tensors = (value if each == name else old for each, old in zip(self.op.inputs, self.tensors, strict=True))
         return replace(self, tensors=tuple(tensors), note=note)
 
+    def arguments(self) -> Iterator[tuple[str, str, Tensor]]:
+        """Yield the name, the label and the value of each tensor."""
+        return lists.labelled(self.op.inputs, self.tensors)
+
     @property
-    def named(self) -> dict[str, Tensor]:
-        return {name: value for name, value in zip(self.op.inputs, self.tensors, strict=True) if value is not None}
+    def named(self) -> dict[str, Any]:
+        return dict(zip(self.op.inputs, self.tensors, strict=True))
+
+    @property
+    def labelled(self) -> dict[str, Tensor]:
+        return by_label(self.named)
 
     def __str__(self) -> str:
-        tensors = [f"{name}: {value and value.meta}" for name, value in zip(self.op.inputs, self.tensors, strict=True)]
+        def described(value: Any) -> str:
+            return f"[{', '.join(map(described, value))}]" if isinstance(value, list) else str(value and value.meta)
+
+        tensors = [f"{name}: {described(value)}" for name, value in self.named.items()]
         arguments = ", ".join([*tensors, *(f"{name}={value!r}" for name, value in self.attrs.items())])
         return f"{self.op.name}({arguments}){f', {self.note}' if self.note else ''}"
-
-
-def _only(backend: str, threads: int | None) -> Settings:
-    return settings_of((backend,), "error", threads, False)
-
-
-def place_of(backend: str) -> Place:
-    return as_place(find_backend(backend).place)
-
-
-def host_copy(value: Tensor) -> NDArray[Any]:
-    """The stored values as they are now."""
-    return np.array(kind_of(value.place).download(value.data), order="C")

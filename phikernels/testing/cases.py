@@ -1,18 +1,22 @@
-"""A case is one call of an op, with a gradient to send back through it. It comes from a sample or from a file."""
+"""A case is one call of an op, with gradients to send back through it. It comes from a sample or from a file."""
 
-from collections.abc import Iterator, Mapping, Sequence
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
+import numpy as np
+
+from phikernels.core import lists
 from phikernels.core.devices import CPU
 from phikernels.core.dtypes import DType
 from phikernels.core.layouts import STRUCTURED, Layout, can_label, serving
-from phikernels.dispatcher.analysis import analyse
 from phikernels.dispatcher.arguments import bind
-from phikernels.errors import InvalidArgumentError
 from phikernels.registry.schema import Attrs, Op, Sample
 from phikernels.tensors.base import Tensor
+from phikernels.tensors.comparison import is_inexact
 from phikernels.tensors.conversion import tensor
+from phikernels.testing.calls import Invocation
 
 
 class Nondifferentiable(NamedTuple):
@@ -24,28 +28,39 @@ class Nondifferentiable(NamedTuple):
 
 @dataclass(frozen=True)
 class Case:
+    """Each input, result and gradient is a Tensor on the host, a list of them, or None."""
+
     op: Op
-    # On the host.
-    inputs: tuple[Tensor | None, ...]
+    inputs: tuple[Any, ...]
     attrs: Attrs
-    out_grad: Tensor | None = None
+    # The gradient of each differentiable output, by the output's name.
+    upstream: Mapping[str, Any] = field(default_factory=dict)
     differentiable: bool = False
     # Known results, by the name of an output of the op or of its gradient op. `reference` supplies the others.
-    outputs: Mapping[str, Tensor | None] = field(default_factory=dict)
-    gradients: Mapping[str, Tensor | None] = field(default_factory=dict)
+    outputs: Mapping[str, Any] = field(default_factory=dict)
+    gradients: Mapping[str, Any] = field(default_factory=dict)
 
     @property
-    def key_tensor(self) -> Tensor:
-        key = self.inputs[self.op.key_position]
-        assert key is not None
-        return key
+    def call(self) -> Invocation:
+        return Invocation(self.op, self.inputs, self.attrs)
+
+    @property
+    def is_finite(self) -> bool:
+        values = (each for each in self.call.labelled.values() if is_inexact(each.dtype))
+        return all(np.isfinite(each.data).all() for each in values)
+
+    @property
+    def size(self) -> int:
+        """Count the stored elements of the largest input or output."""
+        analysis = self.call.analysis
+        metas = (meta for each in (*analysis.metas, *analysis.outputs) for meta in lists.members(each))
+        return max(math.prod(extent or 0 for extent in meta.values.shape) for meta in metas)
 
 
 def case_of(op: Op, sample: Sample) -> Case:
     tensors, attrs = sample
-    inputs, given = bind(op, tensors, dict(attrs))
-    on_host = tuple(value and value.to(CPU) for value in inputs)
-    return Case(op, on_host, given, differentiable=not isinstance(sample, Nondifferentiable))
+    call = Invocation(op, *bind(op, tensors, dict(attrs))).to(CPU)
+    return Case(op, call.tensors, call.attrs, differentiable=not isinstance(sample, Nondifferentiable))
 
 
 def sample_cases(op: Op, dtype: DType) -> Iterator[Case]:
@@ -53,28 +68,25 @@ def sample_cases(op: Op, dtype: DType) -> Iterator[Case]:
 
 
 def labelled(value: Tensor, layout: Layout) -> Tensor:
-    """`value` with `layout`, if that can name its axes."""
+    """Return `value` with `layout`, if that can name its axes."""
     fits = value.layout not in STRUCTURED and can_label(layout, value.ndim)
     return tensor(value, layout=layout) if fits else value
 
 
 def labellings(case: Case, registered: Layout) -> Iterator[Case]:
-    """The case, and then the case under each other label that might take it to a kernel registered for a layout.
-
-    The label goes on the key argument, and on every argument like it.
-    """
+    """Yield the case, and then the case under each other label that might take it to a kernel for `registered`."""
     yield case
-    key = case.key_tensor
+    call = case.call
+    key = call.analysis.key
     for layout in Layout:
-        if registered in serving(layout) and labelled(key, layout) is not key:
-            inputs = tuple(labelled(each, layout) if each and each.meta == key.meta else each for each in case.inputs)
-            if is_valid(case.op, inputs, case.attrs):
-                yield replace(case, inputs=inputs)
+        if registered in serving(layout) and layout is not key.layout and can_label(layout, key.ndim):
+            # The label goes on the key argument and on those like it, or else on all that it fits.
+            for is_like in (lambda each: each.meta == key, lambda each: each.layout is key.layout):
+                relabelled = _relabelled(call, layout, is_like)
+                if relabelled.is_valid():
+                    yield replace(case, inputs=relabelled.tensors)
+                    break
 
 
-def is_valid(op: Op, tensors: Sequence[Tensor | None], attrs: Attrs) -> bool:
-    try:
-        analyse(op, tensors, attrs)
-    except InvalidArgumentError:
-        return False
-    return True
+def _relabelled(call: Invocation, layout: Layout, is_wanted: Callable[[Tensor], bool]) -> Invocation:
+    return call.mapped(lambda name, label, value: labelled(value, layout) if is_wanted(value) else value)

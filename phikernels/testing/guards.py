@@ -1,90 +1,149 @@
 """Memory that shows what a kernel did to it: poisoned before the call, and fenced by guard bytes."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from phikernels.core.devices import CPU, Place
+from phikernels.core.devices import CPU, Place, PlaceKind
 from phikernels.core.dtypes import DType
 from phikernels.core.host import HOST
 from phikernels.dispatcher.context import Context
+from phikernels.errors import InvalidArgumentError
 from phikernels.registry.places import kind_of
 from phikernels.tensors.base import Tensor, assemble
-from phikernels.testing.calls import host_copy
+from phikernels.tensors.comparison import as_bytes, host_copy
 
 # A multiple of any alignment that a kernel may count on.
 GUARD_BYTES = 4096
 # More freed blocks of one size than NumPy and the C library keep at hand for reuse.
 RECYCLED_BLOCKS = 16
+# A larger block goes back to the operating system when it is freed.
+LARGEST_RECYCLED = 2**22
 
 
-def as_bytes(array: NDArray[Any]) -> NDArray[np.uint8]:
-    """One row of bytes for each element."""
-    return array.reshape(-1).view(np.uint8).reshape(array.size, array.itemsize)
+class Striding(NamedTuple):
+    """A way to lay out an argument as a view: the shape of the array behind it, and how to take the view."""
+
+    description: str
+    base_shape: Callable[[tuple[int, ...]], tuple[int, ...]]
+    view: Callable[[Any], Any]
+
+
+STEPPED = Striding("every other element of an array", lambda shape: (*shape[:-1], 2 * shape[-1]), lambda x: x[..., ::2])
+TRANSPOSED = Striding("a transposed and reversed view", lambda shape: shape[::-1], lambda x: x.T[::-1])
 
 
 class _Fenced(NamedTuple):
     name: str
     buffer: Any
-    inside: slice
+    # Where the array starts and ends in the buffer, and the positions in the buffer that may be written.
+    span: slice
+    inside: slice | NDArray[Any]
 
 
 class Arena:
-    """The memory of one run of a kernel. Every byte that nobody has written holds `poison`."""
+    """The memory of one run of a kernel. Every byte that nobody has written holds `poison`.
 
-    def __init__(self, place: Place, poison: int) -> None:
-        self.place, self.poison = place, poison
+    Any check that the place's arrays rule out is described in `omitted`.
+    """
+
+    def __init__(self, place: Place, poison: int, omitted: set[str]) -> None:
+        self.place, self.poison, self.omitted = place, poison, omitted
         self._kind = kind_of(place)
         self._fenced: list[_Fenced] = []
 
     def allocate(self, name: str, shape: tuple[int, ...], dtype: DType, content: Any = None) -> Any:
-        """An array with guards on both sides; or behind it, if the device's kernels cannot take an offset array."""
+        """Return an array with guards on both sides, or on as many as the place allows."""
         size, margin = math.prod(shape), GUARD_BYTES // dtype.itemsize
         for start in (margin, 0):
-            inside = slice(start, start + size)
-            buffer = self._upload(start + size + margin, dtype, inside, content)
-            if not hasattr(buffer, "__getitem__"):
+            span = slice(start, start + size)
+            buffer = self._upload((start + size + margin,), dtype, span, content)
+            if not _can_slice(buffer):
                 break
-            array = buffer[inside].reshape(shape)
+            array = buffer[span].reshape(shape)
             if self._kind.is_packed(array):
-                self._fenced.append(_Fenced(name, buffer, inside))
+                self._fenced.append(_Fenced(name, buffer, span, span))
+                if not start:
+                    self._omit("guard bytes before an array", "cannot start at an offset")
                 return array
+        self._omit("guard bytes, which catch a write out of bounds", "cannot be sliced and reshaped")
         return self._upload(shape, dtype, slice(None), content)
 
-    def _upload(self, shape: int | tuple[int, ...], dtype: DType, inside: slice, content: Any) -> Any:
-        host = HOST.empty(shape if isinstance(shape, tuple) else (shape,), dtype, 0)
+    def _omit(self, check: str, cause: str) -> None:
+        self.omitted.add(f"{check}: the arrays of place {self.place.kind} {cause}")
+
+    def _upload(self, shape: tuple[int, ...], dtype: DType, inside: slice | NDArray[Any], content: Any) -> Any:
+        host = HOST.empty(shape, dtype, 0)
         as_bytes(host).fill(self.poison)
         if content is not None:
             host.reshape(-1)[inside] = np.ravel(content)
         return self._kind.upload(host, self.place.device)
 
-    def admit(self, name: str, value: Tensor) -> Tensor:
-        """A fenced copy of an input, so that a read past its end meets poison."""
-        data = self.allocate(name, value.data.shape, value.dtype, host_copy(value))
+    def admit(self, name: str, value: Tensor, striding: Striding | None = None) -> Tensor:
+        """Return a fenced copy of an input, so that a read past its end meets poison."""
+        content = host_copy(value)
+        data = self._as_view(name, content, striding) if striding and content.ndim else None
+        if data is None:
+            data = self.allocate(name, content.shape, value.dtype, content)
         structure = tuple(part.to(self.place) for part in value._structure)
         return assemble(data, self.place, value.layout, structure, value.shape)
+
+    def _as_view(self, name: str, content: NDArray[Any], striding: Striding) -> Any:
+        shape, margin = striding.base_shape(content.shape), GUARD_BYTES // content.itemsize
+        span = slice(margin, margin + math.prod(shape))
+        inside = np.ravel(striding.view(np.arange(span.start, span.stop).reshape(shape)))
+        buffer = self._upload((span.stop + margin,), content.dtype, inside, content)
+        if not _can_slice(buffer):
+            self._omit("strided arguments", "cannot be sliced and reshaped")
+            return None
+        self._fenced.append(_Fenced(name, buffer, span, inside))
+        return striding.view(buffer[span].reshape(shape))
 
     def poison_heap(self, sizes: Iterable[int]) -> None:
         """Free poisoned blocks of these sizes, which a kernel that calls `np.empty` itself is likely to be given."""
         if self.place is CPU:
-            blocks = [np.full(size, self.poison, np.uint8) for size in sizes for _ in range(RECYCLED_BLOCKS)]
+            recycled = [size for size in sizes if size <= LARGEST_RECYCLED] * RECYCLED_BLOCKS
+            blocks = [np.full(size, self.poison, np.uint8) for size in recycled]
             blocks.clear()
 
     def trespass(self) -> str | None:
         """Describe a write to any guard."""
-        for name, buffer, inside in self._fenced:
-            touched = (as_bytes(self._kind.download(buffer)) != self.poison).any(axis=1)
+        for name, buffer, span, inside in self._fenced:
+            touched = as_bytes(self._kind.download(buffer)) != self.poison
             touched[inside] = False
             if touched.any():
-                position = int(touched.argmax()) - inside.start
-                return f"it wrote outside {name}, at element {position} of {inside.stop - inside.start}"
+                position = int(touched.argmax()) // touched.shape[1] - span.start
+                return f"it wrote outside {name}, at element {position} of {span.stop - span.start}"
         return None
+
+    def shares_memory(self, output: Tensor, other: Tensor) -> bool:
+        """Say whether two tensors overlap. On a device, the output is overwritten to see what else changes."""
+        if output.place != other.place or 0 in output.data.shape:
+            return False
+        kind, device = kind_of(output.place), output.place.device
+        if output.place is CPU or output.data is other.data:
+            return kind.shares_memory(output.data, other.data)
+        original, before = host_copy(output), host_copy(other)
+        inverted = (~as_bytes(original)).view(original.dtype).reshape(original.shape)
+        try:
+            kind.assign(output.data, kind.upload(inverted, device))
+        except InvalidArgumentError:
+            if type(kind).shares_memory is PlaceKind.shares_memory:
+                self._omit("outputs that are views of other arrays", "cannot be assigned to")
+            return kind.shares_memory(output.data, other.data)
+        changed = host_copy(other).tobytes() != before.tobytes()
+        kind.assign(output.data, kind.upload(original, device))
+        return changed
 
     def context(self, place: Place, threads: int | None) -> Context:
         return _GuardedContext(self, threads)
+
+
+def _can_slice(array: Any) -> bool:
+    return hasattr(array, "__getitem__") and hasattr(array, "reshape")
 
 
 class _GuardedContext(Context):
@@ -101,19 +160,3 @@ class _GuardedContext(Context):
     def _allocate(self, method: str, shape: Any, dtype: DType, content: Any) -> Any:
         extents = tuple(map(int, shape)) if np.iterable(shape) else (int(shape),)
         return self._arena.allocate(f"the {dtype}{list(extents)} from ctx.{method}", extents, dtype, content)
-
-
-def shares_memory(output: Tensor, other: Tensor) -> bool:
-    """Devices have no common way to give an address, so there the output is overwritten to see what else changes."""
-    if output.place != other.place or 0 in output.data.shape:
-        return False
-    if output.place is CPU:
-        return bool(np.shares_memory(output.data, other.data))
-    if output.data is other.data or not hasattr(output.data, "__setitem__"):
-        return output.data is other.data
-    kind, device = kind_of(output.place), output.place.device
-    original, before = host_copy(output), host_copy(other)
-    output.data[...] = kind.upload((~as_bytes(original)).view(original.dtype).reshape(original.shape), device)
-    changed = host_copy(other).tobytes() != before.tobytes()
-    output.data[...] = kind.upload(original, device)
-    return changed

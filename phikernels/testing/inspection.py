@@ -1,126 +1,192 @@
-"""Runs one call on one backend under guard, and says what is wrong with it."""
+"""Runs one call on one kernel under guard, and says what is wrong with it."""
 
 import itertools
-from collections.abc import Iterator, Mapping
-from dataclasses import replace
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from phikernels.core import lists
+from phikernels.core.devices import CPU
+from phikernels.dispatcher.verification import by_label
 from phikernels.tensors.base import Tensor
-from phikernels.tensors.comparison import difference
-from phikernels.tensors.rulebooks import Rulebook
-from phikernels.testing.calls import Call, Outputs, host_copy, place_of
-from phikernels.testing.guards import Arena, as_bytes, shares_memory
+from phikernels.tensors.comparison import as_bytes, changed_bits, disagreement, element, host_copy, is_inexact
+from phikernels.testing import isolation
+from phikernels.testing.calls import Invocation, Results, Target
+from phikernels.testing.guards import STEPPED, TRANSPOSED, Arena, Striding
+
+Arrays = dict[str, NDArray[Any]]
 
 
 class Conditions(NamedTuple):
     poison: int
     threads: int
-    freezes_indices: bool
+    freezes_indices: bool = False
+    striding: Striding | None = None
 
 
 # The first poison is NaN in every float type and -1 in integers, which may be the right answer; the second is not.
-FIRST = Conditions(poison=0xFF, threads=1, freezes_indices=False)
+FIRST = Conditions(poison=0xFF, threads=1)
 AGAIN = Conditions(poison=0x5B, threads=3, freezes_indices=True)
 
 
 class Run(NamedTuple):
-    outputs: Outputs
-    values: dict[str, NDArray[Any]]
+    results: Results
+    values: Arrays
 
 
-def faults(call: Call, backend: str, expected: Mapping[str, Tensor | None], repeat: bool) -> Iterator[str]:
-    """What is wrong, gravest first. Take only the first: the others may be its consequences."""
-    call = call.to(place_of(backend))
-    indices = call.analyse().ranges
-    frozen = {name: value.freeze() for name, value in call.named.items() if name in indices}
-    # With frozen indices the second run builds the plans that a backend keeps, and the third finds them.
-    schedule = [FIRST, *[AGAIN] * (2 if frozen else 1)] if repeat else [FIRST]
-    runs: list[Run] = []
-    for conditions in schedule:
-        arena = Arena(place_of(backend), conditions.poison)
-        staged = _staged(call, arena, frozen if conditions.freezes_indices else {})
-        inputs = _parts(staged.named)
-        before = _snapshot(inputs)
-        arena.poison_heap({value.data.nbytes for value in expected.values() if value is not None})
-        outputs = staged.run(backend, conditions.threads, arena.context)
-        run = Run(outputs, _snapshot(_parts(outputs)))
+@dataclass(frozen=True)
+class Inspection:
+    """Holds calls to the results that are expected of `asked`. Checks that cannot run are described in `omitted`."""
 
-        if trespass := arena.trespass():
-            yield trespass
-        yield from _changes("it changed its input: {}", before, _snapshot(inputs))
-        yield from _aliases(outputs, staged.named, runs[-1].outputs if runs else {})
-        yield from _unwritten(run, expected, conditions.poison)
-        if runs:
-            yield from _changes("the same call gave other bits the next time: {}", runs[0].values, run.values)
+    asked: Invocation
+    target: Target
+    expected: Results
+    omitted: set[str]
+
+    def fault(self, call: Invocation, *, thorough: bool) -> tuple[Invocation, str] | None:
+        """Return the gravest fault, and the form of the call that shows it. Without `thorough`, run just once."""
+        for each, schedule in self._schedules(call) if thorough else [(call, [FIRST])]:
+            if fault := next(self._faults(each.to(self.target.place), schedule), None):
+                return each, fault
+        return None
+
+    def _schedules(self, call: Invocation) -> Iterator[tuple[Invocation, list[Conditions]]]:
+        # With frozen indices, the second run builds the sorted indices that a backend keeps, and the third finds them.
+        yield call, [FIRST, *[AGAIN] * (2 if call.analysis.ranges else 1)]
+        if strided := self._strided(call):
+            for striding in (STEPPED, TRANSPOSED) if self.target.place is CPU else (STEPPED,):
+                note = f"with {' and '.join(strided)} as {striding.description}"
+                yield replace(call, note=note), [FIRST._replace(striding=striding)]
+        unread = call.op.shape_only_inputs(call.analysis.attrs)
+        if present := [name for name, value in call.named.items() if name in unread and value is not None]:
+            blank = call.mapped(lambda name, label, value: _without_values(value) if name in unread else value)
+            yield replace(blank, note=f"with no values in {' and '.join(present)}, as `shape_only` allows"), [FIRST]
+
+    def _strided(self, call: Invocation) -> list[str]:
+        kernel = call.decide(self.target).kernel
+        return [name for name, wanted in kernel.inputs.items() if wanted.strided] if kernel else []
+
+    def _faults(self, call: Invocation, schedule: list[Conditions]) -> Iterator[str]:
+        """Yield what is wrong, gravest first. Take only the first: the others may be its consequences."""
+        op, expected, frozen = call.op, by_label(self.expected), call.with_frozen_indices()
+        runs: list[Run] = []
+        for conditions in schedule:
+            isolation.still_running()
+            arena = Arena(self.target.place, conditions.poison, self.omitted)
+            staged = self._staged(frozen if conditions.freezes_indices else call, arena, conditions)
+            kept = _parts({name: value for name, value in staged.named.items() if name not in op.mutates})
+            before = _snapshot(kept)
+            arena.poison_heap({value.data.nbytes for value in expected.values()})
+            results = staged.run(self.target, conditions.threads, arena.context)
+            run = Run(results, _snapshot(_parts(results)))
+
+            if trespass := arena.trespass():
+                yield trespass
+            yield from _changes("it changed its input, which is not in `mutates`", before, _snapshot(kept))
+            yield from _aliases(staged, results, runs[-1].results if runs else {}, arena)
+            if op.random:
+                self.omitted.add("values, and the same bits on every run: the op is random")
+                yield from _always_poison(runs[0].values, run.values) if runs else ()
+            else:
+                yield from self._wrong_values(run, runs[0] if runs else None, conditions.poison)
+            runs.append(run)
+
+    def _wrong_values(self, run: Run, first: Run | None, poison: int) -> Iterator[str]:
+        expected = by_label(self.expected)
+        if first:
+            problem = next(_changes("the same call gave other bits the next time", first.values, run.values), None)
         else:
-            yield from filter(None, (difference(name, outputs[name], wanted) for name, wanted in expected.items()))
-        runs.append(run)
+            problem = disagreement(by_label(run.results), expected, self.asked.op.tolerance, self._recomputed)
+        # Poison only explains a wrong value, since in a narrow dtype it may also be a correct rounding.
+        if problem:
+            yield next(_unwritten(run.values, expected, poison), problem)
+
+    def _staged(self, call: Invocation, arena: Arena, conditions: Conditions) -> Invocation:
+        strided = self._strided(call) if conditions.striding else ()
+
+        def staged(name: str, label: str, value: Tensor) -> Tensor:
+            if value.frozen and conditions.freezes_indices and name not in call.op.mutates:
+                return value
+            return arena.admit(label, value, conditions.striding if name in strided else None)
+
+        return call.mapped(staged)
+
+    def _recomputed(self, change: Callable[[Tensor], Tensor]) -> dict[str, Tensor]:
+        answers = self.asked.mapped(lambda name, label, value: change(value)).answers(self.target)
+        return by_label(answers.results if answers else {})
 
 
-def _staged(call: Call, arena: Arena, frozen: Mapping[str, Tensor]) -> Call:
-    tensors = (
-        value if value is None or isinstance(value, Rulebook) else frozen.get(name) or arena.admit(name, value)
-        for name, value in zip(call.op.inputs, call.tensors, strict=True)
-    )
-    return replace(call, tensors=tuple(tensors))
+def _without_values(value: Tensor) -> Tensor:
+    """Return NaN in place of floats, and zeros in place of integers, which may have to be valid indices."""
+    return value.with_values(np.full(value.data.shape, np.nan if is_inexact(value.dtype) else 0).astype(value.dtype))
 
 
-def _parts(tensors: Mapping[str, Tensor | None]) -> dict[str, Tensor]:
-    """Each tensor, and its sites or offsets."""
+def _parts(named: Mapping[str, Any]) -> dict[str, Tensor]:
+    """Return each tensor, and its sites or offsets."""
     parts = {}
-    for name, value in tensors.items():
-        if value is not None:
-            parts[name] = value
-            parts |= {f"the structure of {name}, part {at}": part for at, part in enumerate(value._structure)}
+    for label, value in by_label(named).items():
+        parts[label] = value
+        parts |= {f"the structure of {label}, part {at}": part for at, part in enumerate(value._structure)}
     return parts
 
 
-def _snapshot(parts: Mapping[str, Tensor]) -> dict[str, NDArray[Any]]:
+def _snapshot(parts: Mapping[str, Tensor]) -> Arrays:
     return {name: host_copy(value) for name, value in parts.items()}
 
 
-def _element(name: str, array: NDArray[Any], flat: Any) -> str:
-    return f"{name}[{', '.join(map(str, np.unravel_index(flat, array.shape)))}]"
+def _changes(message: str, before: Arrays, after: Arrays) -> Iterator[str]:
+    return (f"{message}: {change}" for name, old in before.items() if (change := changed_bits(name, old, after[name])))
 
 
-def _changes(message: str, before: Mapping[str, NDArray[Any]], after: Mapping[str, NDArray[Any]]) -> Iterator[str]:
-    for name, old in before.items():
-        new = after[name]
-        if (old.dtype, old.shape) != (new.dtype, new.shape):
-            yield message.format(f"{name} was {old.dtype}{list(old.shape)}, then {new.dtype}{list(new.shape)}")
-        elif (changed := np.flatnonzero((as_bytes(old) != as_bytes(new)).any(axis=1))).size:
-            at = changed[0]
-            yield message.format(f"{_element(name, old, at)} was {old.flat[at]!s}, then {new.flat[at]!s}")
-
-
-def _aliases(outputs: Outputs, inputs: Mapping[str, Tensor], earlier: Outputs) -> Iterator[str]:
-    """A frozen output, such as a rulebook, may be shared: nobody can write to it."""
-    writable = {name: value for name, value in outputs.items() if value is not None and not value.frozen}
-    for name, output in writable.items():
+def _aliases(call: Invocation, results: Results, earlier: Results, arena: Arena) -> Iterator[str]:
+    """Find outputs that share memory. Frozen ones may, and so may views and in-place outputs, with their own input."""
+    op = call.op
+    sources = {**op.views, **{name: name for name in op.mutates}}
+    writable = [each for each in lists.labelled(results, results.values()) if not each[2].frozen]
+    for name, label, output in writable:
+        source = sources.get(name)
         others = itertools.chain(
-            ((f"the input {each}", value) for each, value in inputs.items()),
-            ((f"the output {each}", value) for each, value in writable.items() if each != name),
-            ((f"{each} of an earlier call", value) for each, value in earlier.items() if value is not None),
+            ((f"the input {each}", value) for owner, each, value in call.arguments() if owner != source),
+            (
+                (f"the output {each}", value)
+                for owner, each, value in writable
+                if each != label and (source is None or sources.get(owner) != source)
+            ),
+            ((f"{each} of an earlier call", value) for each, value in by_label(earlier).items() if source is None),
         )
         for what, other in others:
-            if shares_memory(output, other):
-                yield f"{name} aliases {what}: they share memory"
+            if arena.shares_memory(output, other):
+                yield f"{label} aliases {what}: they share memory"
 
 
-def _unwritten(run: Run, expected: Mapping[str, Tensor | None], poison: int) -> Iterator[str]:
+def _is_poison(array: NDArray[Any], poison: int) -> NDArray[Any]:
+    return np.asarray((as_bytes(array) == poison).all(axis=1))
+
+
+def _unwritten(values: Arrays, expected: Mapping[str, Tensor], poison: int) -> Iterator[str]:
     for name, wanted in expected.items():
-        found = run.values.get(name)
-        if found is None or wanted is None or found.shape != wanted.data.shape:
+        found = values.get(name)
+        if found is None or found.shape != wanted.data.shape:
             continue
         right = np.ravel(wanted.data)
         with np.errstate(all="ignore"):
             # The poison may happen to be the answer, or to be another NaN than the answer.
             wrong = (found.ravel() != right) & ~(np.isnan(found.ravel()) & np.isnan(right))
-        if (missed := np.flatnonzero(wrong & (as_bytes(found) == poison).all(axis=1))).size:
+        if (missed := np.flatnonzero(wrong & _is_poison(found, poison))).size:
             yield (
-                f"{_element(name, found, missed[0])} was left unwritten, or comes from unwritten memory; "
+                f"{element(name, found, missed[0])} was left unwritten, or comes from unwritten memory; "
                 f"expected {right[missed[0]]} ({missed.size} of {found.size} elements)"
             )
+
+
+def _always_poison(first: Arrays, second: Arrays) -> Iterator[str]:
+    """Find unwritten elements with no expected values: they hold each run's own poison."""
+    for name, found in first.items():
+        if found.shape == second[name].shape:
+            missed = np.flatnonzero(_is_poison(found, FIRST.poison) & _is_poison(second[name], AGAIN.poison))
+            # A random byte matches both poisons once in 65,536 times.
+            if missed.size > (0 if found.itemsize > 1 else 2 + found.size // 4096):
+                yield f"{element(name, found, missed[0])} was left unwritten ({missed.size} of {found.size} elements)"

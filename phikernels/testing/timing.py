@@ -1,87 +1,173 @@
-"""Times ops on their workloads, for `phikernels bench`."""
+"""Times kernels on workloads or on stored cases, for `phikernels bench` and `phikernels tune`.
+
+Every kernel is first checked on the very call that will be timed, and a wrong one is never timed.
+"""
 
 import fnmatch
-import math
-import pkgutil
+import functools
 import statistics
-import sys
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
-from typing import NamedTuple
+from pathlib import Path
+from typing import Any, NamedTuple
 
 from phikernels.core.dtypes import DType
-from phikernels.dispatcher.calls import dispatch
-from phikernels.dispatcher.settings import options
+from phikernels.dispatcher.execution import execute
+from phikernels.dispatcher.settings import current
+from phikernels.errors import InvalidArgumentError
 from phikernels.registry import listing
+from phikernels.registry.discovery import find_op
 from phikernels.registry.places import kind_of
-from phikernels.registry.schema import Op
 from phikernels.registry.tables import registry
-from phikernels.testing.backward import backward_call, forward_call, with_out_grad
-from phikernels.testing.calls import Call, place_of
+from phikernels.testing.backward import backward_call, with_upstream
+from phikernels.testing.calls import ANY_VARIANT, Invocation, Target
+from phikernels.testing.casefiles import case_paths, load_case, unusable
 from phikernels.testing.cases import Case, case_of, sample_cases
+from phikernels.testing.conformance import cannot_isolate, variants_of
+from phikernels.testing.isolation import Stopped, isolated
+from phikernels.testing.trials import Attempt, Status, described
 
-MIN_CALLS = 3
+# The kernels of one call take turns this many times, so that a change in the machine's load affects them alike.
+ROUNDS = 3
+
+
+class Workload(NamedTuple):
+    """A call to time: that of `case`, or with `is_backward` that of its gradient op."""
+
+    name: str
+    case: Case
+    is_backward: bool = False
+    path: Path | None = None
+
+    @property
+    def op(self) -> str:
+        return find_op(self.case.op.grad).name if self.is_backward and self.case.op.grad else self.case.op.name
 
 
 class Timing(NamedTuple):
-    op: str
-    workload: str
-    backend: str
-    # The median of `calls` calls.
-    seconds: float
-    calls: int
+    """One kernel on one workload. `seconds` is the median of `calls` calls, and None for a kernel that failed."""
+
+    target: Target
+    status: Status
+    reason: str = ""
+    seconds: float | None = None
+    calls: int = 0
 
 
-def timings(backends: Sequence[str], pattern: str, dtype: DType, budget: float) -> Iterator[Timing]:
-    """Each backend's time on each workload that it takes, for about `budget` seconds apiece."""
+def builtin_workloads(backends: Sequence[str], pattern: str, dtype: DType) -> list[Workload]:
+    """List the workloads of the ops that match. An op that has none is timed on its largest sample."""
     wanted = {kernel.key.op for name in backends for kernel in listing.kernels(pattern, name, dtype=dtype)}
+    found = []
     for op in sorted(registry.ops.values(), key=lambda op: op.name):
-        for name, case in _workloads(op, dtype) if wanted & {op.name, op.grad} else ():
-            for backend in backends:
-                for call in _calls(case, backend, with_gradient=op.grad in wanted):
-                    if fnmatch.fnmatchcase(call.op.name, pattern) and call.decide(backend).kernel:
-                        seconds = _measure(call, backend, budget)
-                        yield Timing(call.op.name, name, backend, statistics.median(seconds), len(seconds))
+        gradient = registry.op_named(op.grad) if op.grad else None
+        directions = [False] * (op.name in wanted) + [True] * bool(gradient and gradient.name in wanted)
+        if directions:
+            try:
+                cases = [(name, case_of(op, sample)) for name, sample in op.workload_calls(dtype) or ()]
+                by_size = [] if cases else sorted(sample_cases(op, dtype), key=lambda case: case.size)
+            except Exception as error:
+                raise InvalidArgumentError(f"the workloads of {op.name} cannot be made: {described(error)}") from error
+            cases += [("its largest sample", case) for case in by_size[-1:]]
+            found += [Workload(name, case, is_backward) for is_backward in directions for name, case in cases]
+    return found
 
 
-def _workloads(op: Op, dtype: DType) -> Iterable[tuple[str, Case]]:
-    """From the function `<op>_workloads` beside the op's samples; without one, its largest sample."""
-    samples = pkgutil.resolve_name(op.samples) if isinstance(op.samples, str) else op.samples
-    module = sys.modules.get(getattr(samples, "__module__", ""))
-    if workloads := getattr(module, f"{op.name}_workloads", None):
-        return ((name, case_of(op, sample)) for name, sample in workloads(dtype))
-    by_size = sorted(sample_cases(op, dtype), key=lambda case: math.prod(case.key_tensor.data.shape))
-    return [("its largest sample", case) for case in by_size[-1:]]
+def stored_workloads(folder: Path, pattern: str) -> list[Workload]:
+    found = []
+    for path in case_paths(folder):
+        case = load_case(path)
+        both = (
+            Workload(path.stem, case, is_backward, path) for is_backward in (False, True)[: 1 + bool(case.upstream)]
+        )
+        found += [each for each in both if fnmatch.fnmatchcase(each.op, pattern)]
+    return found
 
 
-def _calls(case: Case, backend: str, with_gradient: bool) -> Iterator[Call]:
-    """As in a training loop: the tensors are on the backend's place, and the indices are frozen."""
-    place, forward = place_of(backend), forward_call(case)
-    forward = forward.to(place)
-    for name in forward.analyse().ranges.keys() & forward.named:
-        forward = forward.replacing(name, forward.named[name].freeze())
-    yield forward
-    source = next((name for name in (backend, "reference") if forward.decide(name).kernel), None)
-    if with_gradient and source:
-        outputs = forward.run(source)
-        if backward := backward_call(replace(with_out_grad(case, outputs), inputs=forward.tensors), outputs):
-            yield backward.to(place)
+def compare(
+    workloads: Sequence[Workload],
+    backends: Sequence[str],
+    budget: float,
+    timeout: float,
+    progress: Callable[[Iterable[Any], int, str], Iterable[Any]],
+) -> list[list[Timing]]:
+    """Return the timings of each workload, with about `budget` seconds for each kernel that takes it.
+
+    All the checks come first, because a child process cannot use a device once this one has.
+    """
+    variants = functools.cache(variants_of)
+    pairs = [
+        (at, Target(backend, variant))
+        for at, workload in enumerate(workloads)
+        for backend in backends
+        for variant in variants(backend, workload.op)
+    ]
+    tasks = [functools.partial(_checked, workloads[at], target) for at, target in pairs]
+    outcomes = isolated(tasks, None if any(map(cannot_isolate, backends)) else timeout, _has_failed)
+    verdicts: list[list[Timing]] = [[] for _ in workloads]
+    for (at, target), outcome in zip(pairs, progress(outcomes, len(tasks), "checking"), strict=True):
+        verdict = Timing(target, Status.FAILED, outcome.reason) if isinstance(outcome, Stopped) else outcome
+        if verdict.status not in (Status.DECLINED, Status.NOT_REGISTERED):
+            verdicts[at].append(verdict)
+    timed = (_timed(workload, each, budget) for workload, each in zip(workloads, verdicts, strict=True))
+    return list(progress(timed, len(workloads), "timing"))
 
 
-def _measure(call: Call, backend: str, budget: float) -> list[float]:
-    place = place_of(backend)
+def _has_failed(verdict: Timing) -> bool:
+    return verdict.status is Status.FAILED
+
+
+def _checked(workload: Workload, target: Target) -> Timing:
+    trial = Attempt(workload.case, target, is_backward=workload.is_backward, thorough=False).make()
+    if trial.is_refused and workload.path:
+        raise unusable(workload.path, trial.reason.splitlines()[1])
+    return Timing(target, trial.status, trial.reason)
+
+
+def _timed(workload: Workload, verdicts: Sequence[Timing], budget: float) -> list[Timing]:
+    calls = {each.target: prepared(workload, each.target) for each in verdicts if not _has_failed(each)}
+    timers = {target: _timer(call, target) for target, call in calls.items() if call}
+    seconds: dict[Target, list[float]] = {target: [] for target in timers}
+    for _ in range(ROUNDS):
+        for target, once in timers.items():
+            deadline = time.perf_counter() + budget / ROUNDS
+            seconds[target].append(once())
+            while time.perf_counter() < deadline:
+                seconds[target].append(once())
+    return [
+        each._replace(seconds=statistics.median(times), calls=len(times))
+        if (times := seconds.get(each.target))
+        else each
+        for each in verdicts
+        if _has_failed(each) or each.target in timers
+    ]
+
+
+def prepared(workload: Workload, target: Target) -> Invocation | None:
+    """Return the call as a training loop makes it: on the backend's place, with frozen indices."""
+    case, place = workload.case, target.place
+    forward = case.call.copied().to(place).with_frozen_indices()
+    if not workload.is_backward:
+        return forward
+    answers = forward.answers(Target(target.backend, ANY_VARIANT))
+    outputs = answers.results if answers else {**case.outputs}
+    call = backward_call(replace(with_upstream(case, outputs), inputs=forward.tensors), outputs)
+    return call and call.to(place).with_frozen_indices()
+
+
+def _timer(call: Invocation, target: Target) -> Callable[[], float]:
+    """Run the call once, which compiles and builds any rulebook or sorted index, and return a function to time it."""
+    plan, place = call.plan(target, current().threads), target.place
+    kind, written = kind_of(place), call.op.mutates
 
     def once() -> float:
+        # An in-place op starts from the same values every time.
+        fresh = call.mapped(lambda name, label, x: x._copied(x.dtype) if name in written else x) if written else call
+        kind.synchronize(place.device)
         start = time.perf_counter()
-        dispatch(call.op.name, *call.tensors, **call.attrs)
-        kind_of(place).synchronize(place.device)
+        execute(plan, fresh.tensors)
+        kind.synchronize(place.device)
         return time.perf_counter() - start
 
-    with options(backends=[backend], verify=False):
-        # The first call compiles, and builds the rulebook or edge plan.
-        once()
-        seconds, deadline = [once() for _ in range(MIN_CALLS)], time.perf_counter() + budget
-        while time.perf_counter() < deadline:
-            seconds.append(once())
-    return seconds
+    once()
+    return once

@@ -1,24 +1,27 @@
 """Tries one case on one kernel."""
 
 import enum
-import itertools
 import traceback
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 import phikernels
-from phikernels.core.dtypes import is_floating
-from phikernels.core.layouts import serving
+from phikernels.core import lists
 from phikernels.dispatcher.explanations import Cause
-from phikernels.errors import cause_of
-from phikernels.registry.entries import KernelKey
-from phikernels.tensors.base import Tensor
-from phikernels.testing.backward import backward_call, forward_call, variants, with_out_grad
-from phikernels.testing.calls import Call, Outputs
+from phikernels.dispatcher.verification import by_label
+from phikernels.errors import InvalidArgumentError, cause_of
+from phikernels.registry.entries import REFERENCE
+from phikernels.registry.links import link_of
+from phikernels.tensors.comparison import is_inexact
+from phikernels.testing import isolation
+from phikernels.testing.backward import backward_call, equivalents, with_unused_outputs, with_upstream
+from phikernels.testing.calls import Invocation, Results, Target
+from phikernels.testing.casefiles import archive_or_error
 from phikernels.testing.cases import Case
 from phikernels.testing.differences import against_differences
-from phikernels.testing.inspection import faults
+from phikernels.testing.inspection import Inspection
 
 
 class Status(enum.StrEnum):
@@ -41,95 +44,141 @@ class Trial:
     reason: str = ""
     # For a failure: the case, with the results that were expected.
     case: Case | None = None
+    # Whether the failure is that the op or `reference` refuses the case, so that the kernel is not to blame.
+    is_refused: bool = False
+    # Whether the call had no element to compute, so that a pass says little.
+    is_empty: bool = False
+    omitted: frozenset[str] = frozenset()
+    warnings: frozenset[str] = frozenset()
 
 
 class Attempt:
-    """A case put to a backend, for the case's op or for its gradient op. It remembers how far it came, for a failure.
+    """A case put to a kernel of the case's op, or with `is_backward` of its gradient op.
 
-    With `exact`, only the kernel of that very key may serve; otherwise any of the backend's.
+    It remembers how far it came, for the report of a failure. Without `thorough`, the kernel is run just once.
     """
 
-    def __init__(self, case: Case, key: KernelKey, *, exact: bool) -> None:
-        self.case, self.key, self.exact = case, key, exact
-        self.is_backward = key.op != case.op.name
-        self.call = forward_call(case)
+    def __init__(self, case: Case, target: Target, *, is_backward: bool, thorough: bool = True) -> None:
+        self.case, self.target, self.is_backward, self.thorough = case, target, is_backward, thorough
+        self.call = case.call
+        self.omitted: set[str] = set()
+        self.is_refused = False
 
     def make(self) -> Trial:
         try:
-            return self._make()
-        except Exception as error:
-            return self._failure(described(error))
+            trial = self._make()
+        except (Exception, SystemExit) as error:
+            trial = self._failure(described(error))
+        return replace(trial, omitted=frozenset(self.omitted), is_refused=self.is_refused)
 
     def _make(self) -> Trial:
-        saved: Outputs = {}
+        saved: Results = {}
         if self.is_backward:
-            if not (self.case.outputs or self.call.oracle(self.key.backend)):
+            self._announce()
+            saved = self._expected(self.case.outputs)[0]
+            if not saved:
                 return Trial(Status.UNCHECKED, f"no {self.case.op.name} kernel can supply the forward's outputs")
-            saved = self._answers(self.case.outputs)
-            self.case = with_out_grad(self.case, saved)
+            self.case = with_upstream(self.case, saved)
             if (call := backward_call(self.case, saved)) is None:
                 return Trial(Status.NOT_REGISTERED)
             self.call = call
         if refusal := self._refusal(self.call):
             return refusal
+        self._announce()
         known = self.case.gradients if self.is_backward else self.case.outputs
-        is_independent = self.call.oracle(self.key.backend) != self.key.backend
-        expected = self._answers(known) | dict(known)
-        # A backend's answers for itself are not kept, or a replay would fail once it is mended.
-        if is_independent and self.is_backward:
-            self.case = replace(self.case, gradients=expected)
-        elif is_independent:
-            self.case = replace(self.case, outputs=expected)
+        expected, oracle = self._expected(known)
+        expected |= known
+        is_trusted = oracle is not None and (oracle.backend == REFERENCE or oracle.over_reference)
+        is_independent = is_trusted and self.call.decide(oracle or self.target).kernel is not self._kernel(self.call)
+        # A kernel's answers for itself are not kept, or a replay would fail once it is mended.
+        if is_independent and not self.call.op.random:
+            case = self.case
+            self.case = replace(case, gradients=expected) if self.is_backward else replace(case, outputs=expected)
         if failure := self._inspect(expected):
             return failure
-        return Trial(Status.PASSED) if is_independent else self._judge_alone(saved, has_answers=bool(known))
+        trial = Trial(Status.PASSED) if is_independent else self._judge_alone(saved, is_trusted, bool(known))
+        is_empty = all(0 in each.data.shape for each in by_label(expected).values())
+        return replace(trial, is_empty=is_empty, warnings=frozenset(self._detached(expected)))
 
-    def _answers(self, known: Mapping[str, Tensor | None]) -> Outputs:
-        """A case file can stand in for a kernel that `reference` lacks."""
-        return (
-            dict(known) if known and not self.call.decide("reference").kernel else self.call.answers(self.key.backend)
-        )
+    def _announce(self) -> None:
+        """Give the parent process the call and the case, which it will need if this process crashes."""
+        isolation.announce(lambda: (str(self.call), archive_or_error(self.case) if self.target.key else None))
 
-    def _refusal(self, call: Call) -> Trial | None:
-        """Why the call does not reach the kernel under test."""
-        decision = call.decide(self.key.backend)
-        if decision.kernel and (decision.kernel.key == self.key or not self.exact):
+    def _expected(self, known: Mapping[str, Any]) -> tuple[Results, Target | None]:
+        """Return the oracle's results, and the oracle. A case file can stand in for a kernel that `reference` lacks."""
+        try:
+            answers = self.call.answers(None if known else self.target)
+        except InvalidArgumentError:
+            self.is_refused = next(self.call.oracles(), None) is not None if self.call.is_valid() else True
+            raise
+        return (answers.results, answers.oracle) if answers else (dict(known), None)
+
+    def _kernel(self, call: Invocation) -> object:
+        return call.decide(self.target).kernel
+
+    def _refusal(self, call: Invocation) -> Trial | None:
+        """Say why the call does not reach the kernel under test."""
+        decision = call.decide(self.target)
+        if decision.kernel:
             return None
         declines = [loser.reason for loser in decision.rejected if loser.cause is Cause.DECLINED]
-        # A backend's kernels for a call are asked in the order of `serving`, until one accepts.
-        asked = serving(decision.layout)[: None if decision.kernel is None else 1]
-        if declines and (not self.exact or (decision.dtype == self.key.dtype and self.key.layout in asked)):
-            return Trial(Status.DECLINED, declines[0])
-        return Trial(Status.NOT_REGISTERED)
+        return Trial(Status.DECLINED, declines[0]) if declines else Trial(Status.NOT_REGISTERED)
 
-    def _inspect(self, expected: Outputs) -> Trial | None:
-        backend, first = self.key.backend, self.call
-        others = variants(self.case, first, backend) if self.is_backward else ()
-        for call in itertools.chain([first], (other for other in others if not self._refusal(other))):
+    def _inspect(self, expected: Results) -> Trial | None:
+        first = self.call
+        for call, inspection in self._inspections(Inspection(first, self.target, expected, self.omitted)):
             self.call = call
-            if fault := next(faults(call, backend, expected, repeat=call is first), None):
+            if found := inspection.fault(call, thorough=self.thorough and call is first):
+                self.call, fault = found
                 return self._failure(fault)
         self.call = first
         return None
 
-    def _judge_alone(self, saved: Outputs, has_answers: bool) -> Trial:
-        """The outcome for a kernel that is its own oracle: `reference`'s, or one that `reference` has no match for."""
+    def _inspections(self, first: Inspection) -> Iterator[tuple[Invocation, Inspection]]:
+        yield first.asked, first
+        if self.is_backward and self.thorough:
+            yield from (
+                (call, first) for call in equivalents(self.case, first.asked, self.target) if self._kernel(call)
+            )
+            for call, with_zeros in with_unused_outputs(self.case, first.asked):
+                if self._kernel(call) and (answers := with_zeros.answers(self.target)):
+                    # The op may infer no gradient at all for an input that only the absent one reaches.
+                    inferred = dict(zip(call.op.outputs, call.analysis.outputs, strict=True))
+                    results = {name: value for name, value in answers.results.items() if inferred.get(name)}
+                    yield call, replace(first, asked=with_zeros, expected=results)
+
+    def _judge_alone(self, saved: Results, is_trusted: bool, has_answers: bool) -> Trial:
+        """Judge a kernel that is its own oracle: `reference`'s, a composite one, or one with no match in either."""
         doubt = None
-        if self.is_backward and is_floating(self.key.dtype):
-            verdict = against_differences(self.case, saved, self.key.backend)
+        if self.is_backward and self.thorough and is_inexact(self.call.analysis.key.dtype):
+            verdict = against_differences(self.case, saved, self.target)
             if verdict.fault:
                 return self._failure(verdict.fault)
-            doubt = None if verdict.compared else "finite differences apply to none of its calls"
-        if self.key.backend != "reference":
+            if self.case.op.random:
+                self.omitted.add("finite differences: the forward op is random")
+            elif not verdict.compared:
+                doubt = "finite differences apply to none of its calls"
+        if not is_trusted and not self.call.op.random:
             doubt = "no fault was found, but reference has no such kernel to compare its values with"
         return Trial(Status.UNCHECKED, doubt) if doubt and not has_answers else Trial(Status.PASSED)
+
+    def _detached(self, results: Results) -> Iterator[str]:
+        """Warn of each floating output that the op's gradient ignores, since a loss that uses it trains wrongly."""
+        op = self.call.op
+        for name in op.outputs if op.grad else ():
+            is_floating = any(is_inexact(each.dtype) for each in lists.members(results.get(name)))
+            if is_floating and name not in link_of(op).differentiable:
+                yield (
+                    f"the floating output {name} of {op.name} has no gradient, so it is detached; "
+                    f"give {op.grad} an input {name}_grad if it should have one"
+                )
 
     def _failure(self, fault: str) -> Trial:
         return Trial(Status.FAILED, f"{self.call}\n{fault}", self.case)
 
 
-def described(error: Exception) -> str:
-    """An exception, with its notes and the innermost place outside phikernels that it came through."""
+def described(error: BaseException) -> str:
+    """Describe an exception, with its notes and the innermost place outside phikernels that it came through."""
     ours = Path(phikernels.__file__).parent
     frames = [frame for frame in traceback.extract_tb(error.__traceback__) if ours not in Path(frame.filename).parents]
     where = [f"at {frame.filename}:{frame.lineno}, in {frame.name}" for frame in frames[-1:]]

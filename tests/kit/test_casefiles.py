@@ -8,9 +8,10 @@ import pytest
 
 import phikernels as phi
 from phikernels import testing
+from phikernels.dispatcher.verification import by_label
 from phikernels.registry.tables import registry
 from phikernels.tensors.comparison import difference
-from phikernels.testing.backward import backward_call, forward_call, with_out_grad
+from phikernels.testing.backward import backward_call, with_upstream
 from phikernels.testing.casefiles import load_case, save_case
 from phikernels.testing.cases import Case, sample_cases
 
@@ -19,18 +20,19 @@ VERSION_1 = Path(__file__).parent / "version-1"
 
 
 def answered(case):
-    outputs = forward_call(case).answers()
+    outputs = case.call.answers().results
     case = replace(case, outputs={name: value for name, value in outputs.items() if value is not None})
     if case.op.grad is None:
         return case
-    case = with_out_grad(case, outputs)
+    case = with_upstream(case, outputs)
     backward = backward_call(case, outputs)
-    return replace(case, gradients=backward.answers() if backward else {})
+    return replace(case, gradients=backward.answers().results if backward else {})
 
 
 def tensors_of(case):
     inputs = {f"input {position}": value for position, value in enumerate(case.inputs)}
-    return inputs | {"out_grad": case.out_grad} | case.outputs | case.gradients
+    upstream = {f"upstream {name}": value for name, value in case.upstream.items()}
+    return by_label(inputs | upstream | case.outputs | case.gradients)
 
 
 @pytest.mark.parametrize("op", [op for op in registry.ops.values() if op.samples], ids=lambda op: op.name)
@@ -38,7 +40,7 @@ def test_every_sample_survives_a_file_in_bfloat16(op, tmp_path):
     for case in map(answered, sample_cases(op, np.dtype("bfloat16"))):
         save_case(case, tmp_path / "case.npz")
         loaded = load_case(tmp_path / "case.npz")
-        assert (loaded.attrs, loaded.differentiable) == (case.attrs, case.differentiable)
+        assert (loaded.call.analysis.attrs, loaded.differentiable) == (case.call.analysis.attrs, case.differentiable)
         saved, found = tensors_of(case), tensors_of(loaded)
         assert found.keys() == saved.keys()
         assert not any(difference(name, found[name], saved[name]) for name in saved)
@@ -96,7 +98,7 @@ def test_the_files_answers_are_what_counts(changes, statuses, tmp_path):
 @pytest.mark.parametrize(
     ("meta", "changes", "message"),
     [
-        ({"version": 2}, {}, "format version 2"),
+        ({"version": 3}, {}, "format version 3"),
         ({"op": "mood"}, {}, "did you mean mode"),
         ({"op": ["mode"]}, {}, "must be a string"),
         ({"attrs": {"axes": 0}}, {}, "unknown attribute 'axes'"),

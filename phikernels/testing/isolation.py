@@ -1,0 +1,122 @@
+"""Runs tasks in a child process, so that a kernel that crashes or hangs costs only its own task.
+
+The child is forked, so it has every op, backend and kernel that the parent registered. One child runs task after
+task, and a new one is started only after a failure.
+"""
+
+import multiprocessing
+import os
+import pickle
+import signal
+import sys
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from multiprocessing.connection import Connection
+from typing import Any, NamedTuple, TypeVar
+
+from phikernels.errors import PhiError
+
+T = TypeVar("T")
+
+# In a child, its end of the pipe.
+_parent: Connection | None = None
+
+
+class Stopped(NamedTuple):
+    """The outcome of a task that did not return. `doing` is what it last gave to `announce`."""
+
+    reason: str
+    doing: Any
+
+
+def announce(describe: Callable[[], Any]) -> None:
+    """Tell the parent, if there is one, what is about to be tried. This restarts the clock."""
+    if _parent:
+        # The parent unpickles it only if the task does not return.
+        _parent.send(("doing", pickle.dumps(describe())))
+
+
+def still_running() -> None:
+    """Restart the clock."""
+    if _parent:
+        _parent.send(("running", None))
+
+
+def isolated(
+    tasks: Sequence[Callable[[], T]], timeout: float | None, has_failed: Callable[[T], bool] = lambda outcome: False
+) -> Iterator[T | Stopped]:
+    """Yield the outcome of each task. Without a `timeout` in seconds, the tasks run in this process.
+
+    A task that failed may have damaged memory or its device's state, so the next one gets a new child.
+    """
+    if not timeout:
+        yield from (task() for task in tasks)
+        return
+    context: Any = multiprocessing.get_context("fork" if hasattr(os, "fork") else "spawn")
+    done = 0
+    while done < len(tasks):
+        receiver, sender = context.Pipe()
+        child = context.Process(target=_work, args=(tasks[done:], sender))
+        child.start()
+        try:
+            sender.close()
+            is_sound = True
+            while is_sound and done < len(tasks):
+                outcome = _outcome(child, receiver, timeout)
+                is_sound, done = not isinstance(outcome, Stopped) and not has_failed(outcome), done + 1
+                yield outcome
+        finally:
+            child.kill()
+            child.join()
+            receiver.close()
+
+
+def _outcome(child: Any, pipe: Connection, timeout: float) -> Any:
+    """Let the child start its next task, and wait for the end of it."""
+    doing = pickle.dumps(None)
+    try:
+        pipe.send(None)
+        while pipe.poll(timeout):
+            kind, content = pipe.recv()
+            if kind == "returned":
+                return content
+            if kind == "raised":
+                raise content
+            doing = content if kind == "doing" else doing
+    except (EOFError, OSError):
+        child.join(timeout)
+    return Stopped(_how_it_ended(child.exitcode, timeout), pickle.loads(doing))
+
+
+def _how_it_ended(status: int | None, timeout: float) -> str:
+    if status is None:
+        return f"it hung: there was no result after {timeout:g} seconds, which is the timeout"
+    if status >= 0:
+        return f"it crashed the process, which exited with status {status}"
+    names = {each.value: each.name for each in signal.Signals}
+    return f"it crashed the process with {names.get(-status, -status)} ({signal.strsignal(-status)})"
+
+
+def _work(tasks: Sequence[Callable[[], Any]], pipe: Connection) -> None:
+    global _parent
+    _parent = pipe
+    # The parent answers Ctrl-C, and its standard output may be JSON.
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    os.dup2(2, 1)
+    sys.stdout = sys.stderr
+    threading.Thread(target=_end_with_parent, daemon=True).start()
+    for task in tasks:
+        pipe.recv()
+        try:
+            message = "returned", task()
+        except PhiError as error:
+            message = "raised", error
+        sys.stderr.flush()
+        pipe.send(message)
+
+
+def _end_with_parent() -> None:
+    parent = multiprocessing.parent_process()
+    assert parent is not None
+    parent.join()
+    os._exit(1)
