@@ -15,7 +15,7 @@ _opening = threading.Lock()
 
 @functools.cache
 def _open_devices() -> tuple[list[Any], str]:
-    """A queue on each device that can build a program, and what is wrong with the rest."""
+    """Open a queue on each device that can build a program, and say what is wrong with the rest."""
     try:
         import pyopencl
 
@@ -51,6 +51,23 @@ def _queue(device: int) -> Any:
     return _queues()[device]
 
 
+def _copy(queue: Any, destination: Any, source: Any) -> None:
+    import pyopencl
+
+    pyopencl.enqueue_copy(queue, destination, source)
+
+
+def _view(memory: NDArray[np.uint8], array: Any) -> NDArray[Any]:
+    return np.ndarray(array.shape, array.dtype, memory, array.offset, array.strides)
+
+
+def _mirror(array: Any) -> tuple[NDArray[np.uint8], NDArray[Any]]:
+    """Copy an array's whole buffer to the host, and view the array in it. PyOpenCL does not copy strided views."""
+    memory = np.empty(array.base_data.size, np.uint8)
+    _copy(array.queue, memory, array.base_data)
+    return memory, _view(memory, array)
+
+
 class OpenCL(phi.PlaceKind):
     name = "opencl"
 
@@ -75,24 +92,28 @@ class OpenCL(phi.PlaceKind):
     def upload(self, host: NDArray[Any], device: int) -> Any:
         array = self.empty(host.shape, host.dtype, device)
         if host.size:
-            import pyopencl
-
             # As bytes, because bfloat16 has no buffer format.
-            pyopencl.enqueue_copy(array.queue, array.base_data, host.reshape(-1).view(np.uint8))
+            _copy(array.queue, array.base_data, host.reshape(-1).view(np.uint8))
         return array
 
     def download(self, array: Any) -> NDArray[Any]:
-        """By way of the whole buffer, because PyOpenCL does not copy strided views."""
-        if not array.size:
-            return np.empty(array.shape, array.dtype)
-        import pyopencl
+        return np.asarray(_mirror(array)[1], order="C") if array.size else np.empty(array.shape, array.dtype)
 
-        memory = np.empty(array.base_data.size, np.uint8)
-        pyopencl.enqueue_copy(array.queue, memory, array.base_data)
-        return np.asarray(np.ndarray(array.shape, array.dtype, memory, array.offset, array.strides), order="C")
+    def assign(self, array: Any, source: Any) -> None:
+        if array.size:
+            memory, view = _mirror(array)
+            view[...] = self.download(source)
+            _copy(array.queue, array.base_data, memory)
+
+    def shares_memory(self, first: Any, second: Any) -> bool:
+        if not (first.size and second.size and first.base_data == second.base_data):
+            return False
+        # Host views with the same offsets and strides overlap exactly when the device's do. They are never read.
+        memory = np.empty(first.base_data.size, np.uint8)
+        return np.shares_memory(_view(memory, first), _view(memory, second))
 
     def is_packed(self, array: Any) -> bool:
-        """A kernel is given the buffer alone, so the array must start where the buffer does."""
+        """Require the array to start where its buffer does, because a kernel is given the buffer alone."""
         return bool(array.flags.c_contiguous and not array.offset)
 
     def synchronize(self, device: int) -> None:

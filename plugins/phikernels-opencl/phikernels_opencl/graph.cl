@@ -1,4 +1,4 @@
-// One work item for each element of the result. T, Total and the pool types come from programs.py.
+// One work item for each element of the result. T and the pool types come from programs.py, and Sum from sums.cl.
 
 kernel void send_recv(long items, long width, int pool, global const int *starts, global const int *edges,
                       global const int *src_index, global const T *x, global T *out) {
@@ -7,17 +7,18 @@ kernel void send_recv(long items, long width, int pool, global const int *starts
     const long row = item / width, column = item % width;
     const int first = starts[row], end = starts[row + 1];
 
-    Total result = 0;
+    Sum sum = {0, 0};
+    T extreme = 0;
     for (int at = first; at < end; ++at) {
         const T message = x[src_index[edges[at]] * width + column];
         if (pool == SUM || pool == MEAN) {
-            result += message;
-        } else if (at == first || isnan((float)message) || (pool == MAX ? message > result : message < result)) {
+            add(&sum, message);
+        } else if (at == first || isnan((float)message) || (pool == MAX ? message > extreme : message < extreme)) {
             // A NaN always enters, and then loses no comparison.
-            result = message;
+            extreme = message;
         }
     }
-    out[item] = pool == MEAN ? result / max(end - first, 1) : result;
+    out[item] = pool == MEAN ? sum.total / max(end - first, 1) : pool == SUM ? sum.total : extreme;
 }
 
 kernel void send_recv_grad(long items, long width, int pool, global const int *starts, global const int *edges,
@@ -27,15 +28,15 @@ kernel void send_recv_grad(long items, long width, int pool, global const int *s
     if (item >= items) return;
     const long row = item / width, column = item % width;
 
-    Total total = 0;
+    Sum sum = {0, 0};
     for (int at = starts[row]; at < starts[row + 1]; ++at) {
         const int destination = dst_index[edges[at]];
         const long element = destination * width + column;
         if (pool == MEAN) {
-            total += out_grad[element] / max(dst_count[destination], 1);
+            add(&sum, out_grad[element] / max(dst_count[destination], 1));
         } else if (pool == SUM || x[item] == out[element]) {
-            total += out_grad[element];
+            add(&sum, out_grad[element]);
         }
     }
-    x_grad[item] = total;
+    x_grad[item] = sum.total;
 }

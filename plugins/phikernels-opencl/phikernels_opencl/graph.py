@@ -12,7 +12,7 @@ PROGRAM = Program("graph", ("SUM", "MEAN", "MIN", "MAX"))
 ON_HOST, INT32 = Arg(place="cpu"), Arg(dtype="int32")
 
 
-class Groups(NamedTuple):
+class SortedIndex(NamedTuple):
     """The edges of row `r` are `edges[starts[r]:starts[r + 1]]`, in their own order."""
 
     starts: Tensor
@@ -21,14 +21,14 @@ class Groups(NamedTuple):
     counts: Tensor
 
 
-def _groups(ctx: Context, index: Tensor, rows: int) -> Groups:
-    def build() -> Groups:
+def _sorted_index(ctx: Context, index: Tensor, rows: int) -> SortedIndex:
+    def build() -> SortedIndex:
         counts = np.bincount(index.data, minlength=rows)
         arrays = np.cumulative_sum(counts, include_initial=True), np.argsort(index.data, kind="stable")
         starts, edges = (phi.tensor(array, dtype="int32", place=ctx.place) for array in arrays)
-        return Groups(starts, edges, phi.tensor(counts, dtype="int32"))
+        return SortedIndex(starts, edges, phi.tensor(counts, dtype="int32"))
 
-    return index.cached((Groups, ctx.place, rows), build)
+    return index.cached((SortedIndex, ctx.place, rows), build, evictable=True)
 
 
 @phi.register_kernel(
@@ -37,8 +37,8 @@ def _groups(ctx: Context, index: Tensor, rows: int) -> Groups:
 def graph_send_recv(
     ctx: Context, x: Tensor, src_index: Tensor, dst_index: Tensor, *, pool_type: str, out_size: int
 ) -> tuple[Any, Tensor]:
-    starts, edges, counts = _groups(ctx, dst_index, out_size)
-    out = ctx.empty((out_size, *x.shape[1:]), x.dtype)
+    starts, edges, counts = _sorted_index(ctx, dst_index, out_size)
+    out = ctx.empty(ctx.outputs[0].shape, x.dtype)
     PROGRAM.launch(ctx, "send_recv", out_size, x, pool_type, starts, edges, src_index, x, out)
     return out, counts.to(ctx.place)
 
@@ -60,7 +60,7 @@ def graph_send_recv_grad(
     *,
     pool_type: str,
 ) -> Any:
-    starts, edges, _ = _groups(ctx, src_index, x.shape[0])
+    starts, edges, _ = _sorted_index(ctx, src_index, x.shape[0])
     x_grad = ctx.empty(x.shape, x.dtype)
     arguments = starts, edges, dst_index, dst_count, x, out, out_grad, x_grad
     PROGRAM.launch(ctx, "send_recv_grad", x.shape[0], x, pool_type, *arguments)

@@ -30,9 +30,9 @@ def _kernels(context: Any, family: str, dtype: str, pool_types: tuple[str, ...])
     import pyopencl
 
     value, total = C_TYPES[dtype]
-    prelude = f"typedef {value} T;\ntypedef {total} Total;\nenum {{ {', '.join(pool_types)} }};\n#line 1\n"
-    source = (resources.files(__package__) / f"{family}.cl").read_text(encoding="utf-8")
-    program = pyopencl.Program(context, prelude + source).build()
+    prelude = f"typedef {value} T;\ntypedef {total} Total;\nenum {{ {', '.join(pool_types)} }};"
+    sources = [(resources.files(__package__) / f"{name}.cl").read_text(encoding="utf-8") for name in ("sums", family)]
+    program = pyopencl.Program(context, "\n#line 1\n".join([prelude, *sources])).build()
     return {kernel.function_name: kernel for kernel in program.all_kernels()}
 
 
@@ -55,7 +55,7 @@ class Program:
 
 
 def _argument(value: Any) -> Any:
-    """An array's buffer, which is null if it is empty or absent; or a scalar as it is."""
+    """Return an array's buffer, which is null if it is empty or absent, or a scalar as it is."""
     if value is None or isinstance(value, np.generic):
         return value
     return (value.data if isinstance(value, phi.Tensor) else value).data

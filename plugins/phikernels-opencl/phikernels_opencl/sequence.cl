@@ -1,4 +1,4 @@
-// One work item for each column of each sequence. T, Total and the pool types come from programs.py.
+// One work item for each column of each sequence. T and the pool types come from programs.py, and Sum from sums.cl.
 
 bool picks_one_row(int pool) { return pool == MAX || pool == FIRST || pool == LAST; }
 
@@ -26,9 +26,9 @@ kernel void pool_sequences(long items, long width, int pool, T pad_value, global
         chosen = pool == MAX ? row_of_maximum(x + column, width, first, end) : pool == FIRST ? first : end - 1;
         out[item] = x[chosen * width + column];
     } else {
-        Total total = 0;
-        for (long row = first; row < end; ++row) total += x[row * width + column];
-        out[item] = total / divisor(pool, end - first);
+        Sum sum = {0, 0};
+        for (long row = first; row < end; ++row) add(&sum, x[row * width + column]);
+        out[item] = sum.total / divisor(pool, end - first);
     }
     if (max_index) max_index[item] = chosen;
 }

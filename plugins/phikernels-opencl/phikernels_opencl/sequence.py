@@ -14,13 +14,11 @@ FLOATS = ("float32", "float64")
 
 @phi.register_kernel("sequence_pool", backend="opencl", layout=Layout.RAGGED, dtypes=FLOATS)
 def sequence_pool(ctx: Context, x: Tensor, *, pooltype: str, pad_value: float, is_test: bool) -> tuple[Any, Any]:
-    shape, outer_levels = (x.offsets.shape[0] - 1, *x.shape[1:]), x.levels[:-1]
-    out = ctx.empty(shape, x.dtype)
-    max_index = ctx.empty(shape, np.int32) if pooltype == "MAX" and not is_test else None
+    out, max_index = (meta and ctx.empty(meta.shape, meta.dtype) for meta in ctx.outputs)
     with np.errstate(over="ignore"):
         pad = x.dtype.type(pad_value)
-    PROGRAM.launch(ctx, "pool_sequences", shape[0], x, pooltype, pad, x.offsets, x, out, max_index)
-    return phi.ragged(out, offsets=outer_levels) if outer_levels else out, max_index
+    PROGRAM.launch(ctx, "pool_sequences", out.shape[0], x, pooltype, pad, x.offsets, x, out, max_index)
+    return out, max_index
 
 
 @phi.register_kernel(

@@ -8,9 +8,12 @@ import pytest
 
 import phikernels as phi
 from phikernels import testing
+from phikernels.tensors.eviction import bytes_of
 
 if "opencl" not in metadata.entry_points(group="phikernels").names:
     pytest.skip("phikernels-opencl is not installed", allow_module_level=True)
+
+from phikernels_opencl.devices import OpenCL
 
 PLACE = "opencl:0"
 SRC, DST = [0, 1, 2], [1, 1, 0]
@@ -63,6 +66,40 @@ def test_a_view_gives_what_its_copy_gives(view):
     host = np.arange(16, dtype=np.float32).reshape(4, 4)
     out, _ = phi.ops.graph_send_recv(view(phi.tensor(host, place=PLACE).data), [0, 1, 2], [0, 1, 2], out_size=3)
     assert out.numpy().tolist() == view(host)[:3].tolist()
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize("view", [lambda a: a, lambda a: a[1:], lambda a: a[::-1, ::2], lambda a: a.T, lambda a: a[:0]])
+def test_an_in_place_op_writes_its_result_back_and_nothing_else(view, dtype):
+    expected = np.arange(16).reshape(4, 4).astype(dtype)
+    whole = phi.tensor(expected, place=PLACE)
+    with phi.options(fallback="allow"):
+        phi.dispatch("phi.add_", view(whole.data), phi.tensor(view(expected).copy(), place=PLACE))
+    view(expected)[...] *= 2
+    np.testing.assert_array_equal(whole.numpy(), expected)
+
+
+def test_views_share_memory_only_where_they_overlap():
+    array, shares = features().data, OpenCL().shares_memory
+    assert shares(array[:2], array[1:])
+    assert not shares(array[::2], array[1:2])
+    assert not shares(array, features().data)
+
+
+def test_what_is_kept_on_a_frozen_index_is_bounded():
+    index = phi.tensor(np.zeros(1000, np.int64)).freeze()
+    for size in range(1, 100):
+        phi.ops.graph_send_recv(features(), index, index, out_size=1000 + size)
+    assert bytes_of(index) < 40 * index.data.nbytes
+
+
+def test_long_sums_keep_their_precision():
+    count = 1_000_000
+    tenths, zeros = phi.tensor(np.full(count, 0.1, np.float32), place=PLACE), np.zeros(count, np.int32)
+    gathered, _ = phi.ops.graph_send_recv(tenths, zeros, zeros, out_size=1)
+    pooled, _ = phi.ops.sequence_pool(phi.ragged(tenths, offsets=[0, count]), pooltype="SUM")
+    _, pullback = phi.vjp("graph_send_recv", features(), zeros, np.arange(count), pool_type="MAX", out_size=count)
+    assert [each.numpy()[0] for each in (gathered, pooled, pullback(tenths)[0])] == pytest.approx([100_000] * 3)
 
 
 def test_an_index_out_of_range_on_the_device_is_refused():
