@@ -17,6 +17,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from rich.console import Console
+from rich.table import Column, Table
 from torch import distributed
 
 import phikernels as phi
@@ -135,9 +137,11 @@ def predict(model: UNet, points: np.ndarray) -> np.ndarray:
 
 def report(predicted: np.ndarray, labels: np.ndarray) -> None:
     predicted, labels = predicted[predicted >= 0], labels[predicted >= 0]
+    table = Table("class", Column("intersection over union", justify="right"), box=None, pad_edge=False)
     for number, name in enumerate(CLASSES):
         found, wanted = predicted == number, labels == number
-        print(f"{name:10}  intersection over union {(found & wanted).sum() / max((found | wanted).sum(), 1):.2f}")
+        table.add_row(name, f"{(found & wanted).sum() / max((found | wanted).sum(), 1):.2f}")
+    Console().print(table)
     print(f"accuracy {(predicted == labels).mean():.3f}")
 
 
