@@ -14,7 +14,7 @@ from phikernels.dispatcher import settings
 from phikernels.errors import suggest
 
 # In the order of the help page. A module is imported only when its command is needed, so that `list` stays quick.
-COMMANDS = ("list", "show", "explain", "backends", "demo", "check", "bench", "new-backend")
+COMMANDS = ("list", "show", "explain", "backends", "demo", "compile", "check", "bench", "new-backend")
 INTERRUPTED = 128 + signal.SIGINT
 
 

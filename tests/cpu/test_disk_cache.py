@@ -90,8 +90,9 @@ def test_a_cache_filled_at_build_time_is_read_when_the_installation_is_read_only
 
 def test_calls_succeed_when_the_cache_has_nowhere_to_live(python, tmp_path):
     nowhere = {"NUMBA_CACHE_DIR": "", "HOME": str(tmp_path), "XDG_CACHE_HOME": str(tmp_path)}
-    done = python("-c", copy_of_backend(tmp_path) + READ_ONLY + RELU, **nowhere)
-    assert done.stdout == "cpu\n"
+    ahead = "from phikernels.cli.compile import Task, attempt; print(attempt(Task('cpu', 'cpu', 'relu', 'float32')))"
+    done = python("-c", copy_of_backend(tmp_path) + READ_ONLY + RELU + ahead, **nowhere)
+    assert done.stdout.startswith("cpu\nOSError: compiled loops cannot be saved (none of ")
     assert "compiling" in done.stderr
 
 
@@ -111,9 +112,11 @@ def test_a_write_that_fails_halfway_leaves_no_file(python, tmp_path):
 import os, pathlib, resource
 from phikernels_cpu.runtime.cache import DiskCache
 resource.setrlimit(resource.RLIMIT_FSIZE, (100, 100))
-DiskCache([pathlib.Path("cache")]).save("loop", os.urandom(1000))
+disk = DiskCache([pathlib.Path("cache")])
+disk.save("loop", os.urandom(1000))
+print(disk.failure)
 """
-    python("-c", script)
+    assert python("-c", script).stdout == "cache: File too large\n"
     assert list((tmp_path / "cache").iterdir()) == []
 
 

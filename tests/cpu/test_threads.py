@@ -4,19 +4,17 @@ import os
 import threading
 import weakref
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import numpy as np
 import pytest
 from cpu import workload
+from cpu.workload import TESTS
 
 import phikernels as phi
 from phikernels.core.devices import CPU
 from phikernels.dispatcher.context import Context
 from phikernels_cpu.primitives import scatter
 from phikernels_cpu.runtime import threads
-
-TESTS = {"PYTHONPATH": os.pathsep.join([str(Path(__file__).parents[1]), os.environ.get("PYTHONPATH", "")])}
 
 
 @pytest.fixture(scope="module")

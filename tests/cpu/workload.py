@@ -1,12 +1,16 @@
 """One call of each family, forward and backward, large enough to be shared among threads."""
 
 import hashlib
+import os
 import tracemalloc
+from pathlib import Path
 
 import numpy as np
 
 import phikernels as phi
 
+# The environment in which another process can import this module.
+TESTS = {"PYTHONPATH": os.pathsep.join([str(Path(__file__).parents[1]), os.environ.get("PYTHONPATH", "")])}
 # A program that compiles one small loop for each dtype that it is given, and prints the backend.
 RELU = """
 import sys, numpy as np, phikernels as phi

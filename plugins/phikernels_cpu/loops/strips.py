@@ -9,7 +9,7 @@ from numba.np.numpy_support import as_dtype
 
 from phikernels_cpu.runtime.arrays import accumulator
 from phikernels_cpu.simd import target
-from phikernels_cpu.simd.compiler import variants
+from phikernels_cpu.simd.compiler import disk_cache, variants
 from phikernels_cpu.simd.kinds import Strip, element_type
 
 
@@ -75,3 +75,5 @@ def compile_other_widths() -> None:
     random.Random().shuffle(wanted)
     for loop, signature in wanted:
         loop.compiled_for(signature)
+    if failure := disk_cache().failure:
+        raise OSError(f"compiled loops cannot be saved ({failure}); set NUMBA_CACHE_DIR to a folder that has room")

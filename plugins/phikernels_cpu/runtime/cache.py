@@ -21,6 +21,8 @@ class DiskCache:
     def __init__(self, folders: list[Path]) -> None:
         self.writable = next(filter(_accepts_files, folders), None)
         read_only = [folder for folder in folders if os.path.isdir(folder) and not _accepts_files(folder)]
+        # Why something could not be saved.
+        self.failure = None if self.writable else f"none of {', '.join(map(str, folders))} can be written to"
         self._readable = [self.writable, *read_only] if self.writable else read_only
 
     def load(self, name: str) -> bytes | None:
@@ -36,12 +38,13 @@ class DiskCache:
         if self.writable is None:
             return
         draft = self.writable / f"{uuid.uuid4().hex}.tmp"
+        try:
+            draft.write_bytes(zlib.compress(content, 1))
+            draft.replace(self.writable / f"{name}.nbc")
+        except OSError as error:
+            self.failure = f"{self.writable}: {error.strerror}"
         with contextlib.suppress(OSError):
-            try:
-                draft.write_bytes(zlib.compress(content, 1))
-                draft.replace(self.writable / f"{name}.nbc")
-            finally:
-                draft.unlink(missing_ok=True)
+            draft.unlink(missing_ok=True)
             _delete_oldest(self.writable)
 
 
