@@ -50,8 +50,8 @@ def _reference() -> Iterator[str]:
     forward = sorted((op for op in built_in if op.name not in gradients), key=lambda op: op.name)
     yield "## The ops"
     yield (
-        "The layout and dtype are those of the first tensor. `phikernels list` shows what each backend takes. The last\n"
-        "column says how often an op can be differentiated, and `phikernels show` describes the higher gradient ops."
+        "The layout and dtype are those of the first tensor. `phikernels list` shows what each backend takes.\n"
+        "The last column says how often an op can be differentiated. `phikernels show` describes higher gradient ops."
     )
     yield "\n".join(["| Op | Layouts | Dtypes | Derivatives |", "|---|---|---|---|", *map(_summary, forward)])
     for op in forward:
