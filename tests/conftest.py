@@ -90,3 +90,9 @@ def data_dir():
 def golden_dir():
     """Cases computed by PaddlePaddle, which are not part of the project."""
     return folder_from("PHIKERNELS_GOLDEN")
+
+
+@pytest.fixture(scope="session")
+def outside_dir():
+    """Other people's models and tests, which are not part of the project."""
+    return folder_from("PHIKERNELS_OUTSIDE")

@@ -61,6 +61,11 @@ class Host(PlaceKind):
         return dlpack.to_numpy(source)
 
     def to_dlpack(self, array: NDArray[Any], **request: Any) -> Any:
+        # DLPack allows a negative stride, but torch ends the process when it meets one.
+        if any(stride < 0 for stride in array.strides):
+            if request.get("copy") is False:
+                raise BufferError("a reversed view is exported only as a copy")
+            array = array.copy()
         return dlpack.from_numpy(array, **request)
 
 

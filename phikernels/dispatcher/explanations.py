@@ -9,6 +9,7 @@ from phikernels.core.dtypes import DType
 from phikernels.core.layouts import Layout
 from phikernels.dispatcher.transforms import Transform
 from phikernels.errors import BackendUnavailableError, KernelNotFoundError, PhiError
+from phikernels.registry.discovery import missing_entry_points
 from phikernels.registry.entries import Kernel, qualified_name
 
 
@@ -67,6 +68,8 @@ class Explanation:
         return "\n".join([title, *(f"  {name:{width}}  {reason}" for name, reason in rows), *endings])
 
     def _advice(self) -> str:
+        if problem := missing_entry_points():
+            return f"No built-in kernel was tried: {problem}."
         causes = {loser.cause for loser in self.rejected}
         if Cause.FALLBACK_OFF in causes:
             return f"Allow it with options(fallback='allow'), or move {self.key_argument} to the cpu."

@@ -63,6 +63,16 @@ def _is_ours(point: metadata.EntryPoint) -> bool:
     return point.dist is not None and point.dist.name == "phikernels"
 
 
+def missing_entry_points() -> str | None:
+    """Explain the absence of the built-in backends, if the packages were copied or bundled without their metadata."""
+    if any(_is_ours(plugin.entry_point) for plugin in _installed()):
+        return None
+    return (
+        "the entry points of phikernels are missing, so its backends cannot be found. Install it with pip, or copy its "
+        ".dist-info folder along with its packages"
+    )
+
+
 def running_plugin() -> str | None:
     """The plugin that is loading on this thread, which owns whatever is registered now."""
     with registry.lock:
@@ -187,4 +197,5 @@ def find_backend(name: str) -> Backend:
             return registry.backends[name]
         if plugin := failed_backends().get(name):
             raise BackendUnavailableError(f"the backend {name} did not load: {plugin.failure}")
-        raise InvalidArgumentError(f"unknown backend {name!r}; {suggest(name, registry.backends)}")
+        advice = missing_entry_points() or suggest(name, registry.backends)
+        raise InvalidArgumentError(f"unknown backend {name!r}; {advice}")

@@ -21,7 +21,8 @@ def kind_named(name: str) -> PlaceKind:
         return kind
     if plugin := discovery.failed_backends().get(name):
         raise BackendUnavailableError(f"the plugin for place {name} did not load: {plugin.failure}")
-    raise InvalidArgumentError(f"unknown place {name!r}; {suggest(name, ['cpu', *registry.place_kinds])}")
+    advice = discovery.missing_entry_points() or suggest(name, ["cpu", *registry.place_kinds])
+    raise InvalidArgumentError(f"unknown place {name!r}; {advice}")
 
 
 def kind_of(place: Place) -> PlaceKind:

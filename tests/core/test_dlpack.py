@@ -53,3 +53,11 @@ def test_what_dlpack_cannot_carry_is_refused(device):
     foreign.__dlpack_device__ = lambda: (99, 0)
     with pytest.raises(phi.InvalidArgumentError, match="device type 99, which no plugin manages"):
         phi.tensor(foreign)
+
+
+def test_a_reversed_view_is_exported_as_a_copy():
+    reversed_view = phi.tensor(np.arange(3.0)[::-1])
+    exported = np.from_dlpack(reversed_view)
+    assert (exported.tolist(), exported.strides) == ([2, 1, 0], (8,))
+    with pytest.raises(BufferError, match="only as a copy"):
+        np.from_dlpack(reversed_view, copy=False)
