@@ -1,26 +1,29 @@
 """Sparse 3-D convolution: regular, submanifold and inverse."""
 
+from functools import partial
 from typing import Any
+
+import numpy as np
 
 from phikernels.core import attributes
 from phikernels.core.geometry import Geometry
 from phikernels.core.layouts import Layout
 from phikernels.core.metas import Meta
+from phikernels.dispatcher.calls import dispatch
 from phikernels.errors import InvalidArgumentError
-from phikernels.opdefs import windows
-from phikernels.opdefs.checks import narrowed, require_dense, require_same_dtype, require_values
+from phikernels.opdefs import weights, windows
+from phikernels.opdefs.checks import narrowed, require_values
 from phikernels.opdefs.windows import PerAxis
 from phikernels.registration import define_op
 from phikernels.tensors.base import Tensor
+from phikernels.tensors.conversion import tensor
 
 
 def _normalize_inverse(
     x: Meta, kernel: Meta, *others: Meta | None, paddings: Any, dilations: Any, strides: Any, groups: Any
 ) -> dict[str, Any]:
     windows.require_voxels("x", x)
-    require_dense("kernel", kernel)
-    if kernel.ndim != 5 or 0 in kernel.shape[:3]:
-        raise InvalidArgumentError(f"kernel must be [kd, kh, kw, C / groups, OC] with at least one tap, got {kernel}")
+    weights.require_kernel(kernel)
     return windows.normalize_window(paddings, dilations, strides) | {"groups": attributes.integer("groups", groups, 1)}
 
 
@@ -46,16 +49,19 @@ def _inverse_geometry(x: Meta, kernel: Meta, target: Meta, *others: Meta, **attr
     return _geometry(target, kernel, **attrs)
 
 
-def _out_channels(x: Meta, kernel: Meta, groups: int) -> int:
-    require_same_dtype("kernel", kernel, "x", x)
-    per_group, out_channels = kernel.shape[3:]
-    if per_group * groups != x.shape[4]:
-        raise InvalidArgumentError(
-            f"x has {x.shape[4]} channels, but kernel {kernel.shape} with groups={groups} takes {per_group * groups}"
-        )
-    if out_channels % groups or groups > max(x.shape[4], 1):
-        raise InvalidArgumentError(f"groups={groups} does not divide the channels of kernel {kernel.shape}")
-    return int(out_channels)
+def _pair_count(x: Tensor, kernel: Tensor, *, groups: int, **window: Any) -> int:
+    """Count the pairs with a convolution of no channels, which finds the rulebook that the real call uses."""
+    sites = x.with_values(tensor(np.empty((x.data.shape[0], 0), x.dtype), place=x.place))
+    no_weights = tensor(np.empty((*kernel.shape[:3], 0, 0), x.dtype), place=x.place)
+    return int(dispatch("sparse_conv3d", sites, no_weights, **window)[1].shape[1])
+
+
+def _flops(products: int, x: Tensor, kernel: Tensor, *others: Tensor | None, **attrs: Any) -> int:
+    return weights.flops(products, kernel, _pair_count(x, kernel, **attrs))
+
+
+def _inverse_flops(products: int, x: Tensor, kernel: Tensor, target: Tensor, *others: Tensor, **attrs: Any) -> int:
+    return _flops(products, target, kernel, **attrs)
 
 
 @define_op(
@@ -64,6 +70,7 @@ def _out_channels(x: Meta, kernel: Meta, groups: int) -> int:
     grad="sparse_conv3d_grad",
     normalize=_normalize,
     geometry=_geometry,
+    flops=partial(_flops, 1),
     samples="phikernels.testing.samples.conv:sparse_conv3d",
 )
 def sparse_conv3d(
@@ -83,21 +90,27 @@ def sparse_conv3d(
     and `strides` 1. The rulebook is cached on the sites, so layers with one geometry share it.
     """
     grid = windows.output_grid("x", x, kernel.shape[:3], paddings, dilations, strides, subm=subm)
-    out = Meta((*grid, _out_channels(x, kernel, groups)), x.dtype, Layout.SPARSE_COO, nnz=x.nnz if subm else None)
+    out = Meta(
+        (*grid, weights.out_channels(x, kernel, groups)), x.dtype, Layout.SPARSE_COO, nnz=x.nnz if subm else None
+    )
     return out, windows.RULEBOOK
 
 
-def _table_range(x: Meta, kernel: Meta, rulebook: Meta | None, out_grad: Meta, **attrs: Any) -> dict[str, range]:
+def _table_range(x: Meta, kernel: Meta, rulebook: Meta | None, *others: Meta, **attrs: Any) -> dict[str, range]:
     return narrowed("rulebook", rulebook)
 
 
-def _validate_grad(x: Tensor, kernel: Tensor, rulebook: Tensor | None, out_grad: Tensor, **attrs: Any) -> None:
+def _validate_grad(
+    x: Tensor, kernel: Tensor, rulebook: Tensor | None, out_grad: Tensor, *others: Tensor, **attrs: Any
+) -> None:
     windows.validate_rulebook(x, rulebook, _geometry(x.meta, kernel.meta, **attrs), out_grad=out_grad)
 
 
 @define_op(
     "sparse_conv3d_grad",
     outputs=("x_grad", "kernel_grad"),
+    grad="sparse_conv3d_grad_grad",
+    flops=partial(_flops, 2),
     normalize=_normalize,
     geometry=_geometry,
     bounds=_table_range,
@@ -119,17 +132,53 @@ def sparse_conv3d_grad(
 
     `rulebook` is the one that the forward op returned, a plain `[3, n]` table, or None to look it up by geometry.
     """
-    windows.output_grid("x", x, kernel.shape[:3], paddings, dilations, strides, subm=subm)
-    require_values("out_grad", out_grad, (x.nnz if subm else None, _out_channels(x, kernel, groups)), x)
-    windows.require_rulebook(rulebook, out_grad)
+    _check_grad(x, kernel, rulebook, out_grad, groups, subm, paddings, dilations, strides)
     return x.values, kernel
+
+
+def _check_grad(
+    x: Meta, kernel: Meta, rulebook: Meta | None, out_grad: Meta, groups: int, subm: bool, *window: PerAxis
+) -> None:
+    windows.output_grid("x", x, kernel.shape[:3], *window, subm=subm)
+    require_values("out_grad", out_grad, (x.nnz if subm else None, weights.out_channels(x, kernel, groups)), x)
+    windows.require_rulebook(rulebook, out_grad)
+
+
+@define_op(
+    "sparse_conv3d_grad_grad",
+    outputs=weights.SECOND_GRADIENTS,
+    flops=partial(_flops, 4),
+    normalize=_normalize,
+    geometry=_geometry,
+    bounds=_table_range,
+    validate=_validate_grad,
+)
+def sparse_conv3d_grad_grad(
+    x: Meta,
+    kernel: Meta,
+    rulebook: Meta | None,
+    out_grad: Meta,
+    x_grad_grad: Meta,
+    kernel_grad_grad: Meta,
+    *,
+    paddings: PerAxis = 0,
+    dilations: PerAxis = 1,
+    strides: PerAxis = 1,
+    groups: int = 1,
+    subm: bool = False,
+) -> tuple[Meta, Meta, Meta]:
+    """Compute the gradients of the inputs of `sparse_conv3d_grad`, for second derivatives."""
+    _check_grad(x, kernel, rulebook, out_grad, groups, subm, paddings, dilations, strides)
+    return weights.second_gradients(x, kernel, out_grad, x_grad_grad, kernel_grad_grad)
 
 
 def _inverse_output(x: Meta, kernel: Meta, target: Meta, groups: int, *window: PerAxis) -> Meta:
     grid = windows.output_grid("target", target, kernel.shape[:3], *window)
     if grid != x.shape[:4]:
         raise InvalidArgumentError(f"x has the grid {x.shape[:4]}, but this kernel and geometry take target to {grid}")
-    return Meta((*target.shape[:4], _out_channels(x, kernel, groups)), x.dtype, Layout.SPARSE_COO, nnz=target.nnz)
+    return Meta(
+        (*target.shape[:4], weights.out_channels(x, kernel, groups)), x.dtype, Layout.SPARSE_COO, nnz=target.nnz
+    )
 
 
 @define_op(
@@ -138,6 +187,7 @@ def _inverse_output(x: Meta, kernel: Meta, target: Meta, groups: int, *window: P
     normalize=_normalize_inverse,
     geometry=_inverse_geometry,
     structure={"out": "target"},
+    flops=partial(_inverse_flops, 1),
     samples="phikernels.testing.samples.conv:sparse_conv3d_inverse",
 )
 def sparse_conv3d_inverse(
@@ -160,6 +210,8 @@ def sparse_conv3d_inverse(
 @define_op(
     "sparse_conv3d_inverse_grad",
     outputs=("x_grad", "kernel_grad"),
+    grad="sparse_conv3d_inverse_grad_grad",
+    flops=partial(_inverse_flops, 2),
     normalize=_normalize_inverse,
     geometry=_inverse_geometry,
     shape_only=("target",),
@@ -179,3 +231,30 @@ def sparse_conv3d_inverse_grad(
     out = _inverse_output(x, kernel, target, groups, paddings, dilations, strides)
     require_values("out_grad", out_grad, out.values.shape, x)
     return x.values, kernel
+
+
+@define_op(
+    "sparse_conv3d_inverse_grad_grad",
+    outputs=weights.SECOND_GRADIENTS,
+    flops=partial(_inverse_flops, 4),
+    normalize=_normalize_inverse,
+    geometry=_inverse_geometry,
+    shape_only=("target",),
+)
+def sparse_conv3d_inverse_grad_grad(
+    x: Meta,
+    kernel: Meta,
+    target: Meta,
+    out_grad: Meta,
+    x_grad_grad: Meta,
+    kernel_grad_grad: Meta,
+    *,
+    paddings: PerAxis = 0,
+    dilations: PerAxis = 1,
+    strides: PerAxis = 1,
+    groups: int = 1,
+) -> tuple[Meta, Meta, Meta]:
+    """Compute the gradients of the inputs of `sparse_conv3d_inverse_grad`, for second derivatives."""
+    out = _inverse_output(x, kernel, target, groups, paddings, dilations, strides)
+    require_values("out_grad", out_grad, out.values.shape, x)
+    return weights.second_gradients(x, kernel, out_grad, x_grad_grad, kernel_grad_grad)

@@ -1,4 +1,4 @@
-"""Sparse 3-D max pooling."""
+"""Sparse 3-D max and average pooling."""
 
 from typing import Any
 
@@ -47,13 +47,16 @@ def _table_range(x: Meta, rulebook: Meta | None, *others: Meta, **window: Any) -
     return narrowed("rulebook", rulebook)
 
 
-def _validate_grad(x: Tensor, rulebook: Tensor | None, out: Tensor, out_grad: Tensor, **window: Any) -> None:
+def _validate_grad(
+    x: Tensor, rulebook: Tensor | None, out: Tensor, out_grad: Tensor, *others: Tensor, **window: Any
+) -> None:
     windows.validate_rulebook(x, rulebook, _geometry(x.meta, **window), out_grad=out_grad, out=out)
 
 
 @define_op(
     "sparse_maxpool_grad",
     outputs=("x_grad",),
+    grad="sparse_maxpool_grad_grad",
     normalize=_normalize,
     geometry=_geometry,
     bounds=_table_range,
@@ -74,10 +77,110 @@ def sparse_maxpool_grad(
 
     `out` is the forward's result or its values, and `rulebook` is as for `sparse_conv3d_grad`.
     """
-    windows.output_grid("x", x, kernel_sizes, paddings, dilations, strides)
+    _check_grad(x, rulebook, out, out_grad, kernel_sizes, paddings, dilations, strides)
+    return x.values
+
+
+def _check_grad(x: Meta, rulebook: Meta | None, out: Meta, out_grad: Meta, *window: Any) -> None:
+    windows.output_grid("x", x, *window)
     if out.layout is Layout.RAGGED:
         raise InvalidArgumentError(f"out must be the forward's result or its values, got {out}")
     require_values("out", out.values, (None, x.shape[4]), x)
     require_values("out_grad", out_grad, out.values.shape, x)
     windows.require_rulebook(rulebook, out_grad)
+
+
+@define_op(
+    "sparse_maxpool_grad_grad",
+    outputs=("out_grad_grad",),
+    normalize=_normalize,
+    geometry=_geometry,
+    bounds=_table_range,
+    validate=_validate_grad,
+    shape_only=("out_grad",),
+)
+def sparse_maxpool_grad_grad(
+    x: Meta,
+    rulebook: Meta | None,
+    out: Meta,
+    out_grad: Meta,
+    x_grad_grad: Meta,
+    *,
+    kernel_sizes: PerAxis,
+    paddings: PerAxis = 0,
+    dilations: PerAxis = 1,
+    strides: PerAxis | None = None,
+) -> Meta:
+    """Add up, for each output, `x_grad_grad` at the inputs that equal it. This gives second derivatives."""
+    _check_grad(x, rulebook, out, out_grad, kernel_sizes, paddings, dilations, strides)
+    require_values("x_grad_grad", x_grad_grad, x.values.shape, x)
+    return out_grad
+
+
+@define_op(
+    "sparse_avgpool",
+    outputs=("out", "rulebook"),
+    grad="sparse_avgpool_grad",
+    normalize=_normalize,
+    geometry=_geometry,
+    samples="phikernels.testing.samples.pool:sparse_avgpool",
+)
+def sparse_avgpool(
+    x: Meta, *, kernel_sizes: PerAxis, paddings: PerAxis = 0, dilations: PerAxis = 1, strides: PerAxis | None = None
+) -> tuple[Meta, Meta]:
+    """Take the mean of the stored sites in each window. Absent sites and padding are not counted.
+
+    The output sites and the attributes are those of `sparse_maxpool`.
+    """
+    grid = windows.output_grid("x", x, kernel_sizes, paddings, dilations, strides)
+    return Meta((*grid, x.shape[4]), x.dtype, Layout.SPARSE_COO), windows.RULEBOOK
+
+
+def _check_mean_grad(x: Meta, out_grad: Meta, *window: Any) -> None:
+    windows.output_grid("x", x, *window)
+    require_values("out_grad", out_grad, (None, x.shape[4]), x)
+
+
+@define_op(
+    "sparse_avgpool_grad",
+    outputs=("x_grad",),
+    grad="sparse_avgpool_grad_grad",
+    normalize=_normalize,
+    geometry=_geometry,
+    shape_only=("x",),
+)
+def sparse_avgpool_grad(
+    x: Meta,
+    out_grad: Meta,
+    *,
+    kernel_sizes: PerAxis,
+    paddings: PerAxis = 0,
+    dilations: PerAxis = 1,
+    strides: PerAxis | None = None,
+) -> Meta:
+    """Share each output's gradient equally among the inputs in its window."""
+    _check_mean_grad(x, out_grad, kernel_sizes, paddings, dilations, strides)
     return x.values
+
+
+@define_op(
+    "sparse_avgpool_grad_grad",
+    outputs=("out_grad_grad",),
+    normalize=_normalize,
+    geometry=_geometry,
+    shape_only=("x", "out_grad"),
+)
+def sparse_avgpool_grad_grad(
+    x: Meta,
+    out_grad: Meta,
+    x_grad_grad: Meta,
+    *,
+    kernel_sizes: PerAxis,
+    paddings: PerAxis = 0,
+    dilations: PerAxis = 1,
+    strides: PerAxis | None = None,
+) -> Meta:
+    """Pool `x_grad_grad` on the sites of `x`. This gives second derivatives."""
+    _check_mean_grad(x, out_grad, kernel_sizes, paddings, dilations, strides)
+    require_values("x_grad_grad", x_grad_grad, x.values.shape, x)
+    return out_grad

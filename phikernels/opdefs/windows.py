@@ -73,9 +73,13 @@ def _outputs_per_site(geometry: Geometry) -> int:
 def require_rulebook(rulebook: Meta | None, out_grad: Meta) -> None:
     require_within("the number of rows in out_grad", out_grad.shape[0], MAX_ROWS)
     if rulebook is not None:
-        require_dense("rulebook", rulebook)
-        if rulebook.ndim != 2 or rulebook.shape[0] != 3 or not can_index(rulebook.dtype, rulebook.shape):
-            raise InvalidArgumentError(f"rulebook must be integers of shape [3, n], got {rulebook}")
+        require_table("rulebook", rulebook)
+
+
+def require_table(name: str, table: Meta) -> None:
+    require_dense(name, table)
+    if table.ndim != 2 or table.shape[0] != 3 or not can_index(table.dtype, table.shape):
+        raise InvalidArgumentError(f"{name} must be integers of shape [3, n], got {table}")
 
 
 def validate_rulebook(x: Tensor, rulebook: Tensor | None, geometry: Geometry, **outputs: Tensor) -> None:
@@ -88,20 +92,28 @@ def validate_rulebook(x: Tensor, rulebook: Tensor | None, geometry: Geometry, **
             raise InvalidArgumentError("rulebook was built for other sites than those of x")
         rulebook.check_outputs(**outputs)
     elif rulebook is not None:
-        extents = geometry.volume, x.data.shape[0], outputs["out_grad"].shape[0]
-        if not kind_of(rulebook.place).table_is_valid(rulebook.data, *extents):
-            _check_table(rulebook.numpy(), *extents)
+        check_table("rulebook", rulebook, geometry.volume, x.data.shape[0], outputs["out_grad"].shape[0])
 
 
-def _check_table(table: Any, taps: int, in_rows: int, out_rows: int) -> None:
+def check_table(name: str, table: Tensor, *extents: int) -> None:
+    """Check a plain table against the numbers of taps, input rows and output rows. A frozen one is read once."""
+
+    def check() -> None:
+        if not kind_of(table.place).table_is_valid(table.data, *extents):
+            _check_table(name, table.numpy(), *extents)
+
+    table.cached((check_table, extents), check, evictable=True)
+
+
+def _check_table(name: str, table: Any, taps: int, in_rows: int, out_rows: int) -> None:
     for values, what, count in zip(table, ("tap", "input row", "output row"), (taps, in_rows, out_rows), strict=True):
         if (wrong := np.flatnonzero((values < 0) | (values >= count))).size:
             raise OutOfRangeError(
-                f"rulebook: column {wrong[0]} has {what} {values[wrong[0]]}, out of the range [0, {count})"
+                f"{name}: column {wrong[0]} has {what} {values[wrong[0]]}, out of the range [0, {count})"
             )
         if what != "tap":
             # Kernels rely on this to work on a tap's pairs all at once.
             keys = np.sort(table[0].astype(np.int64) * count + values.astype(np.int64))
             if (repeats := keys[1:][keys[1:] == keys[:-1]]).size:
                 tap, row = divmod(int(repeats[0]), count)
-                raise InvalidArgumentError(f"rulebook: {what} {row} occurs twice under tap {tap}")
+                raise InvalidArgumentError(f"{name}: {what} {row} occurs twice under tap {tap}")

@@ -4,7 +4,7 @@ import math
 from typing import Any
 
 from phikernels import Context, Layout, Rulebook, Tensor
-from phikernels_cpu.primitives import products, windows
+from phikernels_cpu.primitives import products, tables, windows
 from phikernels_cpu.primitives.elementwise import cast
 from phikernels_cpu.runtime import registration
 from phikernels_cpu.runtime.arrays import Array, accumulator
@@ -65,3 +65,20 @@ def sparse_conv3d_inverse_grad(
     ctx: Context, x: Tensor, kernel: Tensor, target: Tensor, out_grad: Tensor, *, groups: int, **window: Any
 ) -> tuple[Array, Array]:
     return _gradients(ctx, x, kernel, out_grad, groups, _inverse_routes(ctx, x, target))
+
+
+def _routes_in(table: Tensor, x: Tensor, kernel: Tensor, out_rows: int) -> Routes:
+    sizes = math.prod(kernel.shape[:3]), x.shape[0], out_rows
+    return table.cached((_routes_in, sizes), lambda: tables.routes_of(table.data, *sizes), evictable=True)
+
+
+@registration.kernel("table_conv")
+def table_conv(ctx: Context, x: Tensor, kernel: Tensor, table: Tensor, *, out_size: int, groups: int) -> Array:
+    return _forward(ctx, x, kernel, groups, _routes_in(table, x, kernel, out_size).forward)
+
+
+@registration.kernel("table_conv_grad")
+def table_conv_grad(
+    ctx: Context, x: Tensor, kernel: Tensor, table: Tensor, out_grad: Tensor, *, groups: int
+) -> tuple[Array, Array]:
+    return _gradients(ctx, x, kernel, out_grad, groups, _routes_in(table, x, kernel, out_grad.shape[0]))

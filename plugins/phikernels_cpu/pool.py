@@ -1,11 +1,15 @@
-"""Sparse max pooling."""
+"""Sparse max and average pooling."""
 
 from typing import Any
 
+import numpy as np
+
 from phikernels import Context, Layout, Rulebook, Tensor
 from phikernels_cpu.primitives import windows
+from phikernels_cpu.primitives.elementwise import cast
 from phikernels_cpu.primitives.folds import fold
-from phikernels_cpu.runtime.arrays import Array
+from phikernels_cpu.runtime.arrays import Array, accumulator
+from phikernels_cpu.runtime.pairs import Pairs
 from phikernels_cpu.runtime.registration import kernel
 
 
@@ -21,3 +25,37 @@ def sparse_maxpool_grad(
 ) -> Array:
     routes = windows.for_gradient(ctx, x, rulebook, out_grad=out_grad, out=out)
     return fold(ctx, "WHERE_EQUAL", routes.backward, out_grad.data, by_source=out.data, by_target=x.data)
+
+
+@kernel("sparse_maxpool_grad_grad", Layout.SPARSE_COO)
+def sparse_maxpool_grad_grad(
+    ctx: Context, x: Tensor, rulebook: Tensor | None, out: Tensor, out_grad: Tensor, x_grad_grad: Tensor, **window: Any
+) -> Array:
+    routes = windows.for_gradient(ctx, x, rulebook, out_grad=out_grad, out=out)
+    return fold(ctx, "WHERE_EQUAL", routes.forward, x_grad_grad.data, by_source=x.data, by_target=out.data)
+
+
+def _sums(ctx: Context, pairs: Pairs, rows: Array) -> Array:
+    """Add up each target's rows, as a depthwise convolution whose weights are 1."""
+    return fold(ctx, "WEIGHTED", pairs, rows, by_tap=np.ones((pairs.taps, rows.shape[1]), rows.dtype))
+
+
+def _window_sizes(ctx: Context, forward: Pairs, x: Tensor) -> Array:
+    return _sums(ctx, forward, np.ones((len(x.data), 1), accumulator(x.dtype)))
+
+
+@kernel("sparse_avgpool", Layout.SPARSE_COO)
+def sparse_avgpool(ctx: Context, x: Tensor, **window: Any) -> tuple[Tensor, Rulebook]:
+    routes, rulebook = windows.find(ctx, x)
+    means = _sums(ctx, routes.forward, cast(ctx, x.data, accumulator(x.dtype)))
+    with np.errstate(all="ignore"):
+        means /= _window_sizes(ctx, routes.forward, x)
+    return rulebook.on_outputs(cast(ctx, means, x.dtype)), rulebook
+
+
+@kernel("sparse_avgpool_grad", Layout.SPARSE_COO)
+def sparse_avgpool_grad(ctx: Context, x: Tensor, out_grad: Tensor, **window: Any) -> Array:
+    routes = windows.for_gradient(ctx, x, None, out_grad=out_grad)
+    with np.errstate(all="ignore"):
+        shares = cast(ctx, out_grad.data, accumulator(x.dtype)) / _window_sizes(ctx, routes.forward, x)
+    return cast(ctx, _sums(ctx, routes.backward, shares), x.dtype)

@@ -1,12 +1,13 @@
 """Sparse convolution. The inverse is the same product with the rulebook's two sides exchanged.
 
-Each method of computing the products is a variant of all four kernels.
+Each method of computing the products is a variant of the four kernels that find their own rulebook.
 """
 
+import math
 from typing import Any
 
 from phikernels import Context, Rulebook, Tensor
-from phikernels_cuda.primitives import convolution, windows
+from phikernels_cuda.primitives import common, convolution, windows
 from phikernels_cuda.primitives.convolution import METHODS, Method, convolve, gradients
 from phikernels_cuda.primitives.pairs import INPUT, OUTPUT, Pairs
 from phikernels_cuda.runtime import Array
@@ -55,3 +56,21 @@ def _register(method: Method) -> None:
 
 for _method in METHODS:
     _register(_method)
+
+
+def _pairs_in(table: Tensor, x: Tensor, kernel: Tensor, out_rows: int) -> Pairs:
+    sizes = math.prod(kernel.shape[:3]), x.shape[0], out_rows
+    by_tap = common.kept(table, "by tap", lambda: Pairs.from_any_order(table.data, *sizes).table)
+    return Pairs(by_tap, *sizes, keep=lambda key, build: common.kept(table, (sizes, key), build))
+
+
+@common.kernel("table_conv")
+def table_conv(ctx: Context, x: Tensor, kernel: Tensor, table: Tensor, *, out_size: int, groups: int) -> Array:
+    return convolve(ctx, x, kernel, groups, _pairs_in(table, x, kernel, out_size), OUTPUT)
+
+
+@common.kernel("table_conv_grad")
+def table_conv_grad(
+    ctx: Context, x: Tensor, kernel: Tensor, table: Tensor, out_grad: Tensor, *, groups: int
+) -> tuple[Array, Array]:
+    return gradients(ctx, x, kernel, out_grad, groups, _pairs_in(table, x, kernel, out_grad.shape[0]), OUTPUT)

@@ -78,3 +78,15 @@ def sparse_conv3d_inverse_grad(
     ctx: Context, x: Tensor, kernel: Tensor, target: Tensor, out_grad: Tensor, *, groups: int, **window: Any
 ) -> tuple[Array, Array]:
     return _gradients(x, kernel, _inverse_table(ctx, x, target), out_grad, groups)
+
+
+@common.kernel("table_conv")
+def table_conv(ctx: Context, x: Tensor, kernel: Tensor, table: Tensor, *, out_size: int, groups: int) -> Array:
+    return _convolve(x, kernel, table.data, out_size, groups)
+
+
+@common.kernel("table_conv_grad")
+def table_conv_grad(
+    ctx: Context, x: Tensor, kernel: Tensor, table: Tensor, out_grad: Tensor, *, groups: int
+) -> tuple[Array, Array]:
+    return _gradients(x, kernel, table.data, out_grad, groups)

@@ -1,4 +1,4 @@
-"""From a point cloud to a sparse tensor."""
+"""From a point cloud to voxels."""
 
 import numpy as np
 
@@ -23,3 +23,32 @@ def voxelize(
     point_rows = np.full(len(features), -1, np.int32)
     point_rows[inside] = rows
     return phi.sparse_coo(sites, means.astype(points.dtype), (1, *grid, points.shape[1]), check=False), point_rows
+
+
+@kernel("bucket_points", dtypes=("float32", "float64"))
+def bucket_points(
+    ctx: Context,
+    points: Tensor,
+    *,
+    voxel_size: tuple[float, ...],
+    origin: tuple[float, ...],
+    grid: tuple[int, ...],
+    max_voxels: int,
+    max_points: int,
+) -> tuple[Array, Array, Array, Array]:
+    features, dtype = points.data, points.dtype
+    zyx = np.floor((features[:, : len(grid)] - np.array(origin, dtype)) / np.array(voxel_size, dtype))[:, ::-1]
+    inside = np.flatnonzero(((zyx >= 0) & (zyx < np.array(grid))).all(axis=1))
+    sites, firsts, groups = np.unique(zyx[inside].astype(np.int32), axis=0, return_index=True, return_inverse=True)
+    by_arrival = np.argsort(firsts)
+    rows = np.argsort(by_arrival)[groups]
+    sites, inside, rows = sites[by_arrival[:max_voxels]], inside[rows < max_voxels], rows[rows < max_voxels]
+
+    order = np.argsort(rows, kind="stable")
+    slots = np.arange(len(rows)) - np.searchsorted(rows[order], rows[order])
+    held, slots = order[slots < max_points], slots[slots < max_points]
+    voxels = np.zeros((len(sites), max_points, features.shape[1]), dtype)
+    voxels[rows[held], slots] = features[inside[held]]
+    point_rows = np.full(len(features), -1, np.int32)
+    point_rows[inside] = rows
+    return voxels, sites, np.bincount(rows[held], minlength=len(sites)).astype(np.int32), point_rows

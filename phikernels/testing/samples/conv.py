@@ -129,3 +129,28 @@ def sparse_conv3d_inverse_workloads(dtype: DType, scale: float = 1) -> Iterator[
     draws, target = Draws(dtype), street_voxels(dtype, 1, scale)
     yield "stride 2, 64 to 32", _inverse_sample(draws, target, (2, 2, 2), (64, 32, 1), {"strides": 2})
     yield "3x3x3, stride 2, 32 to 17", _inverse_sample(draws, target, (3, 3, 3), (32, 17, 1), {"strides": 2})
+
+
+def _along_shuffled_table(draws: Draws, sample: Sample) -> Sample:
+    """Turn a call of `sparse_conv3d` into one of `table_conv`. Its last output row has no pairs."""
+    (x, kernel), attrs = sample
+    with phi.options(backends=["reference"], verify=False):
+        out, rulebook = phi.dispatch("sparse_conv3d", x, kernel, **attrs)
+    table = np.ascontiguousarray(draws.rng.permutation(rulebook.numpy(), axis=1), draws.index_dtype())
+    return (x.data, kernel, table), {"out_size": len(out.data) + 1, "groups": attrs.get("groups", 1)}
+
+
+def table_conv(dtype: DType) -> Iterator[Sample]:
+    draws = Draws(dtype)
+    for (sites, sizes, window), channels in zip(strided_windows(draws), STRIDED_CHANNELS, strict=True):
+        yield _along_shuffled_table(draws, _sample(draws, sites, sizes, channels, **window))
+    yield (draws.values(3, 2), _kernel(draws, (1, 1, 2), (2, 3, 1)), np.empty((3, 0), np.int32)), {"out_size": 0}
+
+
+def table_conv_at_random(draws: RandomDraws) -> Sample:
+    return _along_shuffled_table(draws, sparse_conv3d_at_random(draws))
+
+
+def table_conv_workloads(dtype: DType, scale: float = 1) -> Iterator[tuple[str, Sample]]:
+    name, sample = next(sparse_conv3d_workloads(dtype, scale))
+    yield name, _along_shuffled_table(Draws(dtype), sample)

@@ -3,7 +3,7 @@
 import numpy as np
 
 from phikernels_cpu.runtime.arrays import Array
-from phikernels_cpu.runtime.pairs import Pairs
+from phikernels_cpu.runtime.pairs import Pairs, Routes
 
 
 def from_table(taps: Array, sources: Array, targets: Array, volume: int, target_count: int) -> Pairs:
@@ -12,6 +12,12 @@ def from_table(taps: Array, sources: Array, targets: Array, volume: int, target_
     starts = np.cumsum(counts) - counts
     rows, ranks = sources[order].astype(np.int32), targets[order].astype(np.int32)
     return Pairs(rows, starts, ranks, starts, counts, volume, np.arange(target_count, dtype=np.int32))
+
+
+def routes_of(table: Array, volume: int, input_count: int, output_count: int) -> Routes:
+    taps, inputs, outputs = table
+    forward = from_table(taps, inputs, outputs, volume, output_count)
+    return Routes(forward, from_table(taps, outputs, inputs, volume, input_count))
 
 
 def to_table(backward: Pairs) -> Array:

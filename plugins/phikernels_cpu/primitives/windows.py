@@ -21,8 +21,6 @@ def _build(ctx: Context, indices: Array, geometry: Geometry) -> tuple[Routes, Te
 
 def for_gradient(ctx: Context, x: Tensor, rulebook: Tensor | None, **outputs: Tensor) -> Routes:
     def from_table(table: Array) -> Routes:
-        (taps, inputs, out_rows), volume = table, ctx.geometry.volume
-        forward = tables.from_table(taps, inputs, out_rows, volume, outputs["out_grad"].shape[0])
-        return Routes(forward, tables.from_table(taps, out_rows, inputs, volume, len(x.data)))
+        return tables.routes_of(table, ctx.geometry.volume, len(x.data), outputs["out_grad"].shape[0])
 
     return Rulebook.for_gradient(rulebook, lambda: find(ctx, x), from_table, **outputs)
