@@ -44,6 +44,17 @@ def test_a_glob_that_matches_no_row_is_a_usage_error():
     assert "no workload's title matches 'nothing*'" in done.stderr
 
 
+def test_a_report_with_no_folder_is_refused_before_the_run(tmp_path):
+    done = benchmark("--json", tmp_path / "absent" / "results.json")
+    assert (done.returncode, done.stdout, "absent does not exist" in done.stderr) == (2, "", True)
+
+
+def test_a_bad_edge_list_is_a_usage_error_that_names_the_line(tmp_path):
+    (tmp_path / "github_edges.csv").write_text("0,1\n#N/A,2\n")
+    done = benchmark("--only", "sequence sum", "--data", tmp_path)
+    assert (done.returncode, "github_edges.csv, line 2" in done.stderr) == (2, True)
+
+
 def test_a_peer_with_another_answer_is_named():
     race = races.Race("One", [entrant(races.OURS, 1.0), entrant("right", 1.0), entrant("wrong", 1.001)])
     (result,) = races.run_race(race, races.line_up(race)[0], "cpu", races.Limits(1, 1), rounds=1)
@@ -63,3 +74,12 @@ def test_a_peer_that_is_absent_or_refuses_sits_out_with_its_reason():
 def test_our_own_failure_ends_the_run():
     with pytest.raises(RuntimeError, match="built for the CPU alone"):
         races.line_up(races.Race("One", [refusing(races.OURS)]))
+
+
+@pytest.mark.parametrize("row", [["--models", "--only", "*u-net"], ["--only", "small scatter, 100*"]], ids=str)
+def test_a_row_through_pytorch_agrees_with_its_peer(row, monkeypatch):
+    pytest.importorskip("torch")
+    monkeypatch.delenv("PHIKERNELS_DATA", raising=False)
+    done = benchmark("--threads", 1, *row)
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert done.stdout.count("| step |") == 1

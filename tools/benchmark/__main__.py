@@ -1,8 +1,6 @@
 """The benchmark's command line."""
 
-import dataclasses
 import fnmatch
-import json
 import os
 import sys
 import warnings
@@ -32,6 +30,7 @@ def configure_libraries(threads: int, avx2: bool) -> None:
     os.environ.update(KMP_BLOCKTIME="10", OPENBLAS_THREAD_TIMEOUT="24")
     os.environ.update(AVX2_ONLY if avx2 else {})
     warnings.simplefilter("ignore", UserWarning)
+    warnings.filterwarnings("default", module="tools.benchmark.inputs")
 
 
 @click.command()
@@ -39,10 +38,11 @@ def configure_libraries(threads: int, avx2: bool) -> None:
     "--data",
     envvar="PHIKERNELS_DATA",
     type=click.Path(exists=True, file_okay=False, path_type=Path),
-    help="A folder with street_scan.npy and github_edges.csv. Without one, inputs of the same shape are generated.",
+    help="A folder with street_scan.npy, kitti_000008.bin and github_edges.csv. Without one, inputs are generated.",
 )
 @click.option("--place", type=click.Choice(["cpu", "gpu"]), default="cpu", help="Which table to run.")
 @click.option("--variants", is_flag=True, help="Run shuffled sites, odd widths and float64 instead of the main table.")
+@click.option("--models", is_flag=True, help="Run published backbones instead of the main table. Use one thread.")
 @click.option("--only", default="*", help="A glob for the workloads' titles, in any letter case.")
 @click.option("--threads", type=click.IntRange(1), default=2, show_default=True)
 @click.option("--avx2", is_flag=True, help="Limit us and the peers to AVX2.")
@@ -55,6 +55,7 @@ def main(
     data: Path | None,
     place: str,
     variants: bool,
+    models: bool,
     only: str,
     threads: int,
     avx2: bool,
@@ -65,12 +66,16 @@ def main(
     chart: Path | None,
 ) -> None:
     """Time phikernels and every installed peer, interleaved, after checking that their results agree."""
+    for option, path in (("--json", json_path), ("--chart", chart)):
+        if path and not path.parent.is_dir():
+            raise click.BadParameter(f"the folder {path.parent} does not exist", param_hint=option)
     configure_libraries(threads, avx2)
     import phikernels as phi
     from tools.benchmark import machine, races, report, tables
     from tools.benchmark.inputs import Inputs
 
-    table = tables.gpu() if place == "gpu" else tables.variants() if variants else tables.main(paddle_sparse)
+    on_cpu = tables.models() if models else tables.variants() if variants else tables.main(paddle_sparse)
+    table = tables.gpu() if place == "gpu" else on_cpu
     rows = [row for row in table if fnmatch.fnmatch(row.title.lower(), only.lower())]
     if not rows:
         raise click.BadParameter(f"no workload's title matches {only!r}", param_hint="--only")
@@ -87,17 +92,23 @@ def main(
     click.echo(f"\n{report.HEADER}")
     results, missing = [], dict[str, str]()
     for row in rows:
-        race = row.make(inputs)
+        try:
+            race = row.make(inputs)
+        except phi.InvalidArgumentError as error:
+            raise click.UsageError(str(error)) from None
         entrants, absent = races.line_up(race)
         missing |= absent
         for result in races.run_race(race, entrants, place, limits, rounds):
             results.append(result)
             click.echo(report.line(result))
     click.echo(f"\nMissing: {'; '.join(f'{name} ({why})' for name, why in missing.items()) or 'none'}.")
-    if json_path:
-        json_path.write_text(json.dumps([dataclasses.asdict(result) for result in results], indent=1))
-    if chart:
-        report.draw(results, chart)
+    try:
+        if json_path:
+            report.save_json(results, json_path)
+        if chart:
+            report.draw(results, chart)
+    except OSError as error:
+        raise click.ClickException(f"cannot save the results: {error}") from None
     sys.exit(any(result.disagreeing for result in results))
 
 

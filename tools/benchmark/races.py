@@ -62,6 +62,8 @@ class Race:
     traffic: float = 0
     # How many times each timed call does its work, for work too short to time alone.
     repeats: int = 1
+    # How closely each array of the result must agree, in place of `AGREEMENT`.
+    agreement: Sequence[float] = ()
 
 
 @dataclass(frozen=True)
@@ -139,10 +141,11 @@ def _peak_bytes(call: Callable[[], Any], place: str) -> int:
     return peak
 
 
-def _agrees(found: list[Array], wanted: list[Array]) -> bool:
+def _agrees(found: list[Array], wanted: list[Array], agreement: Sequence[float]) -> bool:
+    tolerances = agreement or [AGREEMENT[each.itemsize] for each in wanted]
     return len(found) == len(wanted) and all(
-        a.shape == b.shape and np.abs(a - b).max() <= AGREEMENT[b.itemsize] * np.abs(b).max()
-        for a, b in zip(found, wanted, strict=True)
+        a.shape == b.shape and np.abs(a - b).max() <= tolerance * np.abs(b).max()
+        for a, b, tolerance in zip(found, wanted, tolerances, strict=True)
     )
 
 
@@ -181,7 +184,9 @@ def run_race(race: Race, entrants: dict[str, Runs], place: str, limits: Limits, 
         runs = {name: phases[phase] for name, phases in entrants.items() if phase in phases}
         # This is also each entrant's warm-up.
         wanted = ours.read(ours.call())
-        disagreeing = [name for name, run in runs.items() if not _agrees(_checked_result(name, run), wanted)]
+        disagreeing = [
+            name for name, run in runs.items() if not _agrees(_checked_result(name, run), wanted, race.agreement)
+        ]
         timed = time_interleaved({name: run.call for name, run in runs.items()}, place, rounds)
         seconds = {name: each / race.repeats for name, each in timed.items()}
         # A backward pass is two products, but moves about the same bytes.
@@ -192,7 +197,7 @@ def run_race(race: Race, entrants: dict[str, Runs], place: str, limits: Limits, 
 
 
 def our_runs(op: str, fresh: Callable[[], Sequence[Any]], kept: Sequence[Any], grad: Any, **attrs: Any) -> Runs:
-    """Cold starts from `fresh()`, and warm and backward from `kept`, whose plans are cached."""
+    """Cold starts from `fresh()`, and warm and backward from `kept`, whose sorted indices and rulebooks are cached."""
 
     def first_output(result: Any) -> list[Array]:
         return on_host(result[0])

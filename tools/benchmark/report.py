@@ -1,8 +1,11 @@
 """Results as Markdown, and as a chart."""
 
+import dataclasses
+import json
 from collections.abc import Sequence
 from pathlib import Path
 
+from phikernels.core.drafts import drafted
 from tools.benchmark.races import OURS, Result
 
 HEADER = (
@@ -53,4 +56,10 @@ def draw(results: Sequence[Result], path: Path) -> None:
     axes.set_xlabel("Speed relative to the fastest peer")
     axes.grid(alpha=0.25)
     axes.legend(loc="lower right")
-    figure.savefig(path)
+    with drafted(path) as draft:
+        figure.savefig(draft, format=path.suffix[1:] or "png")
+
+
+def save_json(results: Sequence[Result], path: Path) -> None:
+    with drafted(path) as draft:
+        draft.write_text(json.dumps([dataclasses.asdict(result) for result in results], indent=1))

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any, NamedTuple
 
-from tools.benchmark import graphs, modes, overhead, sequences, sparse, training
+from tools.benchmark import backbones, graphs, modes, overhead, sequences, small_calls, sparse, training
 from tools.benchmark.inputs import Inputs, power_law_graph
 from tools.benchmark.races import Race
 
@@ -14,9 +14,10 @@ class Row(NamedTuple):
     make: Callable[[Inputs], Race]
 
 
-def _row(title: str, race: Callable[..., Race], *aims: float | None, **settings: Any) -> Row:
-    """`aims` are for the phases cold, warm and backward."""
-    targets = {phase: aim for phase, aim in zip(("cold", "warm", "backward"), aims, strict=False) if aim}
+def _row(title: str, race: Callable[..., Race], *aims: float | None, step: float | None = None, **settings: Any) -> Row:
+    """Make a row whose `aims` are for the phases cold, warm and backward."""
+    phases = zip(("step", "cold", "warm", "backward"), (step, *aims), strict=False)
+    targets = {phase: aim for phase, aim in phases if aim}
     return Row(title, lambda inputs: race(title, inputs, targets, **settings))
 
 
@@ -28,20 +29,34 @@ def _modes(*aims: float | None) -> Iterator[Row]:
 
 def main(with_paddle: bool) -> Iterator[Row]:
     layer = partial(sparse.race, with_paddle=with_paddle)
-    yield _row("Submanifold conv, 16 channels", layer, 8, 3, 3.5, width=16)
-    yield _row("Submanifold conv, 64 channels", layer, 3.5, 2, 1.8, width=64)
-    yield _row("Submanifold conv, 128 channels", layer, 2, 1.8, 1.7, width=128)
-    yield _row("Stride-2 conv, 64 channels", layer, 3, 1.7, 1.7, stride=2)
+    yield _row("Submanifold conv, 16 channels", layer, 12, 5, 5, width=16)
+    yield _row("Submanifold conv, 64 channels", layer, 5, 2.5, 2.5, width=64)
+    yield _row("Submanifold conv, 128 channels", layer, 2.7, 2, 1.9, width=128)
+    yield _row("Stride-2 conv, 64 channels", layer, 3.5, 2.3, 2.3, stride=2)
     yield _row("Max-pool, 64 channels", layer, 8, 8, 5, stride=2, pool=True)
-    yield _row("Graph SUM", graphs.race, 2.5, 1, 5, reduce="sum")
-    yield _row("Graph MEAN", graphs.race, 2.5, 1.3, 5, reduce="mean")
-    yield _row("Graph MAX", graphs.race, 6, 2, 20, reduce="max")
-    yield _row("Sequence SUM", sequences.race, None, 1, 1, reduce="sum")
-    yield _row("Sequence MAX", sequences.race, None, 4, 8, reduce="max")
+    yield _row("Graph SUM", graphs.race, 4, 1, 5, reduce="sum")
+    yield _row("Graph MEAN", graphs.race, 3.5, 1.3, 5, reduce="mean")
+    yield _row("Graph MAX", graphs.race, 12, 2, 30, reduce="max")
+    yield _row("Sequence SUM", sequences.race, None, 1, 1.3, reduce="sum")
+    yield _row("Sequence MAX", sequences.race, None, 7, 8, reduce="max")
     yield from _modes(8, None, 1)
-    yield _row("Empty kernel", overhead.race, None, 1)
+    yield _row("Empty kernel", overhead.race, None, 2)
+    yield _row("A plugin's op from PyTorch", small_calls.plugin_op, None, 1, step=1)
+    yield _row("Small scatter, 100 x 16", small_calls.scatter_sum, step=0.4, shape=(100, 16), rows=20)
+    yield _row("Small scatter, 9,000 x 64", small_calls.scatter_sum, step=1.2, shape=(9000, 64), rows=3000)
+    yield _row("Training step, GCN on molecules", small_calls.molecules, step=1.3)
     yield _row("Training step, sparse U-Net", training.unet)
     yield _row("Training step, GCN", training.gcn)
+
+
+def models() -> Iterator[Row]:
+    """List networks with the shapes of published backbones. Their targets are for one thread."""
+    yield _row("Training step, SECOND", backbones.training, step=2.3, network="Second")
+    yield _row("Training step, CenterPoint", backbones.training, step=1.8, network="CenterPoint")
+    yield _row("Training step, Part-A2's U-Net", backbones.training, step=2.2, network="PartA2")
+    yield _row("Training step, MMDetection3D's encoder", backbones.training, step=1.7, network="MMDetectionEncoder")
+    yield _row("Training step, SpUNet", backbones.training, step=1.4, network="SpUNet")
+    yield _row("Training step, PillarNet", backbones.training, step=1.1, network="PillarNet")
 
 
 def variants() -> Iterator[Row]:

@@ -14,8 +14,8 @@ from tools.benchmark.sparse import allow_spconv_backward
 CLASSES = 8
 
 
-def _step(model: Any, forward: Callable[[], Any], rows: int) -> Runs:
-    """Every entrant starts from the same weights and keeps them, so that their scores and gradients can be compared."""
+def step_of(model: Any, forward: Callable[[], Any], rows: int) -> Runs:
+    """Give every entrant the same weights, which it keeps, so that their scores and gradients can be compared."""
     import torch
 
     random = torch.Generator().manual_seed(0)
@@ -54,7 +54,7 @@ def _unet(inputs: Inputs, layers: str) -> Runs:
         grid = [*GRID[:2], GRID[2] + shift]
         return model(module.SparseConvTensor(x, indices + indices.new_tensor([0, 0, 0, shift]), grid, 1))
 
-    return _step(model, forward, len(x))
+    return step_of(model, forward, len(x))
 
 
 def unet(title: str, inputs: Inputs, targets: dict[str, float]) -> Race:
@@ -80,7 +80,7 @@ def _gcn(inputs: Inputs, entrant: str) -> Runs:
         if entrant == "PyG CSR":
             graph = (torch.sparse_coo_tensor(edges.flip(0), weights, (nodes, nodes)).to_sparse_csr(), None)
     model = GCN(64, CLASSES, 64, conv)
-    return _step(model, lambda: model(x, *graph), nodes)
+    return step_of(model, lambda: model(x, *graph), nodes)
 
 
 def gcn(title: str, inputs: Inputs, targets: dict[str, float]) -> Race:

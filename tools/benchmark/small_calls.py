@@ -1,0 +1,143 @@
+"""Calls from PyTorch that are so small that the time around the kernel counts. Each gets an index that is new to it."""
+
+import functools
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+import phikernels as phi
+from tools.benchmark.frameworks import to_torch
+from tools.benchmark.inputs import Inputs, normal
+from tools.benchmark.races import OURS, Array, Entrant, Race, Run, Runs
+from tools.benchmark.training import CLASSES, step_of
+
+# One timed call goes through this many different indices or batches.
+BATCHES = 20
+MOLECULES, FEWEST_ATOMS, MOST_ATOMS, WIDTH = 128, 12, 35, 64
+
+
+def _each(call: Callable[..., Any], batches: Sequence[Any]) -> Run:
+    return Run(lambda: [call(batch) for batch in batches][-1])
+
+
+def _doubled(array: Array) -> Array:
+    return 2 * array
+
+
+def _our_op() -> Any:
+    import phikernels.torch as bridge
+
+    @phi.define_op("benchmark_double", grad="benchmark_double_grad")
+    def double(x: phi.Meta) -> phi.Meta:
+        return x
+
+    @phi.define_op("benchmark_double_grad", outputs=("x_grad",))
+    def double_grad(out_grad: phi.Meta) -> phi.Meta:
+        return out_grad
+
+    register = functools.partial(phi.register_kernel, backend="cpu", dtypes=["float32"])
+    register("benchmark_double")(lambda ctx, x: _doubled(x.data))
+    register("benchmark_double_grad")(lambda ctx, out_grad: _doubled(out_grad.data))
+    return bridge.benchmark_double
+
+
+def _custom_op() -> Any:
+    import torch
+
+    def body(x: torch.Tensor) -> torch.Tensor:
+        return torch.from_numpy(_doubled(x.detach().numpy()))
+
+    double, double_grad = (
+        torch.library.custom_op(f"benchmark::{name}", body, mutates_args=()) for name in ("double", "double_grad")
+    )
+    double.register_autograd(lambda ctx, out_grad: double_grad(out_grad))
+    return double
+
+
+def _plugin_runs(define: Callable[[], Any]) -> Runs:
+    import torch
+
+    op, values = define(), normal((BATCHES, 8, 16), np.float32)
+    plain, leaves = ([to_torch(each, "cpu", leaf) for each in values] for leaf in (False, True))
+    return {"warm": _each(op, plain), "step": _each(lambda x: torch.autograd.grad(op(x), x, plain[0]), leaves)}
+
+
+def plugin_op(title: str, inputs: Inputs, targets: dict[str, float]) -> Race:
+    """Time the same NumPy body as a plugin's op and as a `custom_op`. A step includes the backward pass."""
+    ways = {OURS: _our_op, "custom_op": _custom_op}
+    entrants = [Entrant(name, "torch", functools.partial(_plugin_runs, define)) for name, define in ways.items()]
+    return Race(title, entrants, targets, repeats=BATCHES)
+
+
+def _scatter_of(entrant: str) -> Any:
+    if entrant == OURS:
+        from phikernels.torch import scatter
+
+        return scatter
+    from torch_geometric import utils
+
+    return utils.scatter
+
+
+def _scatter(shape: tuple[int, int], rows: int, entrant: str) -> Runs:
+    import torch
+
+    scatter, random = _scatter_of(entrant), np.random.default_rng(0)
+    x, grad = to_torch(normal(shape, np.float32), "cpu", True), to_torch(normal((rows, shape[1]), np.float32), "cpu")
+
+    def both_ways(index: Any) -> Any:
+        out = scatter(x, index.clone(), dim=0, dim_size=rows, reduce="sum")
+        return out, torch.autograd.grad(out, x, grad)
+
+    return {"step": _each(both_ways, [to_torch(random.integers(0, rows, shape[0]), "cpu") for _ in range(BATCHES)])}
+
+
+def _against_pyg(title: str, targets: dict[str, float], prepare: Callable[[str], Runs]) -> Race:
+    needs = {OURS: "torch", "PyG": "torch_geometric"}
+    return Race(title, [Entrant(n, needs[n], functools.partial(prepare, n)) for n in needs], targets, repeats=BATCHES)
+
+
+def scatter_sum(title: str, inputs: Inputs, targets: dict[str, float], *, shape: tuple[int, int], rows: int) -> Race:
+    return _against_pyg(title, targets, functools.partial(_scatter, shape, rows))
+
+
+def _molecules(seed: int) -> tuple[Any, ...]:
+    """Draw a batch of chains with one ring each: features, edges, their weights, and the molecule of each atom."""
+    from examples.gcn import normalized_edges
+
+    sizes = np.random.default_rng(seed).integers(FEWEST_ATOMS, MOST_ATOMS + 1, MOLECULES)
+    owners, starts = np.repeat(np.arange(MOLECULES), sizes), np.cumsum(sizes) - sizes
+    links = np.flatnonzero(owners[1:] == owners[:-1])
+    bonds = np.concatenate([[links, links + 1], [starts, starts + 5]], axis=1)
+    edges, weights = normalized_edges(to_torch(np.concatenate([bonds, bonds[::-1]], axis=1), "cpu"), len(owners))
+    return to_torch(normal((len(owners), WIDTH), np.float32, seed), "cpu"), edges, weights, to_torch(owners, "cpu")
+
+
+def _gcn(entrant: str) -> Runs:
+    import torch
+
+    from examples.gcn import GCNConv
+
+    conv: Any = GCNConv
+    if entrant != OURS:
+        from torch_geometric import nn
+
+        conv = functools.partial(nn.GCNConv, normalize=False)
+    layers, head = [conv(WIDTH, WIDTH) for _ in range(3)], torch.nn.Linear(WIDTH, CLASSES)
+    scatter, batches = _scatter_of(entrant), itertools.cycle([_molecules(seed) for seed in range(BATCHES)])
+
+    def forward() -> Any:
+        x, edges, weights, owners = next(batches)
+        edges = edges.clone()
+        for layer in layers:
+            x = layer(x, edges, weights).relu()
+        return head(scatter(x, owners.clone(), dim=0, dim_size=MOLECULES, reduce="mean"))
+
+    step = step_of(torch.nn.ModuleList([*layers, head]), forward, MOLECULES)["step"].call
+    return {"step": _each(lambda _: step(), range(BATCHES))}
+
+
+def molecules(title: str, inputs: Inputs, targets: dict[str, float]) -> Race:
+    return _against_pyg(title, targets, _gcn)
