@@ -25,6 +25,8 @@ def _x_grad(
     divisors: Array | None,
 ) -> Array:
     count = len(x.data)
+    if not x.data.size:
+        return zeros(ctx, x.shape, x.dtype)
     if winners is None:
         return scatter.scatter(ctx, "SUM", out_grad.data, src_index, count, dst_index, weights, divisors)[0]
     heads, head_width = segments.split_heads(x.data, weights)

@@ -90,7 +90,7 @@ def test_a_cache_filled_at_build_time_is_read_when_the_installation_is_read_only
 
 def test_calls_succeed_when_the_cache_has_nowhere_to_live(python, tmp_path):
     nowhere = {"NUMBA_CACHE_DIR": "", "HOME": str(tmp_path), "XDG_CACHE_HOME": str(tmp_path)}
-    ahead = "from phikernels.cli.compile import Task, attempt; print(attempt(Task('cpu', 'cpu', 'relu', 'float32')))"
+    ahead = "from phikernels.cli.compile import *; print(attempt(Task(Target('cpu'), 'relu', 'float32')))"
     done = python("-c", copy_of_backend(tmp_path) + READ_ONLY + RELU + ahead, **nowhere)
     assert done.stdout.startswith("cpu\nOSError: compiled loops cannot be saved (none of ")
     assert "compiling" in done.stderr

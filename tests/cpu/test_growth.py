@@ -64,6 +64,17 @@ def test_softmax_takes_no_memory_for_empty_segments():
     assert peak_bytes(both_ways) < 1e5
 
 
+@pytest.mark.parametrize("pool_type", ["SUM", "MAX"])
+def test_rows_of_no_width_take_no_memory(pool_type):
+    def both_ways():
+        x = np.zeros((10**7, 0), np.float32)
+        (out, counts), pullback = phi.vjp("graph_send_recv", x, [0, 5], [1, 1], pool_type=pool_type, out_size=2)
+        return counts.numpy().tolist(), pullback(out)[0].shape
+
+    assert both_ways() == ([0, 2], (10**7, 0))
+    assert peak_bytes(both_ways) < 1e5
+
+
 def test_too_many_pairs_are_refused_before_any_is_stored():
     def refused():
         with pytest.raises(phi.InvalidArgumentError, match=r"3,623,878,656 pairs, past the limit of 2\*\*31 - 1"):

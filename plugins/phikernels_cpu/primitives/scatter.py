@@ -42,6 +42,11 @@ def scatter(
 
     Message `p` is `x[rows[p]] / divisors[rows[p]] * weights[p]`, less whichever parts are None.
     """
+    if not row_width(x):
+        # There is nothing to reduce, and a sorted index would take memory for every empty segment.
+        counts, (present, lengths) = ctx.zeros(count, np.int32), np.unique(keys.data, return_counts=True)
+        counts[present] = lengths
+        return ctx.empty((count, *x.shape[1:]), x.dtype), counts
     if not needs_no_sort(x, keys, count, rows):
         index, counts = segments.group(ctx, keys, count, rows), ctx.empty(count, np.int32)
         loops.segments.measure(index.offsets, count, counts)
