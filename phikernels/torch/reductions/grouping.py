@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch.fx.experimental.symbolic_shapes import guard_or_false, guard_or_true
 
+from phikernels.core.limits import MAX_ROWS
 from phikernels.dispatcher.bounds import check_range
 from phikernels.errors import InvalidArgumentError, OutOfRangeError
 from phikernels.registry.discovery import find_op
@@ -48,6 +49,11 @@ class Grouping:
         self.batch_axes = tuple(axis for axis in range(len(shape)) if axis != self.dim and _varies(aligned, axis))
         self.batch_shape = tuple(shape[axis] for axis in self.batch_axes)
         self.segments = math.prod(self.batch_shape) * self.size
+        if guard_or_false(self.segments > MAX_ROWS):
+            raise InvalidArgumentError(
+                f"{self.caller}: an index of shape {tuple(given.shape)} and a size of {self.size} along dim make "
+                f"{self.segments} results, and the limit is {MAX_ROWS}"
+            )
         kept = (*self.batch_axes, self.dim)
         picked = tuple(slice(None) if axis in kept else 0 for axis in range(len(shape)))
         by_batch = aligned[picked].movedim(sorted(kept).index(self.dim), -1).expand(*self.batch_shape, self.length)
