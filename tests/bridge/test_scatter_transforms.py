@@ -137,6 +137,17 @@ def test_a_script_keeps_a_call_that_only_writes_to_out():
     assert [twice(torch.ones(3), torch.tensor([0, 1, 1])).tolist() for _ in range(3)] == [[2, 4]] * 3
 
 
+@pytest.mark.parametrize("tracer", ["jit", "fx"])
+def test_a_trace_follows_the_sizes_of_later_inputs(tracer):
+    def network(src, index, indptr):
+        largest, positions = ts.scatter_max(src, index, 0)
+        return largest, positions, pt.scatter(src, index, 0, dim_size=src.size(0)), pt.segment_csr(src, indptr)
+
+    example, later = ((torch.randn(n, 2), torch.arange(n) // 2, torch.arange(n - 1)) for n in (4, 7))
+    traced = torch.jit.trace(network, example) if tracer == "jit" else torch.fx.symbolic_trace(network)
+    assert_close(traced(*later), network(*later))
+
+
 def test_one_compiled_graph_serves_every_size(on_reference):
     def network(src, index, indptr):
         size = indptr.shape[0] - 1

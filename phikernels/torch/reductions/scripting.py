@@ -1,5 +1,7 @@
-"""Lets TorchScript call Python functions that it cannot compile."""
+"""Lets TorchScript and torch's tracers record a Python function, whose body they cannot follow, as one operator."""
 
+import functools
+import inspect
 import typing
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -20,19 +22,41 @@ else:
 _library = torch.library.Library("phikernels_scatter", "DEF")
 
 
-def define_operator(library: torch.library.Library, function: Callable[..., Any]) -> str:
-    """Make `function` a torch operator in `library`, and return its name there. Autograd sees what it calls."""
-    name = function.__name__
+def _schema_of(function: Callable[..., Any]) -> str:
+    return torch.library.infer_schema(function, mutates_args=())
+
+
+def define_operator(library: torch.library.Library, name: str, function: Callable[..., Any], schema: str = "") -> None:
+    """Make `function` a torch operator in `library`. Autograd sees what it calls."""
     # A call may write to `out`, so TorchScript must keep it even if its result is not used.
-    library.define(name + torch.library.infer_schema(function, mutates_args=()), "CONSERVATIVE")
+    library.define(name + (schema or _schema_of(function)), "CONSERVATIVE")
     library.impl(name, function, "CompositeImplicitAutograd")
-    return f"{library.ns}::{name}"
 
 
 def scriptable(function: F) -> F:
-    """Have TorchScript compile a call of `function` as one operator. Python still calls it directly.
+    """Have `torch.jit.script`, `torch.jit.trace` and `torch.fx` record a call of `function(caller, src, ...)` whole.
 
     Saved scripts hold the function's name and signature, so those must not change.
     """
-    _register_builtin(function, define_operator(_library, function))
-    return function
+    name, signature = function.__name__, inspect.signature(function)
+    define_operator(_library, name, function)
+    # Under `torch.jit.trace` a size is a tensor, and it follows the inputs only if it is passed as one.
+    traced_schema = _schema_of(function).replace("SymInt? dim_size", "Tensor? dim_size")
+    define_operator(_library, f"{name}_traced", function, traced_schema)
+    operator, traced = (getattr(torch.ops.phikernels_scatter, each) for each in (name, f"{name}_traced"))
+
+    @functools.wraps(function)
+    def call(caller: str, src: Any, *arguments: Any, **keywords: Any) -> Any:
+        if torch._C._is_tracing():
+            named = signature.bind(caller, src, *arguments, **keywords).arguments
+            return traced(**{key: _for_trace(key, value) for key, value in named.items()})
+        return (operator if isinstance(src, torch.fx.Proxy) else function)(caller, src, *arguments, **keywords)
+
+    _register_builtin(call, f"{_library.ns}::{name}")
+    return typing.cast(F, call)
+
+
+def _for_trace(name: str, value: Any) -> Any:
+    is_tensor = name in ("index", "indptr", "dim_size") and value is not None
+    value = indexes.unwrap(value)
+    return torch.as_tensor(value) if is_tensor and not isinstance(value, torch.Tensor) else value

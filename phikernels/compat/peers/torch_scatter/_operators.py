@@ -28,4 +28,4 @@ def define_all(functions: Mapping[str, Any]) -> None:
     # If the real library was imported first, its operators cannot be removed.
     if not hasattr(torch.ops.torch_scatter, "cuda_version"):
         for function in (cuda_version, *(functions[name] for name in NAMES)):
-            define_operator(_library, function)
+            define_operator(_library, function.__name__, function)
