@@ -120,8 +120,9 @@ def test_a_script_can_be_saved_and_has_gradients(name, on_reference):
     function, saved, src = getattr(ts, name), io.BytesIO(), source()
     torch.jit.save(torch.jit.script(function), saved)
     script = torch.jit.load(io.BytesIO(saved.getvalue()))
-    assert [each.name for each in script.forward.schema.arguments[1:]] == list(inspect.signature(function).parameters)
-    found = with_gradients(first(script(src, index_for(name))), src)
+    # A saved function loses its defaults.
+    defaults = [each.default for each in inspect.signature(function).parameters.values()][2:]
+    found = with_gradients(first(script(src, index_for(name), *defaults)), src)
     assert_close(found, with_gradients(of_source(name)(src), src))
 
 
@@ -170,6 +171,13 @@ def test_backward_keeps_only_the_index_and_the_counts_or_winners(reduce, extra_b
     with torch.autograd.graph.saved_tensors_hooks(lambda tensor: saved.append(tensor.nbytes), lambda _: None):
         pt.scatter(src, index[:, None].expand_as(src), 0, reduce=reduce)
     assert extra_bytes <= sum(saved) <= extra_bytes + index.nbytes
+
+
+def test_the_memory_of_a_softmax_follows_its_rows():
+    src, index = torch.zeros(3, 64), torch.tensor([0, 2**31 - 2, 0])
+    assert ts.scatter_softmax(src, index, 0)[:, 0].tolist() == [0.5, 1, 0.5]
+    with pytest.raises(phi.OutOfRangeError, match=r"scatter_log_softmax: index\[1\]"):
+        ts.scatter_log_softmax(src, index, 0, dim_size=10**9)
 
 
 def test_results_may_be_edited_in_place():

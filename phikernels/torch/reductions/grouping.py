@@ -11,13 +11,16 @@ from phikernels.core.limits import MAX_ROWS
 from phikernels.dispatcher.bounds import check_range
 from phikernels.errors import InvalidArgumentError, OutOfRangeError
 from phikernels.registry.discovery import find_op
-from phikernels.torch.crossing import to_phi, torch_stream, uncompiled
+from phikernels.torch.crossing import is_traced, to_phi, torch_stream, uncompiled
 from phikernels.torch.functions import function_for
 from phikernels.torch.indexes import FrozenIndex, Index, derived, freeze, unwrap
 
 _segment_reduce = function_for(find_op("phi.segment_reduce"))
 _segment_gather = function_for(find_op("phi.segment_reduce_grad"))
 _segment_prod = function_for(find_op("phi.segment_prod"))
+
+# With more segments than both of these, renumbering the ids costs less than filling the empty segments.
+SEGMENTS_PER_ROW, FEW_SEGMENTS = 8, 4096
 
 
 class Grouping:
@@ -75,6 +78,14 @@ class Grouping:
         batches = torch.arange(math.prod(self.batch_shape), device=unwrap(self.index).device)
         return (batches * step).view(*self.batch_shape, 1)
 
+    def drop_empty_segments(self) -> None:
+        """Renumber the ids if most segments are empty, so that memory follows the rows. Only rows can then be returned."""
+        ids = unwrap(self.ids)
+        if not is_traced([ids]) and self.segments > max(SEGMENTS_PER_ROW * len(ids), FEW_SEGMENTS):
+            self._check_index()
+            used, self.ids = torch.unique(ids.long(), return_inverse=True)
+            self.segments = len(used)
+
     def to_rows(self, tensor: torch.Tensor) -> torch.Tensor:
         """Arrange a tensor that is shaped like the source, or like the result."""
         if not self.dim and not self.batch_axes:
@@ -120,12 +131,12 @@ class Grouping:
         try:
             return op(_for_kernels(values), self.ids, num_segments=self.segments, **attrs)
         except OutOfRangeError:
-            self._blame_index()
+            self._check_index()
             raise
 
     @uncompiled
-    def _blame_index(self) -> None:
-        """Raise the op's complaint again, about the index as the user gave it."""
+    def _check_index(self) -> None:
+        """Check the range as the ops do, but speak of the index as the user gave it."""
         index = unwrap(self.index)
         if not torch._C._functorch.is_functorch_wrapped_tensor(index):
             try:

@@ -36,6 +36,7 @@ def _centred_scores(groups: Grouping, src: Tensor) -> Tensor:
 @scriptable
 def softmax(caller: str, src: Tensor, index: Index, dim: int, dim_size: int | None) -> Tensor:
     groups = grouping_for(caller, src, index, dim, None, dim_size)
+    groups.drop_empty_segments()
     weights = _centred_scores(groups, src).exp()
     return groups.from_rows((weights / groups.gather(_sum(groups, weights))).to(src.dtype), groups.length)
 
@@ -43,6 +44,7 @@ def softmax(caller: str, src: Tensor, index: Index, dim: int, dim_size: int | No
 @scriptable
 def log_softmax(caller: str, src: Tensor, index: Index, dim: int, eps: float, dim_size: int | None) -> Tensor:
     groups = grouping_for(caller, src, index, dim, None, dim_size)
+    groups.drop_empty_segments()
     centred = _centred_scores(groups, src)
     totals = groups.gather(_sum(groups, centred.exp()))
     return groups.from_rows((centred - (totals + eps).log()).to(src.dtype), groups.length)
