@@ -3,9 +3,10 @@
 from typing import Any
 
 from phikernels.core import attributes
+from phikernels.core.layouts import Layout
 from phikernels.core.metas import Meta
 from phikernels.errors import InvalidArgumentError
-from phikernels.opdefs.checks import narrowed, require_dense, require_index, require_values
+from phikernels.opdefs.checks import narrowed, require_dense, require_index, require_rows, require_values
 from phikernels.opdefs.graph import POOL_TYPES
 from phikernels.opdefs.ids import check_ids, id_range, normalize_count
 from phikernels.registration import define_op
@@ -28,10 +29,20 @@ def _saved_ranges(
     return id_range(num_segments=num_segments) | narrowed("counts", counts) | narrowed("winners", winners)
 
 
-def _reduced(name: str, x: Meta, segment_ids: Meta, num_segments: int) -> Meta:
+def _reduced(name: str, x: Meta, segment_ids: Meta, num_segments: int, *, takes_ragged: bool = False) -> Meta:
     require_dense(name, x)
-    check_ids(name, x, segment_ids)
+    is_ragged = takes_ragged and segment_ids.layout is Layout.RAGGED
+    check_ids(name, x, _ids_for(segment_ids, num_segments) if is_ragged else segment_ids)
     return Meta((num_segments, *x.shape[1:]), x.dtype)
+
+
+def _ids_for(ragged: Meta, num_segments: int) -> Meta:
+    """Check a ragged tensor whose sequences are the segments, and describe the ids that it stands for."""
+    if ragged.shape[1:] != (0,) or ragged.sequences != (num_segments,):
+        raise InvalidArgumentError(
+            f"a ragged segment_ids must have no columns, and one level of {num_segments} sequences; got {ragged}"
+        )
+    return Meta(ragged.shape[:1], "int64")
 
 
 def _check_saved(reduced: Meta, counts: Meta | None, winners: Meta | None, pool_type: str) -> None:
@@ -48,9 +59,9 @@ def _check_saved(reduced: Meta, counts: Meta | None, winners: Meta | None, pool_
 def _spread(
     out_grad: Meta, segment_ids: Meta, counts: Meta | None, winners: Meta | None, num_segments: int, pool_type: str
 ) -> Meta:
-    require_index("segment_ids", segment_ids, (None,))
+    require_rows("segment_ids", segment_ids)
     rows = Meta((segment_ids.shape[0], *out_grad.shape[1:]), out_grad.dtype)
-    reduced = _reduced("the result", rows, segment_ids, num_segments)
+    reduced = _reduced("the result", rows, segment_ids, num_segments, takes_ragged=True)
     require_values("out_grad", out_grad, reduced.shape, reduced)
     _check_saved(reduced, counts, winners, pool_type)
     return rows
@@ -72,12 +83,14 @@ def segment_reduce(
     An empty segment is 0, and an integer MEAN truncates toward zero. For MEAN, `counts` is the int32 number of rows in
     each segment. For MIN and MAX, `winners` is the int32 row of `x` that holds each result: the first NaN, else the
     first among ties, and `len(x)` for an empty segment. Otherwise they are None. Only the winner gets the gradient.
-    Freeze the ids, and they are sorted only once.
+
+    Freeze the ids, and they are sorted only once. If the rows come segment by segment, nothing needs sorting: pass
+    `phikernels.ragged(empty, offsets=offsets)` as the ids, where `empty` has the shape `[len(x), 0]`.
 
     With `skip_masked`, as in torch_scatter, a MAX passes over NaN and -inf, and a MIN over NaN and +inf. A column of a
     segment that holds nothing else counts as empty.
     """
-    out = _reduced("x", x, segment_ids, num_segments)
+    out = _reduced("x", x, segment_ids, num_segments, takes_ragged=True)
     counts = Meta((num_segments,), "int32") if pool_type == "MEAN" else None
     return out, counts, Meta(out.shape, "int32") if pool_type in EXTREMES else None
 
@@ -126,7 +139,7 @@ def segment_reduce_double_grad(
     A winner that is no row of its own segment gives 0. A MEAN counts the rows itself, and only passes `counts` on to
     its own gradient.
     """
-    reduced = _reduced("out_grad", out_grad, segment_ids, num_segments)
+    reduced = _reduced("out_grad", out_grad, segment_ids, num_segments, takes_ragged=True)
     _check_saved(reduced, counts, winners, pool_type)
     return reduced
 

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from phikernels import Context, Tensor
+from phikernels import Context, Layout, Tensor
 from phikernels_cpu import loops
 from phikernels_cpu.primitives import segments
 from phikernels_cpu.primitives.scatter import as_int64, needs_no_sort, scatter
@@ -11,19 +11,36 @@ from phikernels_cpu.runtime.registration import NUMBERS, kernel
 from phikernels_cpu.runtime.threads import run_range
 
 
+def _ids_of(segment_ids: Tensor) -> Array:
+    if segment_ids.layout is not Layout.RAGGED:
+        return as_int64(segment_ids)
+    lengths = np.diff(segment_ids.offsets.data)
+    return np.repeat(np.arange(len(lengths), dtype=np.int64), lengths)
+
+
+def _add_up(ctx: Context, pool_type: str, x: Array, ids: Tensor, count: int) -> tuple[Array, Array]:
+    """Return the SUM or MEAN of each segment, and its number of rows."""
+    if ids.layout is not Layout.RAGGED:
+        return scatter(ctx, pool_type, x, ids, count)
+    offsets = ids.offsets.data
+    return segments.reduce(ctx, pool_type, x, segments.Segments(offsets)), np.diff(offsets).astype(np.int32)
+
+
 def _find_winners(
     ctx: Context, x: Array, ids: Tensor, count: int, least: bool, skip_masked: bool
 ) -> tuple[Array, Array]:
     shape, width = (count, *x.shape[1:]), row_width(x)
     out, winners = ctx.empty(shape, x.dtype), ctx.empty(shape, np.int32)
     rule = int(least), int(skip_masked and x.dtype.kind != "i"), len(x)
-    if needs_no_sort(x, ids, count):
+    is_ragged = ids.layout is Layout.RAGGED
+    if not is_ragged and needs_no_sort(x, ids, count):
         out.fill(0)
         winners.fill(len(x))
         strip = loops.strips.for_elements(x.dtype, width)
         loops.winners.scatter_winners(*rule, x, out, winners, as_int64(ids), width, strip)
     else:
-        index, strip = segments.group(ctx, ids, count), loops.strips.for_rows(x.dtype, width)
+        index = segments.Segments(ids.offsets.data) if is_ragged else segments.group(ctx, ids, count)
+        strip = loops.strips.for_rows(x.dtype, width)
         job = loops.winners.find_winners.over_range(*rule, x, out, winners, *index, width, strip)
         segments.run_segments(ctx, job, index.offsets, width)
     return out, winners
@@ -36,7 +53,7 @@ def segment_reduce(
     if pool_type in ("MIN", "MAX"):
         out, winners = _find_winners(ctx, x.data, segment_ids, num_segments, pool_type == "MIN", skip_masked)
         return out, None, winners
-    out, counts = scatter(ctx, pool_type, x.data, segment_ids, num_segments)
+    out, counts = _add_up(ctx, pool_type, x.data, segment_ids, num_segments)
     return out, counts if pool_type == "MEAN" else None, None
 
 
@@ -52,7 +69,7 @@ def segment_reduce_grad(
     num_segments: int,
     pool_type: str,
 ) -> Array:
-    grad, ids = out_grad.data, segment_ids.data
+    grad, ids = out_grad.data, _ids_of(segment_ids)
     x_grad: Array = ctx.empty((len(ids), *grad.shape[1:]), grad.dtype)
 
     def copy_rows(first: int, last: int) -> None:
@@ -65,9 +82,7 @@ def segment_reduce_grad(
         chosen = np.asarray(winners.data, np.int32) if winners and pool_type != "MEAN" else None
         width = row_width(grad)
         strip = loops.strips.for_elements(grad.dtype, width)
-        job = loops.winners.gather_shares.over_range(
-            grad, divisors, chosen, x_grad, as_int64(segment_ids), width, strip
-        )
+        job = loops.winners.gather_shares.over_range(grad, divisors, chosen, x_grad, ids, width, strip)
     run_range(ctx, job, len(ids), x_grad.size)
     return x_grad
 
@@ -85,12 +100,12 @@ def segment_reduce_double_grad(
 ) -> Array:
     grad = out_grad.data
     if winners is None or pool_type in ("SUM", "MEAN"):
-        return scatter(ctx, pool_type, grad, segment_ids, num_segments)[0]
+        return _add_up(ctx, pool_type, grad, segment_ids, num_segments)[0]
     if not grad.size:
         return np.zeros(winners.shape, grad.dtype)
     named = winners.data.reshape(num_segments, row_width(grad))
     rows = named.clip(0, len(grad) - 1)
-    is_own = (rows == named) & (segment_ids.data[rows] == np.arange(num_segments)[:, None])
+    is_own = (rows == named) & (_ids_of(segment_ids)[rows] == np.arange(num_segments)[:, None])
     taken = np.take_along_axis(grad.reshape(len(grad), -1), rows, axis=0)
     return np.where(is_own, taken, grad.dtype.type(0)).reshape(winners.shape)
 

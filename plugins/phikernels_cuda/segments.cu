@@ -1,6 +1,11 @@
 // Reductions over the rows that share an id. `order` lists the rows segment by segment. Sums are in messages.cu.
 #include "primitives/segments.cuh"
 
+// The order of rows that already come segment by segment.
+KERNEL count_up(i64 rows, int* order) {
+  if (thread_number() < rows) order[thread_number()] = thread_number();
+}
+
 struct Winner {
   struct Partial {
     Acc value;

@@ -1,26 +1,45 @@
 """Reductions over the rows that share an id: the ids are sorted, and then the rows are reduced as segments."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from phikernels import Context, Tensor
+from phikernels import Context, Layout, Tensor
 from phikernels_cuda import runtime
-from phikernels_cuda.primitives.common import NUMBERS, accumulator, kernel, width_of
-from phikernels_cuda.primitives.grouping import groups_of, rows_named_by, write_lengths
+from phikernels_cuda.primitives.common import NUMBERS, accumulator, guarded, kept, kernel, width_of
+from phikernels_cuda.primitives.grouping import Groups, groups_of, owners_of, rows_named_by, write_lengths
 from phikernels_cuda.primitives.messages import Messages, receive
-from phikernels_cuda.primitives.segments import reducer_for
+from phikernels_cuda.primitives.segments import Segments, reducer_for
 from phikernels_cuda.runtime import Array
 from phikernels_cuda.runtime.programs import Program
 
 PROGRAM = Program("segments", NUMBERS, WIDE=(False, True))
 
 
+def _sequences(ragged: Tensor) -> Segments:
+    return Segments(guarded(ragged.offsets), ragged.shape[0], ragged.shape[0])
+
+
+def _ids_of(segment_ids: Tensor) -> Array:
+    if segment_ids.layout is not Layout.RAGGED:
+        return rows_named_by(segment_ids)
+    return kept(segment_ids.offsets, "owners", lambda: owners_of(_sequences(segment_ids)))
+
+
+def _groups_of(segment_ids: Tensor, count: int, dtype: np.dtype[Any]) -> Groups:
+    """`dtype` only chooses an instance of the program that the call may need anyway."""
+    if segment_ids.layout is not Layout.RAGGED:
+        return groups_of(segment_ids, count)
+    order = runtime.empty(segment_ids.shape[0], np.int32)
+    PROGRAM(dtype, False)("count_up", order.size, order.size, order)
+    return Groups(_sequences(segment_ids), order)
+
+
 @kernel("segment_reduce", dtypes=NUMBERS)
 def segment_reduce(
     ctx: Context, x: Tensor, segment_ids: Tensor, *, num_segments: int, pool_type: str, skip_masked: bool
 ) -> tuple[Array, Array | None, Array | None]:
-    groups, counts = groups_of(segment_ids, num_segments), None
+    groups, counts = _groups_of(segment_ids, num_segments, x.dtype), None
     if pool_type == "MEAN":
         counts = ctx.empty(num_segments, np.int32)
         write_lengths(groups.segments, counts)
@@ -46,7 +65,7 @@ def segment_reduce_grad(
     num_segments: int,
     pool_type: str,
 ) -> Array:
-    grad, ids, width = out_grad.data, rows_named_by(segment_ids), width_of(out_grad.data)
+    grad, ids, width = out_grad.data, _ids_of(segment_ids), width_of(out_grad.data)
     x_grad = ctx.empty((ids.size, *grad.shape[1:]), grad.dtype)
     divisors = runtime.cast(counts.data, np.int32) if counts is not None and pool_type == "MEAN" else None
     chosen = runtime.cast(winners.data, np.int32) if winners is not None and pool_type in ("MIN", "MAX") else None
@@ -68,8 +87,8 @@ def segment_reduce_double_grad(
 ) -> Array:
     grad = out_grad.data
     if winners is None or pool_type in ("SUM", "MEAN"):
-        return receive(ctx, Messages.of(grad), groups_of(segment_ids, num_segments), None, pool_type)
-    out, ids = ctx.empty(winners.shape, grad.dtype), rows_named_by(segment_ids)
+        return receive(ctx, Messages.of(grad), _groups_of(segment_ids, num_segments, grad.dtype), None, pool_type)
+    out, ids = ctx.empty(winners.shape, grad.dtype), _ids_of(segment_ids)
     chosen = runtime.cast(winners.data, np.int32)
     PROGRAM(grad.dtype, False)("take_winners", out.size, grad, ids, chosen, ids.size, width_of(grad), out.size, out)
     return out

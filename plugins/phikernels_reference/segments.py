@@ -4,12 +4,19 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from phikernels import Context, Tensor
+from phikernels import Context, Layout, Tensor
 from phikernels_reference.common import NUMBERS, REDUCTIONS, Array, divide_rows, kernel, reduce_rows, rows_of, wide
 
 
 def _shaped_like(x: Tensor, rows: Array) -> Array:
     return rows.astype(x.dtype).reshape(len(rows), *x.shape[1:])
+
+
+def _ids_of(segment_ids: Tensor) -> Array:
+    if segment_ids.layout is not Layout.RAGGED:
+        return np.asarray(segment_ids.data)
+    lengths = np.diff(segment_ids.offsets.data)
+    return np.repeat(np.arange(len(lengths)), lengths)
 
 
 def _is_winner(winners: Tensor, ids: Array) -> Array:
@@ -34,7 +41,7 @@ def _find_winners(rows: Array, ids: Array, count: int, pool_type: str, skip_mask
 def segment_reduce(
     ctx: Context, x: Tensor, segment_ids: Tensor, *, num_segments: int, pool_type: str, skip_masked: bool
 ) -> tuple[Array, Array | None, Array | None]:
-    rows, ids = rows_of(wide(x)), segment_ids.data
+    rows, ids = rows_of(wide(x)), _ids_of(segment_ids)
     if pool_type in ("MIN", "MAX"):
         out, winners = _find_winners(rows, ids, num_segments, pool_type, skip_masked)
         return _shaped_like(x, out), None, winners.astype(np.int32).reshape(num_segments, *x.shape[1:])
@@ -56,7 +63,8 @@ def segment_reduce_grad(
     num_segments: int,
     pool_type: str,
 ) -> Array:
-    grad, ids = rows_of(wide(out_grad))[segment_ids.data], segment_ids.data
+    ids = _ids_of(segment_ids)
+    grad = rows_of(wide(out_grad))[ids]
     if counts and pool_type == "MEAN":
         grad = divide_rows(grad, counts.data[ids])
     if winners and pool_type in ("MIN", "MAX"):
@@ -76,7 +84,7 @@ def segment_reduce_double_grad(
     num_segments: int,
     pool_type: str,
 ) -> Array:
-    grad, ids = rows_of(wide(out_grad)), segment_ids.data
+    grad, ids = rows_of(wide(out_grad)), _ids_of(segment_ids)
     if winners and pool_type in ("MIN", "MAX"):
         grad = np.where(_is_winner(winners, ids), grad, 0)
     totals = reduce_rows(np.add, grad, ids, num_segments)

@@ -197,6 +197,13 @@ def test_a_small_scatter_is_one_op_each_way_with_no_sort_and_no_threads(reduce, 
     assert [(each.op, each.backend) for each in records] == [("segment_reduce", "cpu"), ("segment_reduce_grad", "cpu")]
 
 
+@pytest.mark.parametrize("name", ["segment_mean_csr", "segment_max_csr", "gather_csr"])
+def test_one_row_of_pointers_is_never_sorted(name, monkeypatch):
+    monkeypatch.delattr(segments, "group")
+    src, indptr = torch.randn(20_000, 64, requires_grad=True), torch.arange(20_001)
+    assert_close(with_gradients(first(getattr(ts, name)(src, indptr)), src), with_gradients(src * 1, src))
+
+
 def test_no_function_uses_torchs_own_scatter(on_reference):
     used = set()
 

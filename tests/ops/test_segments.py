@@ -47,6 +47,16 @@ def test_masked_values_take_part_unless_they_are_skipped(pool_type, worst, spare
     assert skipping == [[2, 0, 0, -worst], None, [1, 6, 6, 5]]
 
 
+def test_offsets_stand_for_sorted_ids():
+    segments = phi.ragged(np.empty((3, 0), np.int64), offsets=[0, 2, 2, 3])
+    for pool_type in ("SUM", "MEAN", "MAX"):
+        assert reduced([1, 4, 2], segments, 3, pool_type=pool_type) == reduced(
+            [1, 4, 2], [0, 0, 2], 3, pool_type=pool_type
+        )
+    with pytest.raises(phi.InvalidArgumentError, match="one level of 4 sequences"):
+        reduced([1, 4, 2], segments, 4)
+
+
 def test_no_integer_is_masked():
     least = np.iinfo(np.int64).min
     out, _, winners = segment_reduce(np.array([least]), [0], num_segments=1, pool_type="MAX", skip_masked=True)

@@ -1,6 +1,6 @@
 """Samples of `segment_reduce` and `segment_prod`."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -8,6 +8,7 @@ import numpy as np
 from phikernels.core.dtypes import DType, is_floating
 from phikernels.opdefs.graph import POOL_TYPES
 from phikernels.registry.schema import Sample
+from phikernels.tensors.construction import ragged
 from phikernels.testing.samples.draws import LONG, WIDTHS, Array, Draws, RandomDraws, scaled
 
 ROW_SHAPES = ((), (2, 3), (0,), *((width,) for width in WIDTHS))
@@ -17,6 +18,11 @@ def _sample(draws: Draws, x: Array, used: int, num_segments: int, **attrs: Any) 
     """Deal the rows at random to the last `used` segments."""
     ids = draws.rng.integers(num_segments - used, max(num_segments, 1), len(x))
     return (x, ids.astype(draws.index_dtype())), {"num_segments": num_segments, **attrs}
+
+
+def _ragged_sample(x: Array, lengths: Sequence[int], **attrs: Any) -> Sample:
+    segments = ragged(np.empty((len(x), 0), np.int64), offsets=np.cumsum([0, *lengths]))
+    return (x, segments), {"num_segments": len(lengths), **attrs}
 
 
 def segment_reduce(dtype: DType) -> Iterator[Sample]:
@@ -30,6 +36,8 @@ def segment_reduce(dtype: DType) -> Iterator[Sample]:
         yield _sample(draws, draws.values(1500), 1100, 1100, pool_type=pool_type)
         yield _sample(draws, draws.values(0, 3), 4, 4, pool_type=pool_type)
         yield _sample(draws, draws.values(0), 0, 0, pool_type=pool_type)
+        yield _ragged_sample(draws.tied(LONG + 9, 17), [0, 4, LONG, 0, 5, 0], pool_type=pool_type)
+        yield _ragged_sample(draws.values(0, 3), [0, 0], pool_type=pool_type)
     for pool_type in ("MIN", "MAX"):
         yield _sample(draws, draws.tied(LONG, 3), 2, 3, pool_type=pool_type)
         yield _sample(draws, draws.extreme(LONG, 3), 2, 3, pool_type=pool_type)
@@ -61,7 +69,10 @@ def segment_prod(dtype: DType) -> Iterator[Sample]:
 
 def segment_reduce_at_random(draws: RandomDraws) -> Sample:
     x, segments = draws.features(draws.size(40), *draws.row_shape()), draws.size(8) + 1
-    return _sample(draws, x, segments, segments, pool_type=draws.pick.choice(POOL_TYPES), skip_masked=draws.flag())
+    attrs = {"pool_type": draws.pick.choice(POOL_TYPES), "skip_masked": draws.flag()}
+    if draws.flag():
+        return _sample(draws, x, segments, segments, **attrs)
+    return _ragged_sample(x, draws.rng.multinomial(len(x), [1 / segments] * segments).tolist(), **attrs)
 
 
 def segment_prod_at_random(draws: RandomDraws) -> Sample:

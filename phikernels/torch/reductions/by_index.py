@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from phikernels.torch.operands import Ragged
 from phikernels.torch.reductions import arguments
 from phikernels.torch.reductions.arguments import SCATTER_REDUCTIONS, SEGMENT_REDUCTIONS, reduction_named
 from phikernels.torch.reductions.grouping import Grouping
@@ -102,12 +103,11 @@ def gather_by_index(caller: str, src: Tensor, index: Index, out: Tensor | None) 
     index = arguments.checked_index(caller, "index", index, src)
     dim = arguments.last_axis(caller, "index", index)
     if out is None:
-        return gather_groups(caller, src, index, dim)
+        return gather_groups(caller, src, index, dim, index.shape[dim])
     arguments.size_of_out(caller, out, src, dim, index.shape[dim])
-    return out.copy_(gather_groups(caller, src, index, dim))
+    return out.copy_(gather_groups(caller, src, index, dim, index.shape[dim]))
 
 
-def gather_groups(caller: str, src: Tensor, index: Index, dim: int) -> Tensor:
-    length = index.shape[dim]
+def gather_groups(caller: str, src: Tensor, index: Index | Ragged, dim: int, length: int) -> Tensor:
     groups = Grouping(caller, arguments.resized(src.shape, dim, length), index, dim, src.shape[dim])
     return groups.from_rows(groups.gather(groups.to_rows(src)), length)

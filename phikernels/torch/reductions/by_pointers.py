@@ -1,6 +1,7 @@
-"""Reduces and gathers by an `indptr`, which is first turned into an index.
+"""Reduces and gathers by an `indptr`.
 
-Segment `i` gets the id `i + 1`. The slices before the first segment get 0, and those after the last get one more id.
+The ops need a segment for every slice. So one is added for the slices before the first pointer, and one for those
+after the last.
 """
 
 from typing import Any
@@ -11,6 +12,7 @@ from torch import Tensor
 from phikernels.errors import InvalidArgumentError
 from phikernels.torch.crossing import is_traced
 from phikernels.torch.indexes import FrozenIndex, derived, freeze, snapshot, unwrap
+from phikernels.torch.operands import Ragged
 from phikernels.torch.reductions import arguments
 from phikernels.torch.reductions.arguments import SEGMENT_REDUCTIONS, reduction_named
 from phikernels.torch.reductions.by_index import gather_groups, reduce_groups
@@ -32,7 +34,7 @@ def reduce_csr(
     pointers, dim, count = _checked(caller, src, indptr)
     if out is not None:
         arguments.size_of_out(caller, out, src, dim, count)
-    groups = Grouping(caller, src.shape, _ids(caller, pointers, src.shape[dim], "src"), dim, count + 2)
+    groups = Grouping(caller, src.shape, _segments(caller, pointers, src.shape[dim], "src"), dim, count + 2)
     padded = reduce_groups(groups, src, None, reduction, "trunc", with_winners, skip_masked)
     result, *winners = [each.narrow(dim, 1, count).contiguous() for each in padded]
     return [result if out is None else out.copy_(result), *winners]
@@ -46,11 +48,12 @@ def gather_by_pointers(caller: str, src: Tensor, indptr: Index, out: Tensor | No
             f"{caller}: indptr has {count} segments, but src has {src.shape[dim]} slices along dim {dim}"
         )
     length = _end(unwrap(pointers)) if out is None else arguments.size_of_out(caller, out, src, dim)
-    ids, border = _ids(caller, pointers, length, "out"), src.new_zeros(arguments.resized(src.shape, dim, 1))
-    result = gather_groups(caller, torch.cat([border, src, border], dim), ids, dim)
+    border, segments = src.new_zeros(arguments.resized(src.shape, dim, 1)), _segments(caller, pointers, length, "out")
+    result = gather_groups(caller, torch.cat([border, src, border], dim), segments, dim, length)
     if out is None:
         return result
-    is_inside = (unwrap(ids) > 0) & (unwrap(ids) <= count)
+    bounds, positions = unwrap(pointers).long(), torch.arange(length, device=out.device)
+    is_inside = (positions >= bounds[..., :1]) & (positions < bounds[..., -1:]) if count else positions < 0
     return out.copy_(torch.where(is_inside[(..., *[None] * (src.ndim - dim - 1))], result, out))
 
 
@@ -71,22 +74,33 @@ def _end(indptr: Tensor) -> Any:
     return torch.nn.functional.pad(indptr.long().flatten(), (0, 1)).max().item()
 
 
-def _ids(caller: str, pointers: Index, length: int, name: str) -> Index:
-    """Return the id of each of the `length` slices of the argument `name`."""
-    pointers = snapshot(pointers)
-    if isinstance(pointers, FrozenIndex):
-        return derived(pointers, ("ids", length), lambda indptr: freeze(_spread(caller, indptr, length, name)))
-    return _spread(caller, pointers, length, name)
+def _segments(caller: str, pointers: Index, length: int, name: str) -> Index | Ragged:
+    """Say which segment each of the `length` slices of the argument `name` is in."""
+    indptr = unwrap(pointers)
+    if is_traced([indptr]):
+        # `repeat_interleave` refuses a decreasing indptr, when it runs.
+        return _ids(_offsets(indptr, length), length)
+
+    def freeze_segments(frozen_indptr: Tensor) -> FrozenIndex:
+        offsets = _offsets(frozen_indptr, length)
+        if (offsets.diff() < 0).any():
+            raise InvalidArgumentError(
+                f"{caller}: indptr must not decrease, and must stay within the {length} rows of {name}"
+            )
+        return freeze(offsets if is_flat else _ids(offsets, length))
+
+    # The ops take one row of offsets as it is, and need not sort it.
+    is_flat = indptr.ndim == 1 and len(indptr) > 0
+    segments = derived(snapshot(pointers), ("segments", length), freeze_segments)
+    return Ragged(indptr.new_empty((length, 0), dtype=torch.int64), segments) if is_flat else segments
 
 
-def _spread(caller: str, indptr: Tensor, length: int, name: str) -> Tensor:
-    batch_shape = indptr.shape[:-1]
-    start = indptr.new_zeros((*batch_shape, 1), dtype=torch.int64)
-    lengths = indptr.long().diff(prepend=start, append=start + length)
-    # In a traced call `repeat_interleave` refuses a negative length, when it runs.
-    if not is_traced([indptr]) and (lengths < 0).any():
-        raise InvalidArgumentError(
-            f"{caller}: indptr must not decrease, and must stay within the {length} rows of {name}"
-        )
+def _offsets(indptr: Tensor, length: int) -> Tensor:
+    start = indptr.new_zeros((*indptr.shape[:-1], 1), dtype=torch.int64)
+    return torch.cat([start, indptr.long(), start + length], -1)
+
+
+def _ids(offsets: Tensor, length: int) -> Tensor:
+    lengths, batch_shape = offsets.diff(), offsets.shape[:-1]
     ids = torch.repeat_interleave(lengths.flatten(), output_size=batch_shape.numel() * length)
     return ids.view(*batch_shape, length) % lengths.shape[-1] if batch_shape else ids

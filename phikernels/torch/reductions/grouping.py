@@ -14,6 +14,7 @@ from phikernels.registry.discovery import find_op
 from phikernels.torch.crossing import is_traced, to_phi, torch_stream, uncompiled
 from phikernels.torch.functions import function_for
 from phikernels.torch.indexes import FrozenIndex, Index, derived, freeze, unwrap
+from phikernels.torch.operands import Ragged
 
 _segment_reduce = function_for(find_op("phi.segment_reduce"))
 _segment_gather = function_for(find_op("phi.segment_reduce_grad"))
@@ -28,13 +29,16 @@ class Grouping:
 
     The other axes on which the index varies are batch axes. They are flattened with `dim` into rows, and each batch
     gets `size` segments of its own. The remaining axes stay within a row, so an index is never expanded along them.
+    A Ragged is passed to the ops as it is.
     """
 
-    def __init__(self, caller: str, shape: Sequence[int], index: Index, dim: int, size: int) -> None:
+    def __init__(self, caller: str, shape: Sequence[int], index: Index | Ragged, dim: int, size: int) -> None:
         self.caller, self.index, self.dim, self.size, self.length = caller, index, dim, size, shape[dim]
         self.batch_axes: tuple[int, ...] = ()
         self.batch_shape: tuple[int, ...] = ()
         self.segments, self.ids = size, index
+        if isinstance(index, Ragged):
+            return
         if len(index.shape) != 1 or not guard_or_true(index.shape[0] == self.length):
             self._broadcast(shape)
 

@@ -45,13 +45,13 @@ def find_winners(
     out: Array,
     winners: Array,
     offsets: Array,
-    rows: Array,
+    rows: Array | None,
     width: int,
     strip: Strip,
     first: int,
     last: int,
 ) -> None:
-    """Search the rows of each segment of a sorted index. Where no row wins, `out` is 0 and the winner is `absent`."""
+    """Search the rows of each segment of a Segments. Where no row wins, `out` is 0 and the winner is `absent`."""
     rule = least, skips_masked, absent
     for segment in range(first, last):
         start, stop = offsets[segment], offsets[segment + 1]
@@ -60,9 +60,11 @@ def find_winners(
             held = filled(0, columns), filled_indices(absent, columns)
             for at in range(start, stop):
                 keep_rolled()
-                prefetch(x, rows[at + LOOKAHEAD] * width + column, columns)
-                value = load(x, rows[at] * width + column, columns)
-                held = _challenge(rule, held, value, rows[at], at == start, columns)
+                row, upcoming = at, at + LOOKAHEAD
+                if rows is not None:
+                    row, upcoming = rows[row], rows[upcoming]
+                prefetch(x, upcoming * width + column, columns)
+                held = _challenge(rule, held, load(x, row * width + column, columns), row, at == start, columns)
             store(out, segment * width + column, held[0], columns)
             store(winners, segment * width + column, held[1], columns)
 
