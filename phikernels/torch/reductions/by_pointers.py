@@ -83,7 +83,7 @@ def _segments(caller: str, pointers: Index, length: int, name: str) -> Index | R
 
     def freeze_segments(frozen_indptr: Tensor) -> FrozenIndex:
         offsets = _offsets(frozen_indptr, length)
-        if (offsets.diff() < 0).any():
+        if (offsets[..., 1:] < offsets[..., :-1]).any():
             raise InvalidArgumentError(
                 f"{caller}: indptr must not decrease, and must stay within the {length} rows of {name}"
             )

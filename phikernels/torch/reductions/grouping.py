@@ -83,7 +83,7 @@ class Grouping:
         return (batches * step).view(*self.batch_shape, 1)
 
     def drop_empty_segments(self) -> None:
-        """Renumber the ids if most segments are empty, so that memory follows the rows. Only rows can then be returned."""
+        """Renumber the ids if most segments are empty, so that memory follows the rows. Segments lose their places."""
         ids = unwrap(self.ids)
         if not is_traced([ids]) and self.segments > max(SEGMENTS_PER_ROW * len(ids), FEW_SEGMENTS):
             self._check_index()
