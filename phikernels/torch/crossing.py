@@ -1,37 +1,48 @@
-"""Memory, element types, threads and streams, between torch and phikernels."""
+"""Shares memory and element types between torch and phikernels."""
 
-import contextlib
 import functools
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
+import numpy as np
 import torch
-from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 from torch.utils.dlpack import from_dlpack
 
 from phikernels.core.devices import CPU
 from phikernels.core.dtypes import DType, as_dtype
-from phikernels.dispatcher import settings
-from phikernels.registry import places
-from phikernels.tensors.base import Tensor, as_tensor, packed
+from phikernels.errors import InvalidArgumentError
+from phikernels.tensors.base import Tensor, as_tensor, packed, wrapped
+from phikernels.torch import internals
+from phikernels.torch.devices import torch_stream as torch_stream
 
 F = TypeVar("F", bound=Callable[..., Any])
 
+# Any other class of tensor may have no memory, or may want to see each op.
+ORDINARY = (torch.Tensor, torch.nn.Parameter)
+# The dtypes that NumPy and torch both have.
+NUMPY_DTYPES = frozenset(map(np.dtype, "?bhilqBefdFD"))
+TORCH_DTYPES = frozenset(getattr(torch, dtype.name) for dtype in NUMPY_DTYPES)
+
 
 def uncompiled(function: F) -> F:
-    """Keeps torch.compile out of a function that touches memory or plans."""
+    """Keep torch.compile out of a function that touches memory or caches."""
     disabled: F = torch.compiler.disable(function)
     return disabled
 
 
-def is_traced(tensors: Iterable[Any]) -> bool:
-    """Whether torch has to see each op: it is recording them, or a tensor has no ordinary memory to share."""
-    if torch.compiler.is_compiling() or is_in_torch_dispatch_mode() or torch._C._is_tracing():
+def is_recorded(tensors: Iterable[Any]) -> bool:
+    """Say whether a call must go through torch's dispatcher, because torch or a tensor's class has to see it."""
+    if torch.compiler.is_compiling() or internals.is_in_dispatch_mode() or torch.jit.is_tracing():
         return True
-    return any(
-        isinstance(tensor, torch.Tensor) and (type(tensor) not in (torch.Tensor, torch.nn.Parameter) or tensor.is_meta)
-        for tensor in tensors
-    )
+    for tensor in tensors:  # noqa: SIM110 (a generator would double the cost of this check)
+        if tensor.is_meta if type(tensor) in ORDINARY else isinstance(tensor, torch.Tensor):
+            return True
+    return False
+
+
+def is_traced(tensors: Iterable[Any]) -> bool:
+    """Say whether the tensors' memory is out of reach: the call is recorded, or runs under `torch.func`."""
+    return is_recorded(tensors) or internals.are_transforms_active()
 
 
 def is_integral(tensor: torch.Tensor) -> bool:
@@ -44,36 +55,60 @@ def phi_dtype(dtype: torch.dtype) -> DType:
 
 
 def torch_dtype(dtype: DType) -> torch.dtype:
-    found: torch.dtype = getattr(torch, dtype.name)
+    found = getattr(torch, dtype.name, None)
+    if not isinstance(found, torch.dtype):
+        raise InvalidArgumentError(f"torch has no dtype {dtype}")
     return found
 
 
+class _Exported:
+    """A DLPack producer for NumPy, which takes no bare capsule."""
+
+    __slots__ = ("tensor",)
+    tensor: torch.Tensor
+
+    def __dlpack__(self, **request: Any) -> Any:
+        return internals.dlpack_capsule(self.tensor)
+
+
 def to_phi(tensor: torch.Tensor, name: str) -> Tensor:
-    # DLPack has no word for a view that torch negates or conjugates lazily.
+    """Return a Tensor over the same memory."""
+    if not tensor.data_ptr():
+        # Autograd has tensors of zeros that own no memory.
+        tensor = torch.zeros(tensor.shape, dtype=tensor.dtype, device=tensor.device)
+    # DLPack cannot describe a view that torch negates or conjugates lazily.
+    if tensor.is_cpu and tensor.dtype in TORCH_DTYPES and not (tensor.is_neg() or tensor.is_conj()):
+        exported = _Exported()
+        exported.tensor = tensor
+        shared: Tensor = wrapped(np.from_dlpack(exported))
+        return shared
     return as_tensor(tensor.detach().resolve_neg().resolve_conj(), name)
 
 
 def to_torch(values: Tensor) -> torch.Tensor:
-    """A contiguous tensor that the caller may write: the same memory, unless a backend keeps it in a plan."""
+    """Return a contiguous tensor that the caller may write. It is a copy if a backend may have kept the memory."""
+    data = values._data
+    if type(data) is np.ndarray and data.flags.carray and data.dtype in NUMPY_DTYPES and values._cache is None:
+        return torch.from_numpy(data)
+    torch_dtype(values.dtype)
     if values.place is CPU and not values.data.flags.writeable:
         values = values.freeze()
     # A frozen tensor exports a copy.
     return from_dlpack(packed(values))
 
 
-def torch_threads() -> contextlib.AbstractContextManager[None]:
-    """The context in which kernels use as many threads as torch, unless the options name a number."""
-    return settings.options(threads=settings.current().threads or torch.get_num_threads())
+def to_view(values: Tensor, base: torch.Tensor) -> torch.Tensor:
+    """Return `values` as one of torch's own views if it lies in `base`, so that autograd sees a write to either."""
+    if values.frozen or any(step < 0 for step in getattr(values.data, "strides", ())):
+        return to_torch(values)
+    shared = from_dlpack(values)
+    if shared.dtype != base.dtype or not lies_in(shared, base):
+        return shared.clone(memory_format=torch.contiguous_format) if lies_in(shared, base) else shared.contiguous()
+    offset = (shared.data_ptr() - base.untyped_storage().data_ptr()) // base.itemsize
+    return base.as_strided(shared.shape, shared.stride(), offset)
 
 
-def torch_stream(device: torch.device) -> contextlib.AbstractContextManager[None]:
-    """The context in which work on `device` joins torch's current stream."""
-    return _cuda_stream(device) if device.type == "cuda" else contextlib.nullcontext()
-
-
-@contextlib.contextmanager
-def _cuda_stream(device: torch.device) -> Iterator[None]:
-    handle = torch.cuda.current_stream(device).cuda_stream
-    # torch exports a tensor only while its device is the current one.
-    with torch.cuda.device(device), places.kind_named("gpu").using_stream(device.index, handle):
-        yield
+def lies_in(tensor: torch.Tensor, other: torch.Tensor) -> bool:
+    """Say whether a tensor starts within the storage of another."""
+    storage = other.untyped_storage()
+    return tensor.device == other.device and 0 <= tensor.data_ptr() - storage.data_ptr() < storage.nbytes()

@@ -1,4 +1,4 @@
-"""Makes a torch function of any op, from its schema.
+"""Makes a torch function of any op.
 
 torch.compile traces this file and what it calls, unless that is marked `uncompiled`. It cannot evaluate
 `A | B` on types, which is why the package gives `isinstance` tuples.
@@ -6,18 +6,22 @@ torch.compile traces this file and what it calls, unless that is marked `uncompi
 
 import functools
 import inspect
+import types
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
+from phikernels.core import lists
 from phikernels.errors import InvalidArgumentError, open_with
 from phikernels.registry import listing
-from phikernels.registry.schema import Op
+from phikernels.registry.discovery import find_op
+from phikernels.registry.namespaces import Namespace
+from phikernels.registry.schema import Attrs, Op
 from phikernels.registry.tables import registry
-from phikernels.torch import eager, library
-from phikernels.torch.crossing import is_traced, phi_dtype, uncompiled
-from phikernels.torch.operands import Operand, parse, present, tensors_of
+from phikernels.torch import autograd, devices, internals, kernel_calls, library, mutation, schemas
+from phikernels.torch.crossing import is_recorded, phi_dtype, uncompiled
+from phikernels.torch.operands import Operand, leaves_of, map_values, parse, present, values_of
 
 AUTOCAST_DTYPES = (torch.float16, torch.bfloat16, torch.float32)
 
@@ -27,19 +31,35 @@ def function_for(op: Op) -> Callable[..., Any]:
     library.define(op)
     # `bind` reads these cached properties, and torch.compile cannot trace their first use.
     _ = op.inputs, op.defaults
+    are_lists = tuple(name in op.annotations.list_inputs for name in op.inputs)
 
-    def function(*tensors: Any, **keywords: Any) -> Any:
+    def function(*arguments: Any, **attrs: Any) -> Any:
         try:
-            arguments, attrs = op.bind(tensors, keywords)
-            inputs = [parse(name, argument) for name, argument in zip(op.inputs, arguments, strict=True)]
+            if attrs or len(arguments) != len(are_lists):
+                arguments, attrs = op.bind(arguments, attrs)
+            inputs = list(map(parse, op.inputs, arguments, are_lists))
+            if op.mutates:
+                mutation.check_writable(op, arguments)
         except InvalidArgumentError as error:
             open_with(op.name, error)
             raise
-        route = library.call if is_traced(tensors_of(inputs)) else eager.call
-        outputs = [present(output, arguments, inputs) for output in route(op, _autocast(op, inputs), attrs)]
-        return outputs[0] if len(outputs) == 1 else tuple(outputs)
+        if internals.is_any_autocast_enabled() and not op.mutates:
+            inputs = _autocast(op, inputs)
+        leaves = leaves_of(inputs)
+        if is_recorded(leaves):
+            outputs, _ = schemas.call(schemas.Schemas(op, *_definition(op.name)), inputs, attrs, may_write=True)
+        else:
+            outputs = _call_eagerly(op, inputs, leaves, attrs)
+        if len(outputs) == 1 and not op.mutates:
+            return present(outputs[0], arguments, inputs)
+        named = zip(op.outputs, outputs, strict=True)
+        presented = [
+            arguments[op.inputs.index(name)] if name in op.mutates else present(output, arguments, inputs)
+            for name, output in named
+        ]
+        return presented[0] if len(presented) == 1 else tuple(presented)
 
-    function.__name__ = function.__qualname__ = op.name
+    function.__name__, function.__qualname__ = op.name.rpartition(".")[2], op.name
     function.__module__, function.__doc__ = "phikernels.torch", op.body.__doc__
     # The op's annotations describe its Metas, not the tensors that this function takes.
     parameters = [p.replace(annotation=p.empty) if p.name in op.inputs else p for p in op.signature.parameters.values()]
@@ -47,17 +67,40 @@ def function_for(op: Op) -> Callable[..., Any]:
     return function
 
 
-def _autocast(op: Op, inputs: Sequence[Operand]) -> Sequence[Operand]:
-    """Torch's own policy: a convolution runs in the low precision, and other ops in the widest among their inputs."""
-    floats = [each.values for each in inputs if _is_autocast(each.values)]
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def _definition(name: str) -> tuple[str, tuple[str, ...]]:
+    return _define(name)
+
+
+@uncompiled
+def _define(name: str) -> tuple[str, tuple[str, ...]]:
+    """Define the op again if it has been renamed or replaced since its function was made."""
+    return library.define(find_op(name))[1:]
+
+
+@uncompiled
+def _call_eagerly(op: Op, inputs: Sequence[Operand], leaves: Sequence[Any], attrs: Attrs) -> list[Operand]:
+    """Pass by torch's dispatcher, so that frozen indexes reach the kernels, and autograd keeps them as they are."""
+    if not autograd.is_tracked(leaves):
+        return kernel_calls.run(op, inputs, attrs, devices.torch_options())
+    if not internals.are_transforms_active():
+        inputs = kernel_calls.with_indexes_kept(op, inputs, attrs)
+    return autograd.call(autograd.Step(library.run, op, attrs, devices.torch_options()), inputs)
+
+
+def _autocast(op: Op, inputs: Sequence[Operand]) -> list[Operand]:
+    """Cast the floating inputs by the op's `autocast` rule, or to float32 if it has no kernel for that dtype."""
+    floats = [values for each in inputs for values in lists.members(values_of(each)) if _is_autocast(values)]
     if not floats:
-        return inputs
-    dtype = floats[0].dtype if all(values.dtype == floats[0].dtype for values in floats) else torch.float32
-    if "kernel" in op.inputs:
+        return list(inputs)
+    dtype = torch.float32
+    if op.autocast == "lower":
         dtype = torch.get_autocast_dtype(floats[0].device.type)
+    elif op.autocast == "promote" and all(values.dtype == floats[0].dtype for values in floats):
+        dtype = floats[0].dtype
     if not _has_kernel(op.name, dtype):
         dtype = torch.float32
-    return [each.with_values(each.values.to(dtype)) if _is_autocast(each.values) else each for each in inputs]
+    return [map_values(lambda values: values.to(dtype) if _is_autocast(values) else values, each) for each in inputs]
 
 
 def _is_autocast(values: Any) -> bool:
@@ -80,3 +123,30 @@ def _search_registry(op: str, dtype: torch.dtype) -> bool:
     if (found := registry.derived.get(key)) is None:
         found = registry.derived[key] = bool(listing.kernels(op=op, dtype=phi_dtype(dtype)))
     return found
+
+
+@functools.cache
+def namespace(prefix: str) -> types.ModuleType:
+    """Present the ops whose names start with `prefix` as a module, whose attributes torch.compile does not trace."""
+    ops, module = Namespace(prefix, function_for), types.ModuleType(f"phikernels.torch.{prefix}".removesuffix("."))
+
+    def attribute(name: str) -> Any:
+        op = registry.ops.get(prefix + name)
+        found = function_for(op) if op and not op.gives_way else getattr(ops, name)
+        return namespace(f"{prefix}{name}.") if isinstance(found, Namespace) else found
+
+    vars(module).update(__getattr__=attribute, __dir__=ops.__dir__)
+    return module
+
+
+EVERY_OP = namespace("")
+
+
+def dispatch(op: str, /, *tensors: Any, **attrs: Any) -> Any:
+    """Call the op with this name on torch tensors."""
+    if not torch.compiler.is_compiling():
+        return function_for(find_op(op))(*tensors, **attrs)
+    found: Any = EVERY_OP
+    for part in op.split("."):
+        found = getattr(found, part)
+    return found(*tensors, **attrs)

@@ -1,4 +1,4 @@
-"""Maps torch's index tensors to the frozen tensors on which backends keep their plans.
+"""Maps torch's index tensors to the frozen tensors on which backends keep sorted indexes and rulebooks.
 
 A write through `.data` or NumPy changes neither a tensor's identity nor its `_version`, so the cache trusts only
 content. Each step on it is one atomic operation on a dict: it needs no lock, and so survives a fork.
@@ -16,18 +16,30 @@ from torch.utils.dlpack import from_dlpack
 
 from phikernels.errors import InvalidArgumentError
 from phikernels.registry.places import kind_of
-from phikernels.tensors.base import Tensor
-from phikernels.torch.crossing import is_integral, is_traced, to_phi, torch_stream, uncompiled
+from phikernels.tensors.base import Tensor, sealed, wrapped
+from phikernels.tensors.eviction import bytes_of
+from phikernels.torch import devices
+from phikernels.torch.crossing import TORCH_DTYPES, is_integral, is_traced, to_phi, uncompiled
 
 T = TypeVar("T")
 
 MAX_ENTRIES = 64
 # Entries whose torch tensors have all died. A few are kept for programs that compute the same indices on every step.
 MAX_ORPHANS = 4
+# The cache holds this many bytes, or this multiple of its largest entry if that is more: one step of any size fits.
+LEAST_BUDGET = 16 * 2**20
+BUDGET_MULTIPLE = 4
+# Backends add to an entry after it is looked up, so it is measured later: at the next miss, or once this many wait.
+MAX_UNMEASURED = 8
+# A look-up compares a sample of this many elements with every entry, and the whole index with this many entries.
+SAMPLE_SIZE = 64
+MAX_COMPARED = 2
+# Up to this many edges or ids on the host, finding an entry costs about as much as what the entry would save.
+SMALL_INDEX = 16384
 
 
 class FrozenIndex:
-    """An immutable index tensor, made by `freeze`. Its plans are reused with no comparison, and die with it."""
+    """An immutable index tensor, made by `freeze`. What kernels derive from it is reused, and is freed with it."""
 
     def __init__(self, tensor: torch.Tensor, frozen: Tensor | None, grid: tuple[int, ...] | None = None) -> None:
         # Never handed out, since it may share the memory of `_frozen`.
@@ -42,8 +54,11 @@ class FrozenIndex:
         return self._tensor.shape
 
     def thaw(self) -> torch.Tensor:
-        """An ordinary tensor with the same content."""
+        """Return an ordinary tensor with the same content."""
         return remember(self, self._tensor.clone())
+
+    def _as_phi_tensor(self) -> Tensor:
+        return frozen_tensor(self)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return freeze, (self._tensor.clone(),)
@@ -56,7 +71,7 @@ Index: TypeAlias = torch.Tensor | FrozenIndex
 
 
 def freeze(index: Index) -> FrozenIndex:
-    """An immutable copy of an integer tensor, which stands for it as edges, ids, offsets or sites."""
+    """Return an immutable copy of an integer tensor, which can be passed in its place as edges, ids or sites."""
     if isinstance(index, FrozenIndex):
         return index
     if not isinstance(index, torch.Tensor) or not is_integral(index):
@@ -68,29 +83,34 @@ def freeze(index: Index) -> FrozenIndex:
 
 
 def unwrap(part: Any) -> Any:
-    """A FrozenIndex's torch tensor, for reading only; anything else as it is."""
+    """Return a FrozenIndex's torch tensor, for reading only, and anything else as it is."""
     return part._tensor if isinstance(part, FrozenIndex) else part
 
 
 @uncompiled
 def _frozen_copy(index: torch.Tensor) -> FrozenIndex:
-    with torch_stream(index.device):
+    if index.is_cpu and index.dtype in TORCH_DTYPES:
+        copy = to_phi(index, "an index").data.copy()
+        # It outlives the call, and autograd refuses tensors that were made in inference mode.
+        with torch.inference_mode(False):
+            return FrozenIndex(torch.from_numpy(copy), sealed(wrapped(copy)))
+    with devices.torch_stream(index.device):
         return wrap(to_phi(index, "an index").freeze(), index.dtype)
 
 
 def wrap(frozen: Tensor, dtype: torch.dtype, grid: tuple[int, ...] | None = None) -> FrozenIndex:
-    """A frozen tensor, as torch sees it in `dtype`."""
+    """Present a frozen tensor to torch in `dtype`."""
 
-    def view() -> torch.Tensor:
-        # It outlives the call, and autograd refuses tensors that were made in inference mode.
+    def view() -> tuple[torch.Tensor, devices.Written | None]:
         with torch.inference_mode(False):
             tensor = from_dlpack(_Memory(frozen)).to(dtype)
-        if tensor.is_cuda:
-            # Once for each index, since a later call may read it from another stream.
-            torch.cuda.current_stream(tensor.device).synchronize()
-        return tensor
+        return tensor, None if tensor.is_cpu else devices.Written(tensor.device)
 
-    return FrozenIndex(frozen.cached((wrap, dtype), view), frozen, grid)
+    tensor, written = frozen.cached((wrap, dtype), view)
+    # The caller cannot know that this copy came from a cache, and may have been made on another stream.
+    if written:
+        written.wait()
+    return FrozenIndex(tensor, frozen, grid)
 
 
 class _Memory:
@@ -104,15 +124,20 @@ class _Memory:
 
 
 def snapshot(index: Index) -> FrozenIndex:
-    """What `index` holds now, with any plans that were built for the same content."""
+    """Return what `index` holds now, with whatever kernels have derived from the same content."""
     return freeze(index) if is_traced([unwrap(index)]) else look_up(index)
 
 
+def is_worth_caching(index: torch.Tensor) -> bool:
+    """Say whether edges or ids should be looked up in the cache. Sites and offsets always are."""
+    return not index.is_cpu or index.numel() > SMALL_INDEX
+
+
 def derived(index: FrozenIndex, key: Hashable, build: Callable[[torch.Tensor], T]) -> T:
-    """`build` of the index's content, kept under `key` with its plans."""
+    """Return `build` of the index's content, and keep it on the index under `key`, within the index's budget."""
     if is_traced([index._tensor]) or index._frozen is None:
         return build(index._tensor)
-    return _kept(index._frozen, (key, index._tensor.dtype), lambda: build(index._tensor))
+    return _kept(index._frozen, (key, index._tensor.dtype), lambda: build(index._tensor), evictable=True)
 
 
 _kept = uncompiled(Tensor.cached)
@@ -121,74 +146,100 @@ _kept = uncompiled(Tensor.cached)
 @dataclass(eq=False)
 class _Entry:
     index: FrozenIndex
+    fingerprint: Hashable
     # Where this content has been seen. Storages outlive the views that programs take anew on every step.
     storages: weakref.WeakSet[torch.UntypedStorage] = field(default_factory=weakref.WeakSet)
     last_used: int = 0
+    size: int = 0
 
 
-_entries: dict[tuple[int, torch.dtype], _Entry] = {}
+_entries: dict[tuple[Tensor | None, torch.dtype], _Entry] = {}
+_unmeasured: dict[_Entry, None] = {}
 _clock = itertools.count(1)
 
 
 @uncompiled
 def look_up(index: Index) -> FrozenIndex:
-    """`snapshot`, for an index that is known to have memory."""
+    """Do as `snapshot`, for an index that is known to have memory."""
     if isinstance(index, FrozenIndex) and index._frozen is not None:
         return index
     tensor = unwrap(index)
-    storage, form = tensor.untyped_storage(), _form(tensor)
-    candidates = [entry for entry in _entries.copy().values() if _form(entry.index._tensor) == form]
+    if not tensor.is_cpu:
+        devices.refuse_capture(tensor.device)
+    storage, fingerprint = tensor.untyped_storage(), _fingerprint(tensor)
+    candidates = [entry for entry in _entries.copy().values() if entry.fingerprint == fingerprint]
     candidates.sort(key=lambda entry: (storage in entry.storages, entry.last_used), reverse=True)
-    equal = (entry.index for entry in candidates if _equal(entry.index._tensor, tensor))
+    equal = (entry.index for entry in candidates[:MAX_COMPARED] if _equal(entry.index, tensor))
     found = next(equal, None) or _frozen_copy(tensor)
-    _note(found, tensor)
+    _note(found, tensor, fingerprint)
     return found
 
 
-def _equal(first: torch.Tensor, second: torch.Tensor) -> bool:
+def frozen_tensor(index: Index) -> Tensor:
+    """Return the frozen Tensor that kernels get for an index."""
+    frozen = index._frozen if isinstance(index, FrozenIndex) else None
+    return frozen or frozen_tensor(look_up(index))
+
+
+def _fingerprint(tensor: torch.Tensor) -> Hashable:
+    """Return something that equal indexes share. A sample from a device would make the host wait."""
+    sample = None
+    if tensor.is_cpu:
+        elements = to_phi(tensor, "an index").data
+        sample = elements.flat[:: elements.size // SAMPLE_SIZE | 1].tobytes()
+    return sample, tensor.shape, tensor.dtype, tensor.device
+
+
+def _equal(kept: FrozenIndex, tensor: torch.Tensor) -> bool:
     # NumPy's comparison is vectorised, and wakes none of torch's threads to spin beside those of the kernel.
-    if first.is_cpu:
-        return np.array_equal(np.from_dlpack(first), to_phi(second, "an index").data)
-    return torch.equal(first, second)
-
-
-def _form(tensor: torch.Tensor) -> tuple[Any, ...]:
-    return tensor.shape, tensor.dtype, tensor.device
+    if tensor.is_cpu:
+        return np.array_equal(frozen_tensor(kept).data, to_phi(tensor, "an index").data)
+    return torch.equal(wrap(frozen_tensor(kept), tensor.dtype)._tensor, tensor)
 
 
 def remember(index: FrozenIndex, copy: torch.Tensor) -> torch.Tensor:
-    """Keep the plans of `index` within reach for as long as `copy`, which is about to be handed out, lives."""
+    """Let `copy`, which is about to be handed out, lead back to `index` and to what is kept on it."""
     if not is_traced([copy]) and index._frozen is not None:
         _note(index, copy)
     return copy
 
 
 def hand_out(index: FrozenIndex) -> torch.Tensor:
-    """`thaw`, for an index that is known to have memory."""
+    """Do as `thaw`, for an index that is known to have memory."""
     copy = index._tensor.clone()
     _note(index, copy)
     return copy
 
 
 @uncompiled
-def _note(index: FrozenIndex, tensor: torch.Tensor) -> None:
-    key = id(index._frozen), index._tensor.dtype
+def _note(index: FrozenIndex, tensor: torch.Tensor, fingerprint: Hashable = None) -> None:
+    key = index._frozen, index._tensor.dtype
     known = _entries.get(key)
-    entry = known or _Entry(index)
+    entry = known or _Entry(index, fingerprint or _fingerprint(index._tensor))
     entry.storages.add(tensor.untyped_storage())
     entry.last_used = next(_clock)
-    if not known:
-        _entries[key] = entry
+    _entries[key] = entry
+    if not known or len(_unmeasured) >= MAX_UNMEASURED:
         _evict()
+    _unmeasured[entry] = None
 
 
 def _evict() -> None:
+    for entry in _unmeasured.copy():
+        _unmeasured.pop(entry, None)
+        entry.size = bytes_of(entry.index._frozen)
     newest_first = sorted(_entries.copy().items(), key=lambda item: item[1].last_used, reverse=True)
-    orphans = [item for item in newest_first if not item[1].storages]
-    for key, _ in newest_first[MAX_ENTRIES:] + orphans[MAX_ORPHANS:]:
-        _entries.pop(key, None)
+    room = max([LEAST_BUDGET, *(BUDGET_MULTIPLE * entry.size for _, entry in newest_first)])
+    kept = orphans = 0
+    for key, entry in newest_first:
+        is_orphan = not entry.storages
+        if kept == MAX_ENTRIES or entry.size > room or (is_orphan and orphans == MAX_ORPHANS):
+            _entries.pop(key, None)
+        else:
+            kept, orphans, room = kept + 1, orphans + is_orphan, room - entry.size
 
 
 def clear_cache() -> None:
-    """Let go of the plans that are kept for ordinary index tensors. Those of a FrozenIndex stay with it."""
+    """Free the sorted indexes and rulebooks that are kept for ordinary tensors. A FrozenIndex keeps its own."""
     _entries.clear()
+    _unmeasured.clear()

@@ -1,87 +1,160 @@
-"""Runs an op on operands that have memory. Both the eager route and the compiled one end here."""
+"""Runs an op on operands that have memory. Every call, eager or compiled, ends here."""
 
-import functools
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 
+from phikernels.core import lists
 from phikernels.core.layouts import Layout
-from phikernels.dispatcher.calls import as_tuple, dispatch
+from phikernels.dispatcher.analysis import analyse
+from phikernels.dispatcher.calls import dispatch
+from phikernels.dispatcher.settings import Settings, chosen
 from phikernels.errors import InvalidArgumentError, open_with
-from phikernels.registry.schema import Attrs, Op
+from phikernels.registry.schema import REQUIRED, Attrs, Op
 from phikernels.registry.tables import registry
-from phikernels.tensors import construction
 from phikernels.tensors.base import Tensor
 from phikernels.tensors.rulebooks import Rulebook
-from phikernels.torch import crossing
-from phikernels.torch.indexes import FrozenIndex, look_up, wrap
-from phikernels.torch.operands import RULEBOOK, Operand, Sparse, device_of, sites_dtype
+from phikernels.torch import crossing, devices
+from phikernels.torch.indexes import is_worth_caching, look_up, wrap
+from phikernels.torch.operands import (
+    Operand,
+    Sparse,
+    Structured,
+    as_phi_tensor,
+    device_of,
+    for_kernel,
+    map_values,
+    sites_dtype,
+    values_of,
+)
+from phikernels.torch.symbolic import meta_of
 
 
-@functools.cache
-def _planned_inputs(op: Op) -> frozenset[str]:
-    """The arguments on which a backend may keep a plan, if they turn out to be integers.
+def run(op: Op, operands: Sequence[Operand], attrs: Attrs, options: Settings) -> list[Operand]:
+    """Return the op's outputs. Their sites and offsets are frozen."""
+    device = device_for(op, operands, attrs)
+    if device is devices.HOST:
+        return _run(op, operands, attrs, options)
+    with devices.torch_stream(device):
+        return _run(op, operands, attrs, devices.on_device(options, device))
 
-    What a forward op computed for its gradient op is new on every step, so it is not worth freezing.
+
+def device_for(op: Op, operands: Sequence[Operand], attrs: Attrs) -> torch.device:
+    """Return the device of the op's Place attribute, else that of its operands."""
+    name = op.annotations.place_attribute
+    if name is None or (asked := attrs.get(name, op.defaults[name])) is None or asked is REQUIRED:
+        return device_of(operands)
+    try:
+        return devices.device_at(op.annotations.converters[name](name, asked))
+    except InvalidArgumentError as error:
+        open_with(op.name, error)
+        raise
+
+
+def _run(op: Op, operands: Sequence[Operand], attrs: Attrs, options: Settings) -> list[Operand]:
+    if op.bounds:
+        operands = _with_cached_indexes(op, operands, attrs)
+    outer = chosen.set(options)
+    try:
+        tensors = list(map(for_kernel, op.inputs, operands))
+        returned = dispatch(op.name, *tensors, **attrs)
+        outputs = returned if type(returned) is tuple else (returned,)
+        if op.mutates or op.views:
+            return _sharing_outputs(op, operands, tensors, outputs)
+        return [_as_operand(output, operands) for output in outputs]
+    except InvalidArgumentError as error:
+        open_with(op.name, error)
+        raise
+    finally:
+        chosen.reset(outer)
+
+
+def _with_cached_indexes(op: Op, operands: Sequence[Operand], attrs: Attrs, *, keep: bool = False) -> list[Operand]:
+    def cached(index: torch.Tensor) -> Any:
+        if not crossing.is_integral(index):
+            return index
+        return look_up(index) if is_worth_caching(index) else index.clone() if keep else index
+
+    changed = list(operands)
+    for position in _index_positions(op, operands, attrs):
+        changed[position] = map_values(cached, changed[position])
+    return changed
+
+
+def with_indexes_kept(op: Op, operands: Sequence[Operand], attrs: Attrs) -> Sequence[Operand]:
+    """Replace every index by a copy that the caller cannot edit, so that the backward sees what the forward saw."""
+    if op.bounds:
+        operands = _with_cached_indexes(op, operands, attrs, keep=True)
+    return list(map(_with_frozen_structure, operands))
+
+
+def _with_frozen_structure(operand: Operand) -> Operand:
+    if type(operand) is Structured:
+        return Structured(operand.values, tuple(map(look_up, operand.structure)), operand.grid)
+    return list(map(_with_frozen_structure, operand)) if type(operand) is list else operand
+
+
+def _index_positions(op: Op, operands: Sequence[Operand], attrs: Attrs) -> list[int]:
+    """Find the inputs on which a backend may keep a sorted index: those that `bounds` names in the op's first call.
+
+    What a forward op computed for its gradient op is new on every step, so it is left out.
     """
-    computed = {name for forward in registry.ops.copy().values() if forward.grad == op.name for name in forward.outputs}
-    return frozenset(op.inputs if op.bounds else ()) - computed - {op.inputs[op.key_position]}
+    positions: list[int] | None = registry.derived.get((_index_positions, op))
+    if positions is None:
+        bounded = analyse(op, list(map(meta_of, operands)), attrs).ranges
+        computed = {name for each in registry.ops.copy().values() if each.grad == op.name for name in each.outputs}
+        positions = [op.inputs.index(name) for name in bounded if name not in computed and name not in op.mutates]
+        registry.derived[_index_positions, op] = positions
+    return positions
 
 
-def freeze_indexes(op: Op, operands: Sequence[Operand]) -> list[Operand]:
-    """The operands with a FrozenIndex for each index argument, and for all sites and offsets."""
-    frozen = []
-    for name, operand in zip(op.inputs, operands, strict=True):
-        if len(operand.parts) > 1:
-            operand = Operand((operand.values, *map(look_up, operand.parts[1:])), operand.grid)
-        values = operand.values
-        is_index = isinstance(values, torch.Tensor) and crossing.is_integral(values) and name in _planned_inputs(op)
-        frozen.append(operand.with_values(look_up(values)) if is_index or isinstance(values, FrozenIndex) else operand)
-    return frozen
+def _as_operand(output: Any, inputs: Sequence[Operand], base: Any = None) -> Operand:
+    """`base` is the torch tensor of which the output may be a view."""
+    if type(output) is list:
+        bases = base if type(base) is list and len(base) == len(output) else [base] * len(output)
+        return [_as_operand(member, inputs, each) for member, each in zip(output, bases, strict=True)]
+    if output is None or type(output) is Rulebook:
+        return output
+    if not output._structure:
+        if output._cache is not None and output.dtype.kind in "iu":
+            # It may know its own bounds, which saves the gradient op from reading it, and on a device from waiting.
+            return output
+        return crossing.to_view(output, base) if isinstance(base, torch.Tensor) else crossing.to_torch(output)
+    values = output.values
+    stored = crossing.to_view(values, base) if isinstance(base, torch.Tensor) else crossing.to_torch(values)
+    if output.layout is Layout.RAGGED:
+        return Structured(stored, tuple(wrap(level, torch.int64) for level in output.levels))
+    grid, dtype = output.shape[: output.meta.sparse_dims], sites_dtype(inputs)
+    return Structured(stored, tuple(wrap(part, dtype, grid) for part in output._structure), grid)
 
 
-def run(op: Op, operands: Sequence[Operand], attrs: Attrs) -> list[Operand]:
-    """The op's outputs, from the result of `freeze_indexes`. Their sites and offsets are frozen too."""
-    with crossing.torch_stream(device_of(operands)):
-        try:
-            tensors = [_to_phi(name, operand) for name, operand in zip(op.inputs, operands, strict=True)]
-        except InvalidArgumentError as error:
-            open_with(op.name, error)
-            raise
-        outputs = as_tuple(dispatch(op.name, *tensors, **attrs))
-        return [_to_operand(name, output, operands) for name, output in zip(op.outputs, outputs, strict=True)]
+def _sharing_outputs(
+    op: Op, operands: Sequence[Operand], tensors: Sequence[Any], outputs: Sequence[Any]
+) -> list[Operand]:
+    """Tell torch of the writes of an in-place op, and return outputs that share the memory of inputs."""
+    given = dict(zip(op.inputs, operands, strict=True))
+    for name in op.mutates:
+        written = lists.members(tensors[op.inputs.index(name)])
+        for target, tensor in zip(lists.members(values_of(given[name])), written, strict=True):
+            _note_write(target, tensor)
+    return [
+        given[name]
+        if name in op.mutates and output is not None
+        else _as_operand(output, operands, values_of(given.get(op.views.get(name, ""))))
+        for name, output in zip(op.outputs, outputs, strict=True)
+    ]
+
+
+def _note_write(target: torch.Tensor, written: Tensor) -> None:
+    if target.is_neg() or target.is_conj():
+        # The kernel got a copy.
+        target.detach().copy_(crossing.to_torch(written.values))
+    else:
+        torch.autograd.graph.increment_version(target)
 
 
 @crossing.uncompiled
 def check_sites(sparse: Sparse) -> None:
     """Raise unless the sites are distinct and within the grid. They are read only once."""
-    operand = Operand((sparse.values, look_up(sparse.indices)), sparse.shape[: sparse.indices.shape[0]])
-    with crossing.torch_stream(device_of([operand])):
-        _to_phi("features", operand)
-
-
-def _to_phi(name: str, operand: Operand) -> Tensor | None:
-    values = operand.values
-    if values is None or isinstance(values, Rulebook):
-        return values
-    stored = values._frozen if isinstance(values, FrozenIndex) else crossing.to_phi(values, name)
-    if len(operand.parts) == 1:
-        return stored
-    if operand.grid is None:
-        return construction.ragged(stored, offsets=[level._frozen for level in operand.parts[1:]])
-    sites = operand.parts[1]
-    shape = (*operand.grid, *values.shape[1:])
-    return construction.sparse_coo(sites._frozen, stored, shape, check=sites._grid != operand.grid)
-
-
-def _to_operand(name: str, output: Tensor | None, inputs: Sequence[Operand]) -> Operand:
-    if output is None:
-        return Operand()
-    if name == RULEBOOK and isinstance(output, Rulebook):
-        return Operand((output,))
-    values = crossing.to_torch(output.values)
-    if output.layout is Layout.SPARSE_COO:
-        grid = output.shape[: output.meta.sparse_dims]
-        return Operand((values, wrap(output.indices, sites_dtype(inputs), grid)), grid)
-    levels = output.levels if output.layout is Layout.RAGGED else ()
-    return Operand((values, *(wrap(level, torch.int64) for level in levels)))
+    as_phi_tensor("features", sparse)

@@ -1,152 +1,206 @@
-"""The route of a traced call: each op is an opaque `torch.ops.phikernels.<name>`, so plans stay out of the graph.
+"""Registers each op with torch's dispatcher, as `torch.ops.phikernels.<op>`.
 
-Every operand travels as a list of tensors: none if it is absent, else its values and then any levels, or its values,
-its sites and an empty tensor whose shape is its grid. Attributes travel as a Python literal, with `...` in place of
-each number, since numbers may be symbols. A last output stands for the options in force, and the gradient op takes it.
+To torch an op is opaque, so sorted indexes and rulebooks stay out of its graphs.
 """
 
-import ast
-import contextlib
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
 import torch
+from torch.utils import flop_counter
 
-from phikernels.core.layouts import Layout
+from phikernels.core import lists
+from phikernels.core.layouts import SPARSE, Layout
 from phikernels.core.metas import Meta
 from phikernels.dispatcher import settings
-from phikernels.errors import InvalidArgumentError
 from phikernels.registry.schema import Attrs, Op
+from phikernels.registry.tables import registry
 from phikernels.tensors.rulebooks import Rulebook
-from phikernels.torch import crossing, kernel_calls, pullbacks, symbolic
-from phikernels.torch.indexes import hand_out, unwrap
-from phikernels.torch.operands import RULEBOOK, Operand, device_of, sites_dtype
+from phikernels.torch import (
+    autograd,
+    crossing,
+    devices,
+    internals,
+    kernel_calls,
+    mutation,
+    options,
+    schemas,
+    shortcuts,
+    symbolic,
+)
+from phikernels.torch.indexes import FrozenIndex, hand_out
+from phikernels.torch.operands import (
+    Operand,
+    Structured,
+    as_torch_leaf,
+    for_kernel,
+    leaves_of,
+    map_leaves,
+    map_values,
+    sites_dtype,
+)
+from phikernels.torch.schemas import DEFAULT, NAMESPACE, TRAINING, Schemas
 
-_settings_by_id: dict[int, settings.Settings] = {}
+# By the op's name. A library unregisters its ops when it dies.
+_defined: dict[str, tuple[Schemas, torch.library.Library]] = {}
 
 
-def call(op: Op, operands: Sequence[Operand], attrs: Attrs, options: torch.Tensor | None = None) -> list[Operand]:
-    numbers: list[Any] = []
-    literal = "{" + "".join([f"'{name}': {_literal(name, value, numbers)}, " for name, value in attrs.items()]) + "}"
-    *outputs, _ = getattr(torch.ops.phikernels, op.name)(*[_pack(each) for each in operands], literal, numbers, options)
-    return [_unpack(tensors) for tensors in outputs]
+def define(op: Op) -> Schemas:
+    """Make an op known to torch, in place of any earlier op of that name."""
+    with registry.lock:
+        if op.name in _defined:
+            known, library = _defined[op.name]
+            if known.op is op:
+                return known
+            flop_counter.flop_registry.pop(getattr(torch.ops.phikernels, known.name), None)
+            internals.unregister(library)
+            del _defined[op.name]
+        found, library = Schemas.of(op), torch.library.Library(NAMESPACE, "FRAGMENT")
+        for overload in schemas.OVERLOADS:
+            _define_overload(library, found, overload)
+        if op.flops:
+            register = flop_counter.register_flop_formula(getattr(torch.ops.phikernels, found.name), get_raw=True)
+            register(functools.partial(_count_flops, found))
+        _defined[op.name] = found, library
+        return found
 
 
-def _literal(name: str, value: Any, numbers: list[Any]) -> str:
-    if isinstance(value, (np.generic, np.ndarray, torch.Tensor)):
-        value = value.tolist()
-    if value is None or isinstance(value, (bool, str)):
-        return repr(value)
-    if isinstance(value, (int, float, torch.SymInt, torch.SymFloat)):
-        numbers.append(value)
-        return "..."
-    if isinstance(value, (list, tuple)):
-        items = "".join([f"{_literal(name, item, numbers)}, " for item in value])
-        return f"[{items}]" if isinstance(value, list) else f"({items})"
-    raise InvalidArgumentError(
-        f"in a traced call {name} must be None, a number, a string or a sequence of them, got {type(value).__name__}"
+def _define_overload(library: torch.library.Library, found: Schemas, overload: str) -> None:
+    name = found.name if overload == DEFAULT else f"{found.name}.{overload}"
+    tags = [torch.Tag.pt2_compliant_tag, torch.Tag.cudagraph_unsafe]
+    library.define(
+        name + found.text(overload), tags=[*tags, torch.Tag.nondeterministic_seeded] if found.op.random else tags
     )
+    library.impl(name, functools.partial(_run_kernel, found, overload), "CompositeExplicitAutograd")
+    torch.library.register_fake(f"{NAMESPACE}::{name}", functools.partial(_run_fake, found, overload), lib=library)
+    if overload == TRAINING:
+        # Only autograd itself calls it.
+        library.impl(name, torch.library.fallthrough_kernel, "Autograd")
+        return
+    for key in ("Autograd", "FuncTorchDynamicLayerFrontMode"):
+        library.impl(name, functools.partial(_run_tracked, found, overload), key)
 
 
-def _filled(template: Any, numbers: Iterator[Any]) -> Any:
-    if isinstance(template, (list, tuple)):
-        return type(template)(_filled(item, numbers) for item in template)
-    return next(numbers) if template is ... else template
+def run(
+    op: Op, operands: Sequence[Operand], attrs: Attrs, given: autograd.Options
+) -> tuple[list[Operand], autograd.Options]:
+    """Run an op for autograd: on copies of what it writes, and through torch's dispatcher if torch has to see it."""
+    leaves = leaves_of(operands)
+    if isinstance(given, settings.Settings) and not crossing.is_recorded(leaves):
+        return _run_on_copies(op, operands, attrs, given), given
+    found = define(op)
+    with internals.below_autograd():
+        if isinstance(given, torch.Tensor):
+            return schemas.call(found, operands, attrs, may_write=False, options=[given])
+        if any(isinstance(leaf, torch.Tensor) and type(leaf) not in crossing.ORDINARY for leaf in leaves):
+            # A graph is being traced, and it will run under other options than these.
+            return schemas.call(found, operands, attrs, may_write=False, options=[None])
+        with settings.using(given):
+            return schemas.call(found, operands, attrs, may_write=False)[0], given
 
 
-def _pack(operand: Operand) -> list[torch.Tensor]:
-    # A gradient op looks its rulebook up again.
-    tensors = [unwrap(part) for part in operand.parts if not isinstance(part, Rulebook)]
-    return tensors if operand.grid is None else [*tensors, tensors[1].new_empty((*operand.grid, 0))]
-
-
-def _unpack(tensors: Sequence[torch.Tensor]) -> Operand:
-    if len(tensors) == 3 and tensors[2].ndim > 1:
-        return Operand((tensors[0], tensors[1]), tuple(tensors[2].shape[:-1]))
-    return Operand(tuple(tensors))
-
-
-_parsed = functools.lru_cache(maxsize=1024)(ast.literal_eval)
-
-
-def _decode(arguments: Sequence[Any]) -> tuple[list[Operand], Attrs]:
-    *lists, literal, numbers, _ = arguments
-    remaining = iter(numbers)
-    attrs = {name: _filled(template, remaining) for name, template in _parsed(literal).items()}
-    return [_unpack(tensors) for tensors in lists], attrs
-
-
-@functools.cache
-def define(op: Op) -> None:
-    """Make an op known to torch."""
-    inputs = "".join(f"Tensor[] {name}, " for name in op.inputs)
-    schema = f"({inputs}str _attrs, Scalar[] _numbers, Tensor? _options) -> ({'Tensor[], ' * len(op.outputs)}Tensor)"
-    definition = torch.library.custom_op(
-        f"phikernels::{op.name}",
-        lambda *arguments: _run(op, arguments),
-        mutates_args=(),
-        schema=schema,
-        tags=(torch.Tag.cudagraph_unsafe,),
-    )
-    definition.register_fake(lambda *arguments: _run_fake(op, arguments))
-    definition.register_autograd(_backward, setup_context=functools.partial(_save, op))
-
-
-def _run(op: Op, arguments: Sequence[Any]) -> tuple[Any, ...]:
-    operands, attrs = _decode(arguments)
-    with _under(arguments[-1]):
-        outputs = kernel_calls.run(op, kernel_calls.freeze_indexes(op, operands), attrs)
-        options = settings.current()
-    _settings_by_id[id(options)] = options
-    handed_out = [
-        Operand() if name == RULEBOOK else Operand((*out.parts[:1], *map(hand_out, out.parts[1:])), out.grid)
-        for name, out in zip(op.outputs, outputs, strict=True)
-    ]
-    return *map(_pack, handed_out), torch.tensor(id(options), device="cpu")
-
-
-def _under(options: torch.Tensor | None) -> contextlib.AbstractContextManager[None]:
-    return crossing.torch_threads() if options is None else settings.using(_settings_by_id[int(options)])
-
-
-def _run_fake(op: Op, arguments: Sequence[Any]) -> tuple[Any, ...]:
-    operands, attrs = _decode(arguments)
-    outputs = [
-        Operand() if meta is None or name == RULEBOOK else _fake_output(meta, operands)
-        for name, meta in zip(op.outputs, symbolic.infer(op, operands, attrs), strict=True)
-    ]
-    return *map(_pack, outputs), torch.empty((), dtype=torch.int64, device="cpu")
-
-
-def _fake_output(meta: Meta, inputs: Sequence[Operand]) -> Operand:
-    def sizes(extents: Sequence[Any]) -> tuple[Any, ...]:
-        return tuple(torch.library.get_ctx().new_dynamic_size() if n is None else symbolic.as_size(n) for n in extents)
-
-    values = torch.empty(sizes(meta.values.shape), dtype=crossing.torch_dtype(meta.dtype), device=device_of(inputs))
-    if meta.layout is Layout.SPARSE_COO:
-        sites = values.new_empty((meta.sparse_dims, values.shape[0]), dtype=sites_dtype(inputs))
-        return Operand((values, sites), sizes(meta.shape[: meta.sparse_dims]))
-    sequences = sizes(meta.sequences or [None]) if meta.layout is Layout.RAGGED else ()
-    return Operand((values, *(values.new_empty(count + 1, dtype=torch.int64) for count in sequences)))
+def _run_on_copies(op: Op, operands: Sequence[Operand], attrs: Attrs, given: settings.Settings) -> list[Operand]:
+    if not op.mutates:
+        return (shortcuts.run if shortcuts.NOTE in attrs else kernel_calls.run)(op, operands, attrs, given)
+    copies = mutation.copied(op, operands)
+    return mutation.with_written(op, copies, kernel_calls.run(op, copies, attrs, given))
 
 
 @crossing.uncompiled
-def _save(op: Op, ctx: Any, inputs: Sequence[Any], output: Sequence[Any]) -> None:
-    operands, attrs = _decode(inputs)
-    *outputs, ctx.options = output
-    pullbacks.save(ctx, op, operands, [_unpack(tensors) for tensors in outputs], attrs)
+def _run_kernel(found: Schemas, overload: str, /, *args: Any, **kwargs: Any) -> Any:
+    op, (operands, attrs) = found.op, found.operands_and_attrs(overload, args, kwargs)
+    given = options.from_tensor(args[-1]) if overload == TRAINING and args[-1] is not None else devices.torch_options()
+    results = (kernel_calls.run if overload == DEFAULT else _run_on_copies)(op, operands, attrs, given)
+    inputs = [leaf for leaf in leaves_of(operands) if leaf is not None]
+
+    def apart(result: torch.Tensor) -> torch.Tensor:
+        """A schema promises new memory, which a compiled graph may reuse."""
+        is_shared = any(crossing.lies_in(result, tensor) for tensor in inputs)
+        return result.clone(memory_format=torch.contiguous_format) if is_shared else result
+
+    named = zip(mutation.result_names(op), results, strict=False)
+    results = [result if name in op.mutates else map_values(apart, result) for name, result in named]
+    number = options.as_tensor(given) if overload == TRAINING else None
+    return found.returned(overload, _for_torch(op, operands, attrs, results), number)
 
 
-def _backward(ctx: Any, *out_grads: Any) -> tuple[Any, ...]:
-    def route(op: Op, operands: Sequence[Operand], attrs: Attrs) -> list[Operand]:
-        define(op)
-        return call(op, operands, attrs, ctx.options)
+@crossing.uncompiled
+def _run_tracked(found: Schemas, overload: str, /, *args: Any, **kwargs: Any) -> Any:
+    if not autograd.is_tracked(leaves_of(args)):
+        with internals.below_autograd():
+            return getattr(getattr(torch.ops.phikernels, found.name), overload)(*args, **kwargs)
+    op, (operands, attrs) = found.op, found.operands_and_attrs(overload, args, kwargs)
+    step = autograd.Step(run, op, attrs, devices.torch_options())
+    results = (autograd.call if overload == DEFAULT else autograd.call_on_copies)(step, operands)
+    if op.views and not crossing.is_recorded(leaves_of(operands)):
+        results = [map_values(torch.clone, result) for result in results]
+    return found.returned(overload, _for_torch(op, operands, attrs, results))
 
-    gradients = pullbacks.pull(ctx, out_grads[0][0], route) + [None] * 3
-    # torch wants a list wherever it took one for a list of tensors. Only the values, which come first, have gradients.
-    return tuple(
-        [gradient if is_needed else None for is_needed in needs] if isinstance(needs, list) else None
-        for gradient, needs in zip(gradients, ctx.needs_input_grad, strict=False)
-    )
+
+def _for_torch(op: Op, inputs: Sequence[Operand], attrs: Attrs, results: Sequence[Operand]) -> list[Operand]:
+    """Make every leaf a torch tensor of its own. A rulebook is left out, in whatever form the kernel returned it."""
+    results = list(results)
+    for at, name in enumerate(op.outputs):
+        is_table = name in op.rulebooks and results[at] is not None and type(results[at]) is not Rulebook
+        if is_table and op.is_rulebook(name, symbolic.infer(op, inputs, attrs)[at]):
+            results[at] = None
+        elif type(results[at]) is Rulebook and name not in op.rulebooks:
+            results[at] = torch.from_dlpack(results[at])
+    given = leaves_of(inputs)
+
+    def own(leaf: Any) -> Any:
+        if type(leaf) is FrozenIndex:
+            return leaf.thaw() if internals.are_transforms_active() else hand_out(leaf)
+        return as_torch_leaf(leaf)
+
+    return map_leaves(own, [_with_new_structure(result, given) for result in results])
+
+
+def _with_new_structure(result: Operand, inputs: Sequence[Any]) -> Operand:
+    """The copy that an in-place op wrote still has the caller's sites or offsets."""
+    if type(result) is list:
+        return [_with_new_structure(member, inputs) for member in result]
+    if type(result) is not Structured:
+        return result
+    parts = [part.clone() if any(part is each for each in inputs) else part for part in result.structure]
+    return result._replace(structure=tuple(parts))
+
+
+def _run_fake(found: Schemas, overload: str, /, *args: Any, **kwargs: Any) -> Any:
+    op, (operands, attrs) = found.op, found.operands_and_attrs(overload, args, kwargs)
+    attrs.pop(shortcuts.NOTE, None)
+    inferred = mutation.with_written(op, list(map(symbolic.meta_of, operands)), symbolic.infer(op, operands, attrs))
+    fake = functools.partial(_fake_result, kernel_calls.device_for(op, operands, attrs), sites_dtype(operands))
+    named = zip(mutation.result_names(op), inferred, strict=True)
+    results = [None if op.is_rulebook(name, meta) else lists.mapped(fake, meta) for name, meta in named]
+    return found.returned(overload, results, torch.empty((), dtype=torch.int64, device="cpu"))
+
+
+def _fake_result(device: torch.device, index_dtype: torch.dtype, meta: Meta) -> Operand:
+    def sizes(extents: Sequence[Any]) -> tuple[Any, ...]:
+        return tuple(torch.library.get_ctx().new_dynamic_size() if n is None else symbolic.as_size(n) for n in extents)
+
+    values = torch.empty(sizes(meta.values.shape), dtype=crossing.torch_dtype(meta.dtype), device=device)
+    if meta.layout in SPARSE:
+        grid, entries = sizes(meta.shape[: meta.sparse_dims]), values.shape[0]
+        shapes = [(meta.sparse_dims, entries)] if meta.layout is Layout.SPARSE_COO else [(grid[0] + 1,), (entries,)]
+        return Structured(values, tuple(values.new_empty(shape, dtype=index_dtype) for shape in shapes), grid)
+    if meta.layout is not Layout.RAGGED:
+        return values
+    counts = sizes(meta.sequences or [None])
+    return Structured(values, tuple(values.new_empty(count + 1, dtype=torch.int64) for count in counts))
+
+
+def _count_flops(found: Schemas, /, *args: Any, out_val: Any, **kwargs: Any) -> int:
+    """Apply the op's `flops` rule. It may read the data, so a call on tensors that have none counts as 0."""
+    op, overload = found.op, DEFAULT if len(args) <= len(found.op.inputs) else schemas.GENERAL
+    leaves = [leaf for leaf in leaves_of(args) if leaf is not None]
+    if any(type(leaf) not in crossing.ORDINARY or leaf.is_meta for leaf in leaves if isinstance(leaf, torch.Tensor)):
+        return 0
+    operands, attrs = found.operands_and_attrs(overload, args, kwargs)
+    attrs.pop(shortcuts.NOTE, None)
+    assert op.flops
+    with devices.torch_stream(kernel_calls.device_for(op, operands, attrs)):
+        canonical = op.canonical(tuple(map(symbolic.meta_of, operands)), attrs)
+        return int(op.flops(*map(for_kernel, op.inputs, operands), **canonical))

@@ -1,19 +1,28 @@
-"""How sparse and ragged tensors look in torch, and the one form in which the bridge handles every argument."""
+"""How sparse and ragged tensors look in torch, and the form in which the bridge handles every argument and output.
 
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+An operand is a leaf, a `Structured` of leaves, or a list of either. A leaf is a torch tensor, a FrozenIndex, None, or
+a Tensor that a kernel returned and that has not been given to torch: a Rulebook, or frozen integers.
+"""
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 import torch
 
+from phikernels.core import lists
 from phikernels.errors import InvalidArgumentError
-from phikernels.tensors.base import as_tensor
+from phikernels.tensors import construction
+from phikernels.tensors.base import Tensor, as_tensor
 from phikernels.tensors.rulebooks import Rulebook
-from phikernels.torch.crossing import to_torch, uncompiled
-from phikernels.torch.indexes import FrozenIndex, Index, unwrap
+from phikernels.torch.crossing import ORDINARY, to_phi, to_torch, uncompiled
+from phikernels.torch.devices import HOST, device_at, torch_stream
+from phikernels.torch.indexes import FrozenIndex, Index, frozen_tensor, look_up, unwrap
 
-# An output of this name is a plan: it is never turned into a torch tensor, so its table is not built.
-RULEBOOK = "rulebook"
+Operand: TypeAlias = Any
+
+SPARSE_LAYOUTS = (torch.sparse_coo, torch.sparse_csr)
+MERGE_ADVICE = "to sum the duplicates, call coalesce() on a torch.sparse_coo_tensor or on a SparseConvTensor"
 
 
 class Sparse(NamedTuple):
@@ -23,6 +32,9 @@ class Sparse(NamedTuple):
     values: torch.Tensor
     shape: tuple[int, ...]
 
+    def _as_phi_tensor(self) -> Tensor:
+        return as_phi_tensor("the sparse tensor", self)
+
 
 class Ragged(NamedTuple):
     """Sequence `i` is `values[offsets[i]:offsets[i + 1]]`. A tuple of offsets gives levels, outermost first."""
@@ -30,53 +42,120 @@ class Ragged(NamedTuple):
     values: torch.Tensor
     offsets: Index | tuple[Index, ...]
 
+    def _as_phi_tensor(self) -> Tensor:
+        return as_phi_tensor("the ragged tensor", self)
 
-class Operand(NamedTuple):
-    """The values, then any sites or levels. An absent tensor has no parts, and only a sparse one has a `grid`."""
 
-    parts: tuple[Any, ...] = ()
+class Structured(NamedTuple):
+    """Values with `(sites,)` or `(crows, cols)` in a `grid`, or with the levels of a ragged tensor and no grid."""
+
+    values: Any
+    structure: tuple[Any, ...]
     grid: tuple[int, ...] | None = None
 
-    @property
-    def values(self) -> Any:
-        return self.parts[0] if self.parts else None
 
-    def with_values(self, values: Any) -> "Operand":
-        return Operand((values, *self.parts[1:]), self.grid) if self.parts else self
+def members_of(operands: Iterable[Operand]) -> list[Operand]:
+    """Return the operands, with each list replaced by its members."""
+    return [member for operand in operands for member in (operand if type(operand) is list else [operand])]
 
 
-def tensors_of(operands: Sequence[Operand]) -> list[torch.Tensor]:
-    return [unwrap(part) for operand in operands for part in operand.parts if not isinstance(part, Rulebook)]
+def leaves_of(operands: Iterable[Operand]) -> list[Any]:
+    leaves = []
+    for operand in operands:
+        if type(operand) is Structured:
+            leaves += [operand.values, *operand.structure]
+        elif type(operand) is list:
+            leaves += leaves_of(operand)
+        else:
+            leaves.append(operand)
+    return leaves
 
 
-def device_of(operands: Sequence[Operand]) -> torch.device:
-    """The device among the operands, else the CPU."""
-    return next((tensor.device for tensor in tensors_of(operands) if not tensor.is_cpu), torch.device("cpu"))
+def map_leaves(change: Callable[[Any], Any], operands: Iterable[Operand]) -> list[Operand]:
+    """Apply `change` to each leaf, None included, in the order of `leaves_of`."""
+    changed: list[Operand] = []
+    for operand in operands:
+        if type(operand) is Structured:
+            changed.append(Structured(change(operand.values), tuple(map(change, operand.structure)), operand.grid))
+        else:
+            changed.append(map_leaves(change, operand) if type(operand) is list else change(operand))
+    return changed
 
 
-def sites_dtype(operands: Sequence[Operand]) -> torch.dtype:
-    """The dtype of an output's sites, which a compiled graph has to know whichever backend makes them."""
-    sites = [unwrap(operand.parts[1]) for operand in operands if operand.grid is not None]
-    return torch.int32 if sites and sites[0].dtype == torch.int32 else torch.int64
+def values_of(operand: Operand) -> Any:
+    """Return an operand's values, or for a list the list of its members' values."""
+    if type(operand) is list:
+        return [values_of(member) for member in operand]
+    return operand.values if type(operand) is Structured else operand
 
 
-def parse(name: str, argument: Any) -> Operand:
+def map_values(change: Callable[[torch.Tensor], Any], operand: Operand) -> Operand:
+    """Apply `change` to the values that are torch tensors, and keep any structure."""
+    if type(operand) is list:
+        return [map_values(change, member) for member in operand]
+    if type(operand) is Structured:
+        return Structured(map_values(change, operand.values), operand.structure, operand.grid)
+    return change(operand) if isinstance(operand, torch.Tensor) else operand
+
+
+def device_of(operands: Iterable[Operand]) -> torch.device:
+    """Return the device among the operands, else the CPU."""
+    for leaf in leaves_of(operands):
+        tensor = leaf._tensor if type(leaf) is FrozenIndex else leaf
+        if isinstance(tensor, torch.Tensor) and not tensor.is_cpu:
+            return tensor.device
+    return HOST
+
+
+def sites_dtype(operands: Iterable[Operand]) -> torch.dtype:
+    """Return the dtype of an output's sites, which a compiled graph has to know whichever backend makes them."""
+    sparse = [each for each in members_of(operands) if type(each) is Structured and each.grid is not None]
+    return torch.int32 if sparse and unwrap(sparse[0].structure[0]).dtype == torch.int32 else torch.int64
+
+
+def parse(name: str, argument: Any, is_list: bool = False) -> Operand:
+    """Make an operand of what a caller passed."""
     if argument is None:
-        return Operand()
-    if isinstance(argument, torch.Tensor) and argument.is_sparse:
-        merged = argument.coalesce()
-        argument = Sparse(merged.indices(), merged.values(), merged.shape)
+        return None
+    if is_list:
+        return _parse_list(name, argument)
+    if type(argument) in ORDINARY and argument.layout is torch.strided and not argument.is_nested:
+        return argument
+    if _is_torch_sparse(argument):
+        return _parse_torch_sparse(name, argument)
     if isinstance(argument, Sparse):
         return _parse_sparse(name, argument)
     if isinstance(argument, Ragged):
         offsets: Any = argument.offsets
         is_nested = isinstance(offsets, (list, tuple)) and len(offsets) > 0 and not isinstance(offsets[0], int)
         levels = [as_part(f"{name}.offsets", level) for level in (offsets if is_nested else [offsets])]
-        return Operand((as_part(f"{name}.values", argument.values), *levels))
-    return Operand((argument if isinstance(argument, Rulebook) else as_part(name, argument),))
+        return Structured(as_part(f"{name}.values", argument.values), tuple(levels))
+    return argument if isinstance(argument, Rulebook) else as_part(name, argument)
 
 
-def _parse_sparse(name: str, sparse: Sparse) -> Operand:
+def _parse_list(name: str, argument: Any) -> list[Operand]:
+    if not isinstance(argument, (list, tuple)) or isinstance(argument, (Sparse, Ragged)):
+        raise InvalidArgumentError(f"{name} must be a list of tensors, got {type(argument).__name__}")
+    for at, member in enumerate(argument):
+        if member is None:
+            raise InvalidArgumentError(f"{name}[{at}] must be a tensor, got None")
+    return [parse(f"{name}[{at}]", member) for at, member in enumerate(argument)]
+
+
+def _is_torch_sparse(argument: Any) -> bool:
+    return isinstance(argument, torch.Tensor) and argument.layout in SPARSE_LAYOUTS
+
+
+def _parse_torch_sparse(name: str, matrix: torch.Tensor) -> Structured:
+    if matrix.is_sparse:
+        merged = matrix.coalesce()
+        return _parse_sparse(name, Sparse(merged.indices(), merged.values(), merged.shape))
+    if matrix.crow_indices().ndim > 1:
+        raise InvalidArgumentError(f"{name} is a batch of CSR matrices; convert it with to_sparse_coo()")
+    return Structured(matrix.values(), (matrix.crow_indices(), matrix.col_indices()), tuple(matrix.shape[:2]))
+
+
+def _parse_sparse(name: str, sparse: Sparse) -> Structured:
     sites, values = as_part(f"{name}.indices", sparse.indices), as_part(f"{name}.values", sparse.values)
     if not isinstance(sparse.shape, (list, tuple)):
         raise InvalidArgumentError(f"{name}.shape must be a tuple of integers, got {sparse.shape!r}")
@@ -86,7 +165,7 @@ def _parse_sparse(name: str, sparse: Sparse) -> Operand:
             f"{name} must have indices [sparse dims, nnz] and values [nnz, *the other dims] for its shape {shape}, "
             f"got indices {tuple(sites.shape)} and values {tuple(values.shape)}"
         )
-    return Operand((values, sites), shape[: sites.shape[0]])
+    return Structured(values, (sites,), shape[: sites.shape[0]])
 
 
 def as_part(name: str, value: Any) -> Index:
@@ -109,18 +188,75 @@ def _from_numpy(name: str, array: Any) -> torch.Tensor:
     return to_torch(as_tensor(array, name))
 
 
+def for_kernel(name: str, operand: Operand) -> Any:
+    """Make Tensors of an operand that has memory. Its structure is looked up in the cache, and checked once."""
+    if isinstance(operand, torch.Tensor):
+        return to_phi(operand, name)
+    if type(operand) is FrozenIndex:
+        return frozen_tensor(operand)
+    if type(operand) is list:
+        return [for_kernel(name, member) for member in operand]
+    if type(operand) is not Structured:
+        return operand
+    values, grid = for_kernel(name, operand.values), operand.grid
+    if grid is None:
+        return construction.ragged(values, offsets=list(map(frozen_tensor, operand.structure)))
+    shape = (*grid, *values.shape[1:])
+    try:
+        if len(operand.structure) == 2:
+            crows, cols = map(frozen_tensor, operand.structure)
+            return construction.sparse_csr(crows, cols, values, shape)
+        sites = look_up(operand.structure[0])
+        return construction.sparse_coo(sites._frozen, values, shape, check=sites._grid != grid)
+    except InvalidArgumentError as error:
+        # No torch function has the argument that the constructors advise.
+        error.args = (str(error).replace("pass duplicates='sum' to merge them", MERGE_ADVICE),)
+        raise
+
+
+def as_phi_tensor(name: str, argument: Sparse | Ragged) -> Tensor:
+    operand = parse(name, argument)
+    with torch_stream(device_of([operand])):
+        tensor: Tensor = for_kernel(name, operand)
+    return tensor
+
+
 def present(output: Operand, arguments: Sequence[Any], inputs: Sequence[Operand]) -> Any:
-    """An output in the form that the arguments came in."""
-    if len(output.parts) < 2:
-        return output.values
-    values, *structure = output.parts
-    if any(isinstance(part, FrozenIndex) for operand in inputs for part in operand.parts[1:]):
-        structure = [part if isinstance(part, FrozenIndex) else FrozenIndex(part, None) for part in structure]
+    """Return an output in the form that the arguments came in."""
+    if type(output) is list:
+        return lists.mapped(lambda member: present(member, arguments, inputs), output)
+    if type(output) is not Structured:
+        return _copy_for_torch(output) if type(output) is Tensor else output
+    values, structure, grid = output
+    if grid is not None and len(structure) == 2:
+        crows, cols = [_thawed(part) for part in structure]
+        return torch.sparse_csr_tensor(crows, cols, values, (*grid, *values.shape[1:]), check_invariants=False)
+    given = [part for each in members_of(inputs) if type(each) is Structured for part in each.structure]
+    if any(isinstance(part, FrozenIndex) for part in given):
+        parts = [part if isinstance(part, FrozenIndex) else FrozenIndex(part, None) for part in structure]
     else:
-        structure = [part.thaw() if isinstance(part, FrozenIndex) else part for part in structure]
-    if output.grid is None:
-        return Ragged(values, structure[0] if len(structure) == 1 else tuple(structure))
-    shape = (*output.grid, *values.shape[1:])
-    if any(isinstance(argument, torch.Tensor) and argument.is_sparse for argument in arguments):
-        return torch.sparse_coo_tensor(unwrap(structure[0]), values, shape, check_invariants=False).coalesce()
-    return Sparse(structure[0], values, shape)
+        parts = [_thawed(part) for part in structure]
+    if grid is None:
+        return Ragged(values, parts[0] if len(parts) == 1 else tuple(parts))
+    shape = (*grid, *values.shape[1:])
+    if any(_is_torch_sparse(each) for each in members_of(arguments)):
+        return torch.sparse_coo_tensor(unwrap(parts[0]), values, shape, check_invariants=False).coalesce()
+    return Sparse(parts[0], values, shape)
+
+
+def _thawed(part: Index) -> Any:
+    return part.thaw() if isinstance(part, FrozenIndex) else part
+
+
+@uncompiled
+def _copy_for_torch(frozen: Tensor) -> torch.Tensor:
+    with torch_stream(device_at(frozen.place)):
+        return to_torch(frozen)
+
+
+def as_torch_leaf(leaf: Any) -> torch.Tensor | None:
+    """Return a leaf as a torch tensor, for reading only. A Rulebook becomes None, and its user finds it again."""
+    if isinstance(leaf, Tensor):
+        return None if isinstance(leaf, Rulebook) else _copy_for_torch(leaf)
+    tensor: torch.Tensor | None = unwrap(leaf)
+    return tensor

@@ -1,116 +1,154 @@
-"""What autograd saves from a call, and how it then calls the gradient op. Both routes share it."""
+"""Decides what autograd saves from a call, and turns that and the outputs' gradients into a gradient op's arguments."""
 
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple, NoReturn
+import contextlib
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import torch
 
-from phikernels.core.metas import Meta
-from phikernels.errors import InvalidArgumentError, KernelNotFoundError
-from phikernels.gradients import gradient_call, gradient_op
-from phikernels.registry.schema import REQUIRED, Attrs, Op
-from phikernels.torch import symbolic
-from phikernels.torch.operands import RULEBOOK, Operand
-
-Route = Callable[[Op, Sequence[Operand], Attrs], list[Operand]]
+from phikernels.core import lists
+from phikernels.core.host import untouched_zeros
+from phikernels.dispatcher import settings
+from phikernels.dispatcher.candidates import Key
+from phikernels.errors import InvalidArgumentError
+from phikernels.gradients import Recipe, recipe_for, shortcut_for
+from phikernels.registry.links import Role
+from phikernels.registry.schema import Attrs, Op
+from phikernels.registry.tables import registry
+from phikernels.torch import crossing, devices, symbolic
+from phikernels.torch.operands import Operand, Structured, device_of, map_leaves, map_values, values_of
 
 MAX_REMEMBERED = 1024
-_unneeded: dict[tuple[Op, str], frozenset[str]] = {}
 
 
-class Recipe(NamedTuple):
-    """The op to call, the forward's name for each of its arguments, and the name of each of its outputs."""
+class Blank(NamedTuple):
+    """All of a torch tensor but its values."""
 
-    op: Op
-    arguments: Sequence[str | None]
-    attrs: Attrs
-    outputs: Sequence[str]
+    shape: torch.Size
+    dtype: torch.dtype
+    device: torch.device
 
+    @classmethod
+    def of(cls, tensor: torch.Tensor) -> "Blank":
+        return cls(tensor.shape, tensor.dtype, tensor.device)
 
-def save(ctx: Any, op: Op, inputs: Sequence[Operand], outputs: Sequence[Operand], attrs: Attrs) -> None:
-    """Leave on autograd's `ctx` all that `pull` needs, and no more."""
-    ctx.op = op
-    ctx.set_materialize_grads(False)
-    ctx.mark_non_differentiable(*(out.values for out in outputs[1:] if isinstance(out.values, torch.Tensor)))
-    if op.grad is None:
-        return
-    named = dict(zip(op.outputs, outputs, strict=True)) | dict(zip(op.inputs, inputs, strict=True))
-    ctx.recipe = _recipe(op, named, attrs)
-    kept = [named.get(name, Operand()) for name in ctx.recipe.arguments]
-    # Tensors go through torch, which checks for edits, frees them after use and applies any saving hooks.
-    ctx.save_for_backward(*(part for operand in kept for part in operand.parts if isinstance(part, torch.Tensor)))
-    ctx.skeletons = [
-        Operand(tuple(None if isinstance(part, torch.Tensor) else part for part in operand.parts), operand.grid)
-        for operand in kept
-    ]
+    def zeros(self) -> torch.Tensor:
+        return torch.zeros(self.shape, dtype=self.dtype, device=self.device)
+
+    def stand_in(self) -> torch.Tensor:
+        """Return a tensor for a kernel that reads only its shape. Memory that is never touched costs nothing."""
+        if self.device.type == "cpu" and self.dtype in crossing.TORCH_DTYPES and not crossing.is_recorded(()):
+            return torch.from_numpy(untouched_zeros(tuple(self.shape), crossing.phi_dtype(self.dtype)))
+        return torch.empty(self.shape, dtype=self.dtype, device=self.device)
 
 
-def _recipe(op: Op, named: Mapping[str, Operand], given: Attrs) -> Recipe:
-    metas = {name: symbolic.meta_of(operand) for name, operand in named.items()}
-    attrs = symbolic.canonical(op, *(metas[name] for name in op.inputs), **given)
-    if op.name == "graph_send_ue_recv" and attrs["pool_type"] == "SUM" and not named["weight"].values.requires_grad:
-        # With fixed weights, as in a GCN, the op along the reversed edges is its own gradient, at half the work.
-        reversed_edges = ("out_grad", "weight", "dst_index", "src_index")
-        return Recipe(op, reversed_edges, {"out_size": named["x"].values.shape[0]}, ("x_grad", "src_count"))
-    backward, first = gradient_op(op), metas[op.outputs[0]]
-    grad_metas, grad_attrs = gradient_call(backward, metas | {"out_grad": first and first.values}, attrs)
-    key = backward, repr(grad_attrs)
-    if (unneeded := _unneeded.get(key)) is None:
-        if len(_unneeded) >= MAX_REMEMBERED:
-            _unneeded.clear()
-        unneeded = _unneeded[key] = _unneeded_outputs(op, backward, grad_metas, grad_attrs)
-    arguments = [None if name in unneeded else name for name in backward.inputs]
-    return Recipe(backward, arguments, {k: symbolic.as_size(v) for k, v in grad_attrs.items()}, backward.outputs)
+def canonical(op: Op, inputs: Sequence[Operand], attrs: Attrs) -> Attrs:
+    if not op.defaults:
+        return attrs
+    return symbolic.canonical(op, *(map(symbolic.meta_of, inputs) if op.normalize else ()), **attrs)
 
 
-def _unneeded_outputs(op: Op, backward: Op, metas: Sequence[Meta | None], attrs: Attrs) -> frozenset[str]:
-    """Outputs that the gradient op declares optional and does without. Left unsaved, they may be edited in place."""
-    unneeded = {RULEBOOK} & set(op.outputs) & backward.optional_inputs
-    for name in sorted(backward.optional_inputs & set(op.outputs) - set(op.inputs) - unneeded):
-        parameter, absent = backward.signature.parameters[name], {name, *unneeded}
-        if parameter.annotation is REQUIRED and parameter.default is REQUIRED:
+def sources_of(op: Op, recipe: Recipe, inputs: Sequence[Operand], outputs: Sequence[Operand]) -> list[Operand]:
+    """Return the forward's operand behind each argument. An output's values stand for its gradient."""
+    found = []
+    for role, name in recipe.sources:
+        operand = inputs[op.inputs.index(name)] if role is Role.INPUT else outputs[op.outputs.index(name)]
+        found.append(values_of(operand) if role is Role.GRADIENT else operand)
+    return found
+
+
+def shortcut(
+    op: Op, wanted: frozenset[str], inputs: Sequence[Operand], attrs: Attrs, backward: Op, arguments: Sequence[Operand]
+) -> Recipe | None:
+    """Return the op's shortcut, unless the kernel that would get the gradient op's `arguments` must be called."""
+    key_first = [*arguments[backward.key_position :][:1], *arguments]
+    meta = next(meta for operand in key_first for meta in lists.members(symbolic.meta_of(operand)))
+    key = Key(backward, devices.place_of(device_of(arguments)), meta.layout, meta.dtype)
+    return shortcut_for(op, wanted, tuple(map(symbolic.meta_of, inputs)), attrs, key)
+
+
+def choose_recipe(
+    op: Op,
+    inputs: Sequence[Operand],
+    outputs: Sequence[Operand],
+    attrs: Attrs,
+    wanted: frozenset[str] | None,
+    options: Any,
+) -> tuple[Recipe, list[Operand]]:
+    """Return how to compute the gradients, and what to keep for each argument. `wanted` permits a shortcut."""
+    recipe = recipe_for(op, attrs)
+    kept = sources_of(op, recipe, inputs, outputs)
+    if wanted is not None:
+        with settings.using(options):
+            cheaper = shortcut(op, wanted, inputs, attrs, recipe.op, kept)
+        if cheaper:
+            recipe, kept = cheaper, sources_of(op, cheaper, inputs, outputs)
+    unneeded = _unneeded_outputs(op, recipe, kept)
+    for position, name in enumerate(recipe.op.inputs):
+        if name in unneeded:
+            kept[position] = None
+        elif name in recipe.shape_only or recipe.sources[position].role is Role.GRADIENT:
+            kept[position] = map_values(Blank.of, kept[position])
+    return recipe, kept
+
+
+def _unneeded_outputs(op: Op, recipe: Recipe, arguments: Sequence[Operand]) -> frozenset[str]:
+    """Find the outputs that the gradient op declares optional and does without. Unsaved, they may be edited."""
+    known: dict[Any, frozenset[str]] = registry.derived.setdefault(_unneeded_outputs, {})
+    key = op, recipe.op, repr(recipe.attrs)
+    if (unneeded := known.get(key)) is None:
+        if len(known) >= MAX_REMEMBERED:
+            known.clear()
+        unneeded = known[key] = _try_without_outputs(op, recipe, list(map(symbolic.meta_of, arguments)))
+    return unneeded
+
+
+def _try_without_outputs(op: Op, recipe: Recipe, metas: Sequence[Any]) -> frozenset[str]:
+    backward, unneeded = recipe.op, set[str]()
+    for name, (role, source) in zip(backward.inputs, recipe.sources, strict=True):
+        if role is not Role.OUTPUT or name not in backward.optional_inputs:
             continue
-        without = tuple(None if each in absent else meta for each, meta in zip(backward.inputs, metas, strict=True))
-        try:
-            backward.infer(without, backward.defaults | attrs)
-        except InvalidArgumentError:
-            continue
-        unneeded.add(name)
+        meta = metas[backward.inputs.index(name)]
+        if source in op.rulebooks and (meta is None or op.is_rulebook(source, meta)):
+            unneeded.add(name)
+        elif name in backward.annotations.optional_inputs and meta is not None:
+            absent = {name, *unneeded}
+            without = tuple(None if each in absent else m for each, m in zip(backward.inputs, metas, strict=True))
+            with contextlib.suppress(InvalidArgumentError):
+                backward.infer(without, backward.defaults | recipe.attrs)
+                unneeded.add(name)
     return frozenset(unneeded)
 
 
-def pull(ctx: Any, out_grad: torch.Tensor | None, route: Route) -> list[torch.Tensor | None]:
-    """The gradient of each input's values."""
-    op: Op = ctx.op
-    if out_grad is None:
-        return [None] * len(op.inputs)
-    if op.grad is None:
-        raise KernelNotFoundError(f"{op.name} has no gradient; detach its inputs, or run it under torch.no_grad()")
-    recipe, saved = ctx.recipe, ctx.saved_tensors
-    unpacked = iter(saved)
-    operands = [
-        Operand((out_grad,))
-        if name == "out_grad"
-        else Operand(tuple(next(unpacked) if part is None else part for part in skeleton.parts), skeleton.grid)
-        for name, skeleton in zip(recipe.arguments, ctx.skeletons, strict=True)
-    ]
-    with torch.no_grad():
-        found = dict(zip(recipe.outputs, route(recipe.op, operands, recipe.attrs), strict=True))
-    gradients = [found.get(f"{name}_grad", Operand()).values for name in op.inputs]
-    if torch.is_grad_enabled():
-        finalize: Any = _Final.apply
-        return [None if grad is None else finalize(op.name, grad, out_grad, *saved) for grad in gradients]
-    return gradients
+def arguments_for(op: Op, recipe: Recipe, kept: Sequence[Operand], out_grads: Sequence[Any]) -> list[Operand]:
+    """Fill in what was not saved. `out_grads` has an entry for each output, with None for no gradient."""
+    arguments = list(kept)
+    for position, (role, source) in enumerate(recipe.sources):
+        name = recipe.op.inputs[position]
+        if role is Role.GRADIENT:
+            grad = out_grads[op.outputs.index(source)]
+            if grad is None and name in recipe.op.annotations.optional_inputs:
+                arguments[position] = None
+            else:
+                arguments[position] = _or_zeros(grad, kept[position])
+        elif name in recipe.shape_only:
+            (arguments[position],) = map_leaves(_allocated, [kept[position]])
+    return arguments
 
 
-class _Final(torch.autograd.Function):
-    """Under `create_graph`, ties a gradient to its sources so that differentiating it fails, and is never just 0."""
+def _or_zeros(grad: Any, blank: Any) -> Any:
+    if type(blank) is list:
+        return [_or_zeros(*pair) for pair in zip(grad, blank, strict=True)]
+    return blank.zeros() if grad is None and blank is not None else grad
 
-    @staticmethod
-    def forward(ctx: Any, name: str, gradient: torch.Tensor, *sources: torch.Tensor) -> torch.Tensor:
-        ctx.op_name = name
-        return gradient.detach()
 
-    @staticmethod
-    def backward(ctx: Any, *gradients: torch.Tensor) -> NoReturn:
-        raise KernelNotFoundError(f"{ctx.op_name}: double backward is not supported; its gradient has no gradient")
+def _allocated(leaf: Any) -> Any:
+    return leaf.stand_in() if type(leaf) is Blank else leaf
+
+
+def for_each_leaf(arrangement: Operand, gradient: Operand) -> list[Any]:
+    """Return the gradient, or None, for each leaf of an operand that has this arrangement."""
+    if type(arrangement) is list:
+        members = zip(arrangement, gradient or [None] * len(arrangement), strict=True)
+        return [leaf for pair in members for leaf in for_each_leaf(*pair)]
+    return [values_of(gradient), *(arrangement.structure if type(arrangement) is Structured else ())]

@@ -9,17 +9,20 @@ from typing import Any
 import torch
 from torch.fx.experimental.symbolic_shapes import guard_or_false, guard_or_true
 
+from phikernels.core.devices import CPU
 from phikernels.core.layouts import Layout
 from phikernels.core.metas import Meta
 from phikernels.dispatcher.analysis import analyse
 from phikernels.registry.schema import Attrs, Metas, Op
-from phikernels.tensors.rulebooks import Rulebook
-from phikernels.torch.crossing import phi_dtype
+from phikernels.tensors.base import Tensor
+from phikernels.tensors.forms import form_of
+from phikernels.torch.crossing import ORDINARY, phi_dtype
 from phikernels.torch.indexes import unwrap
-from phikernels.torch.operands import Operand
+from phikernels.torch.operands import Operand, Structured, values_of
 
 # What a size that depends on the data is taken for: neither degenerate nor past any limit.
 TYPICAL_SIZE = 2**14
+SYMBOLS = (torch.SymInt, torch.SymFloat)
 
 
 def _arithmetic(apply: Callable[[Any, Any], Any]) -> tuple[Any, Any]:
@@ -86,39 +89,64 @@ def as_extent(size: Any) -> Any:
 
 
 def as_size(value: Any) -> Any:
-    """An extent, or a tuple of them, as torch takes it."""
-    if type(value) is tuple:
-        return tuple(map(as_size, value))
+    """Return an extent, or a sequence of them, as torch takes it."""
+    if type(value) in (list, tuple):
+        return type(value)(map(as_size, value))
     return value.size if isinstance(value, Extent) else value
 
 
-def meta_of(operand: Operand) -> Meta | None:
-    values = unwrap(operand.values)
-    if values is None or isinstance(values, Rulebook):
+def meta_of(operand: Operand) -> Any:
+    """Return an operand's Meta, the list of its members' Metas, or None."""
+    if type(operand) is list:
+        return [meta_of(member) for member in operand]
+    values = unwrap(values_of(operand))
+    if values is None or isinstance(values, Tensor):
         return None if values is None else values.meta
-    shape, dtype = tuple(map(as_extent, values.shape)), phi_dtype(values.dtype)
-    if operand.grid is not None:
-        whole = (*map(as_extent, operand.grid), *shape[1:])
-        return Meta(whole, dtype, Layout.SPARSE_COO, nnz=shape[0], sparse_dims=len(operand.grid))
-    sequences = [as_extent(level.shape[0] - 1) for level in operand.parts[1:]]
-    return Meta(shape, dtype, Layout.RAGGED if sequences else Layout.DENSE, sequences=sequences)
+    shape, dtype = tuple(values.shape), phi_dtype(values.dtype)
+    if type(values) not in ORDINARY:
+        shape = tuple(map(as_extent, shape))
+    elif type(operand) is not Structured:
+        return form_of(shape, dtype, Layout.DENSE, CPU, True).meta
+    if type(operand) is not Structured:
+        return Meta(shape, dtype)
+    if operand.grid is None:
+        return Meta(shape, dtype, Layout.RAGGED, sequences=[as_extent(each.shape[0] - 1) for each in operand.structure])
+    layout = Layout.SPARSE_COO if len(operand.structure) == 1 else Layout.SPARSE_CSR
+    return Meta((*map(as_extent, operand.grid), *shape[1:]), dtype, layout, nnz=shape[0], sparse_dims=len(operand.grid))
 
 
-def canonical(op: Op, *metas: Meta | None, **attrs: Any) -> Attrs:
-    """`op.canonical`, keeping a symbolic attribute such as `out_size` symbolic unless normalising changes it."""
-    symbols = {name: value for name, value in attrs.items() if isinstance(value, torch.SymInt)}
-    examples = {name: TYPICAL_SIZE if size.node.hint is None else int(size.node.hint) for name, size in symbols.items()}
-    result = op.canonical(metas, {name: _specialized(value) for name, value in (attrs | examples).items()})
-    for name, size in symbols.items():
-        if result[name] == examples[name]:
-            result[name] = Extent(size)
-        else:
-            _specialized(size)
-    return result
+def canonical(op: Op, /, *metas: Any, **attrs: Any) -> Attrs:
+    """Do as `op.canonical`, and keep a symbolic size such as `out_size` symbolic unless normalising changes it."""
+    if not any(map(_has_symbols, attrs.values())):
+        return op.canonical(metas, attrs)
+    result = op.canonical(metas, {name: _example(value) for name, value in attrs.items()})
+    return result | {name: _restored(value, result[name]) for name, value in attrs.items() if _has_symbols(value)}
+
+
+def _has_symbols(value: Any) -> bool:
+    return any(map(_has_symbols, value)) if type(value) in (list, tuple) else type(value) in SYMBOLS
+
+
+def _example(value: Any) -> Any:
+    if type(value) in (list, tuple):
+        return type(value)(map(_example, value))
+    if isinstance(value, torch.SymInt):
+        return TYPICAL_SIZE if value.node.hint is None else int(value.node.hint)
+    return _specialized(value)
+
+
+def _restored(given: Any, normalized: Any) -> Any:
+    """Put the symbols of `given` back where their examples came through unchanged."""
+    if type(given) in (list, tuple) and type(normalized) in (list, tuple) and len(given) == len(normalized):
+        return type(normalized)(map(_restored, given, normalized))
+    if isinstance(given, torch.SymInt) and type(normalized) is int and normalized == _example(given):
+        return Extent(given)
+    _specialized(given)
+    return normalized
 
 
 def _specialized(value: Any) -> Any:
-    """`value` without symbols. The compiled graph is then valid only for these numbers."""
+    """Return `value` without symbols. The compiled graph is then valid only for these numbers."""
     if type(value) in (list, tuple):
         return type(value)(map(_specialized, value))
     if isinstance(value, torch.SymFloat):
@@ -128,5 +156,9 @@ def _specialized(value: Any) -> Any:
 
 def infer(op: Op, operands: Sequence[Operand], attrs: Attrs) -> Metas:
     # Bounds concern the data, and a `range` would tie the graph to one size.
-    shapes_only = dataclasses.replace(op, bounds=None, normalize=functools.partial(canonical, op))
+    # `canonical` applies the converters, which take no symbols.
+    unconverted = dataclasses.replace(op.annotations, converters={})
+    shapes_only = dataclasses.replace(
+        op, bounds=None, annotations=unconverted, normalize=functools.partial(canonical, op)
+    )
     return analyse(shapes_only, [meta_of(operand) for operand in operands], attrs).outputs

@@ -2,6 +2,9 @@ import importlib.util
 from pathlib import Path
 
 import pytest
+from bridge import acme
+
+import phikernels as phi
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 
@@ -24,8 +27,26 @@ def quiet_torch():
     pt.clear_cache()
 
 
+@pytest.fixture(params=["eager", "compiled"])
+def prepare(request):
+    """Runs a test on a function as it is, and then compiled."""
+    import torch
+
+    if request.param == "eager":
+        return lambda function: function
+    return lambda function: torch.compile(function, backend="aot_eager", fullgraph=True, dynamic=True)
+
+
 @pytest.fixture
 def example(monkeypatch):
     """Imports an example by its name."""
     monkeypatch.syspath_prepend(EXAMPLES)
     return importlib.import_module
+
+
+@pytest.fixture
+def acme_ops(scratch_registry):
+    """A third party's ops, defined long after the bridge was imported. Their kernels run on the host."""
+    acme.define_all()
+    with phi.options(fallback="allow"):
+        yield

@@ -1,12 +1,24 @@
 """Inputs and small networks that the bridge's tests share."""
 
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import phikernels as phi
 import phikernels.torch as pt
 import phikernels.torch.nn as sparse_nn
 
 GRID, BATCH = [7, 8, 9], 2
+
+
+class RecordOps(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.calls = []
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        if func.namespace == "phikernels":
+            self.calls.append((func, args, kwargs))
+        return func(*args, **(kwargs or {}))
 
 
 def voxels(sites=60, channels=3, dtype=torch.float32):
@@ -58,11 +70,17 @@ def as_torch(value, requires_grad=False):
     """A sample's argument, or an op's output, as the bridge has it."""
     if value is None:
         return None
-    value = phi.tensor(value)
+    if isinstance(value, list):
+        return [as_torch(member, requires_grad) for member in value]
+    value = phi.tensor(value, place=torch.get_default_device())
     values = torch.from_dlpack(value.values.freeze())
     values.requires_grad_(requires_grad and values.is_floating_point())
     if value.layout is phi.Layout.SPARSE_COO:
         return pt.Sparse(torch.from_dlpack(value.indices), values, value.shape)
+    if value.layout is phi.Layout.SPARSE_CSR:
+        crows, cols = (torch.from_dlpack(part).long() for part in (value.crows, value.cols))
+        matrix = torch.sparse_csr_tensor(crows, cols, values.detach(), value.shape, check_invariants=False)
+        return matrix.requires_grad_(values.requires_grad)
     if value.layout is phi.Layout.RAGGED:
         levels = tuple(map(torch.from_dlpack, value.levels))
         return pt.Ragged(values, levels if len(levels) > 1 else levels[0])
@@ -70,4 +88,8 @@ def as_torch(value, requires_grad=False):
 
 
 def values_of(value):
+    if isinstance(value, list):
+        return [values_of(member) for member in value]
+    if isinstance(value, torch.Tensor) and value.is_sparse_csr:
+        return value.values()
     return value.values if isinstance(value, (pt.Sparse, pt.Ragged)) else value

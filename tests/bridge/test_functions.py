@@ -1,3 +1,4 @@
+import copy
 import inspect
 import itertools
 import threading
@@ -5,15 +6,15 @@ import threading
 import numpy as np
 import pytest
 import torch
-from bridge.support import as_torch, graph, values_of, voxels, with_gradients
-from torch.autograd import forward_ad
+from bridge.support import RecordOps, as_torch, graph, values_of, voxels, with_gradients
 from torch.testing import assert_close
 from torch.utils import _pytree as pytree
-from torch.utils._python_dispatch import TorchDispatchMode
 
 import phikernels as phi
 import phikernels.torch as pt
+from phikernels.core import lists
 from phikernels.dispatcher.calls import as_tuple
+from phikernels.registry.links import link_of
 from phikernels.registry.tables import registry
 
 SAMPLED_OPS = sorted(name for name, op in registry.ops.items() if op.samples)
@@ -32,57 +33,72 @@ def assert_same(found, expected):
     assert_close(found, expected, rtol=0, atol=0, equal_nan=True, check_dtype=False)
 
 
-class RecordOps(TorchDispatchMode):
-    def __init__(self):
-        super().__init__()
-        self.calls = []
+def arguments_of(op, tensors, requires_grad):
+    """Return a sample's arguments for the op, and the leaves of autograd behind them."""
+    tensors = [*tensors, *[None] * (len(op.inputs) - len(tensors))]
+    leaves = [
+        as_torch(value if name in op.annotations.list_inputs or value is None else phi.tensor(value), requires_grad)
+        for name, value in zip(op.inputs, tensors, strict=True)
+    ]
+    named = zip(op.inputs, leaves, strict=True)
+    return [cloned(each) if name in op.mutates else each for name, each in named], leaves
 
-    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        if func.namespace == "phikernels":
-            self.calls.append((func, args))
-        return func(*args, **(kwargs or {}))
+
+def cloned(value):
+    return pytree.tree_map_only(torch.Tensor, torch.clone, value)
 
 
+def gradient_in(leaf):
+    is_matrix = isinstance(leaf, torch.Tensor) and leaf.is_sparse_csr
+    return values_of(leaf.grad) if is_matrix else values_of(leaf).grad
+
+
+@pytest.mark.filterwarnings("ignore:Sparse CSR tensor support is in beta")
 @pytest.mark.parametrize("traced", [False, True])
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 @pytest.mark.parametrize("name", SAMPLED_OPS)
 def test_every_op_gives_the_outputs_and_gradients_of_dispatch(name, dtype, traced):
     op = registry.ops[name]
     for tensors, attrs in samples(name, dtype, 12):
-        arguments = [as_torch(tensor, requires_grad=True) for tensor in tensors]
+        arguments, leaves = arguments_of(op, tensors, requires_grad=True)
+        tensors = copy.deepcopy(tensors) if op.mutates else tensors
         with phi.options(backends=["reference"]), np.errstate(all="ignore"):
             expected, pullback = phi.vjp(name, *tensors, **attrs) if op.grad else (op.function(*tensors, **attrs), None)
             with RecordOps() if traced else torch.enable_grad():
                 found = getattr(pt, name)(*arguments, **attrs)
-        found = found if len(op.outputs) > 1 else (found,)
-        for output, ours, theirs in zip(op.outputs, found, as_tuple(expected), strict=True):
-            if output != "rulebook":
+        found = dict(zip(op.outputs, as_tuple(found) if len(op.outputs) > 1 else [found], strict=True))
+        for (output, ours), theirs in zip(found.items(), as_tuple(expected), strict=True):
+            if output not in op.rulebooks:
                 assert_same(ours, as_torch(theirs))
         # With is_test the op does not return what its gradient needs.
         if pullback and not attrs.get("is_test"):
-            out_grad = torch.randn_like(values_of(found[0]))
+            outputs = [values_of(found[output]) for output in link_of(op).differentiable]
+            out_grads = pytree.tree_map(torch.randn_like, outputs)
             with np.errstate(all="ignore"):
-                values_of(found[0]).backward(out_grad)
-                for argument, gradient in zip(arguments, pullback(out_grad), strict=True):
-                    assert_same(values_of(argument).grad, as_torch(gradient))
+                torch.autograd.backward(pytree.tree_leaves(outputs), pytree.tree_leaves(out_grads))
+                for leaf, gradient in zip(leaves, pullback(*out_grads), strict=True):
+                    assert_same(lists.mapped(gradient_in, leaf), as_torch(gradient))
 
 
+@pytest.mark.filterwarnings("ignore:Sparse CSR tensor support is in beta")
 @pytest.mark.parametrize("name", SAMPLED_OPS)
 def test_opcheck_passes(name):
     op = registry.ops[name]
     finite = (
         (arguments, attrs)
         for tensors, attrs in samples(name, "float32", 5)
-        for arguments in [[as_torch(tensor, requires_grad=op.grad is not None) for tensor in tensors]]
-        if all(values_of(argument).isfinite().all() for argument in arguments)
+        for arguments, _ in [arguments_of(op, tensors, requires_grad=op.grad is not None and not op.mutates)]
+        if "nan" not in repr(attrs)
+        if all(values.isfinite().all() for each in arguments for values in lists.members(values_of(each)))
     )
     for number, (arguments, attrs) in enumerate(itertools.islice(finite, 2)):
         with RecordOps() as recorded:
             getattr(pt, name)(*arguments, **attrs)
-        ((overload, packed),) = recorded.calls
-        assert overload is getattr(torch.ops.phikernels, name).default
+        ((overload, args, kwargs),) = recorded.calls
+        assert overload.overloadpacket is getattr(torch.ops.phikernels, name)
+        args = pytree.tree_map_only(torch.Tensor, lambda each: each.detach().requires_grad_(each.requires_grad), args)
         quick = {"test_utils": ("test_schema", "test_faketensor")} if number else {}
-        assert set(torch.library.opcheck(overload, packed, **quick).values()) == {"SUCCESS"}
+        assert set(torch.library.opcheck(overload, args, kwargs, **quick).values()) == {"SUCCESS"}
 
 
 def test_a_function_has_its_ops_attributes_and_docstring():
@@ -118,13 +134,6 @@ def repeat_rows(scratch_registry):
         return out_grad.data.reshape(times, *x.shape).sum(axis=0) * factor
 
     return seen
-
-
-@pytest.fixture(params=["eager", "compiled"])
-def prepare(request):
-    if request.param == "eager":
-        return lambda function: function
-    return lambda function: torch.compile(function, backend="aot_eager", fullgraph=True, dynamic=True)
 
 
 def test_a_third_partys_op_is_a_torch_function(repeat_rows, prepare):
@@ -187,15 +196,6 @@ def test_a_double_backward_is_a_clear_error(loss):
         (x_grad.square().sum() + weight.sum()).backward()
 
 
-@pytest.mark.filterwarnings("ignore:.*torch.jit.script")
-def test_other_kinds_of_differentiation_are_refused():
-    x = torch.ones(2)
-    with pytest.raises(NotImplementedError, match=r"relu: the transforms of torch\.func"):
-        torch.vmap(pt.relu)(x)
-    with forward_ad.dual_level(), pytest.raises(NotImplementedError, match="forward mode"):
-        pt.relu(forward_ad.make_dual(x, x))
-
-
 def test_a_backward_through_an_op_with_no_gradient_is_a_clear_error():
     out, _ = pt.voxelize(torch.rand(5, 3, requires_grad=True), voxel_size=0.5, grid=2)
     with pytest.raises(RuntimeError, match="voxelize has no gradient"):
@@ -208,14 +208,6 @@ def test_an_output_may_be_edited_in_place_unless_its_gradient_reads_it():
     assert_close(with_gradients(pt.graph_send_recv(x, *edges)[0].relu_(), x), expected)
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         pt.graph_send_recv(x, *edges, pool_type="MAX")[0].mul_(2).sum().backward()
-
-
-def test_fixed_edge_weights_get_no_gradient_computed():
-    (x, edges), weight = graph(), torch.rand(20, 4)
-    expected = with_gradients(torch.zeros(11, 4).index_add(0, edges[1], x[edges[0]] * weight), x)
-    with phi.trace() as calls:
-        assert_close(with_gradients(pt.graph_send_ue_recv(x, weight, *edges, out_size=11)[0], x), expected)
-    assert [call.key.op for call in calls] == ["graph_send_ue_recv"] * 2
 
 
 def test_views_and_other_integer_types_give_the_same_result():

@@ -1,4 +1,4 @@
-"""Plans are built once, are never stale, and do not pile up."""
+"""Sorted indexes and rulebooks are built once, are never stale, and do not pile up."""
 
 import gc
 import pickle
@@ -16,17 +16,23 @@ import phikernels.torch.nn as sparse_nn
 from phikernels.torch import indexes
 
 
+@pytest.fixture(autouse=True)
+def every_index_is_cached(monkeypatch):
+    """The tests' indexes are small, and would pass the cache by."""
+    monkeypatch.setattr(indexes, "SMALL_INDEX", 0)
+
+
 @pytest.fixture
 def rulebooks_built(monkeypatch):
     """The geometry of each rulebook that the backend in use has to build."""
     built, cached = [], phi.Tensor.cached
 
-    def counting(self, key, build):
+    def counting(self, key, build, **how):
         def noted():
             built.extend(part for part in (key if type(key) is tuple else ()) if isinstance(part, phi.Geometry))
             return build()
 
-        return cached(self, key, noted)
+        return cached(self, key, noted, **how)
 
     monkeypatch.setattr(phi.Tensor, "cached", counting)
     return built
@@ -73,7 +79,7 @@ EDITS = {
 
 
 @pytest.mark.parametrize("edit", EDITS)
-def test_edited_edges_meet_no_stale_plan(edit):
+def test_edited_edges_meet_no_stale_sorted_index(edit):
     x, edges = graph()
     for function in (attention, torch.compile(attention, backend="eager", fullgraph=True)):
         function(x, edges)
@@ -139,7 +145,7 @@ def test_a_frozen_index_is_a_copy_that_can_be_pickled():
     assert pickle.loads(pickle.dumps(frozen)).thaw().tolist() == [2, 0, 1]
 
 
-def test_plans_made_in_inference_mode_serve_training():
+def test_indexes_frozen_in_inference_mode_serve_training():
     x, edges = graph()
     with torch.inference_mode():
         frozen = [pt.freeze(index) for index in edges]
@@ -173,7 +179,7 @@ def test_memory_is_flat_when_every_step_has_new_indexes():
             (loss + model(sparse_tensor(*voxels())).dense().sum()).backward()
         return live_tensors()
 
-    # Plans are large, so they must go at once and not wait for the cycle collector.
+    # Rulebooks are large, so they must go at once and not wait for the cycle collector.
     gc.collect()
     gc.disable()
     try:

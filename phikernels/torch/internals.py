@@ -1,0 +1,43 @@
+"""Every use of torch's private interface, each with the reason why no public one serves.
+
+tests/bridge/test_internals.py checks each of them, so that a torch release which changes one is noticed there.
+"""
+
+import contextlib
+from typing import Any
+
+import torch
+from torch.autograd import forward_ad
+from torch.utils._python_dispatch import is_in_torch_dispatch_mode
+
+# A dispatch mode, such as FlopCounterMode, has to see each op, and nothing public says whether one is active.
+is_in_dispatch_mode = is_in_torch_dispatch_mode
+
+# Under torch.func, tensors look ordinary but have no memory, and autograd needs a slower kind of Function.
+are_transforms_active = torch._C._are_functorch_transforms_active
+
+# The public function asks about one type of device, and finding a tensor's type takes longer than this call.
+is_any_autocast_enabled = torch._C._is_any_autocast_enabled
+
+# `Tensor.numpy` forbids resizing the storage ever after, which FSDP does, and `Tensor.__dlpack__` is slow Python.
+dlpack_capsule = torch._C._to_dlpack_versioned
+
+
+def is_in_dual_level() -> bool:
+    """Say whether forward mode is on. The public way is to unpack every tensor of every call."""
+    return bool(forward_ad._current_level >= 0)
+
+
+def forward_mode_enabled() -> contextlib.AbstractContextManager[Any]:
+    """Turn forward mode on again inside a Function's `jvp`. Otherwise `jacfwd(jacfwd(f))` is silently zero."""
+    return forward_ad._set_fwd_grad_enabled(True)
+
+
+def below_autograd() -> contextlib.AbstractContextManager[Any]:
+    """Let an op's autograd kernel call the op. `register_autograd` takes no in-place op, and has no forward mode."""
+    return torch._C._AutoDispatchBelowAutograd()
+
+
+def unregister(library: torch.library.Library) -> None:
+    """Remove a library's ops at once, so that an op can be defined again. The public way waits for the collector."""
+    library._destroy()

@@ -1,0 +1,161 @@
+"""The rules of an op's gradient, as autograd and torch.func follow them."""
+
+import numpy as np
+import pytest
+import torch
+from bridge import acme
+from bridge.support import graph, voxels, with_gradients
+from torch import func
+from torch.autograd import forward_ad
+from torch.testing import assert_close
+
+import phikernels as phi
+import phikernels.torch as pt
+
+# Forward mode makes torch script some of its own functions.
+pytestmark = [pytest.mark.usefixtures("acme_ops"), pytest.mark.filterwarnings("ignore:.*torch.jit.script")]
+
+
+def ours(x):
+    sin, cos = pt.acme.sincos(x)
+    return pt.acme.product(sin, x) + 2 * cos
+
+
+def theirs(x):
+    return x.sin() * x + 2 * x.cos()
+
+
+def test_every_output_has_its_gradient(prepare):
+    x = torch.ones(1, requires_grad=True)
+    prepare(lambda x: sum(pt.acme.sincos(x)))(x).backward()
+    assert x.grad.item() == pytest.approx(-0.301, abs=1e-3)
+
+
+def test_an_unused_output_counts_as_zeros(prepare):
+    x = torch.randn(3, requires_grad=True)
+    assert_close(with_gradients(prepare(lambda x: pt.acme.sincos(x)[1])(x), x), with_gradients(x.cos(), x))
+
+
+def test_second_derivatives_and_forward_mode_agree_with_differences():
+    x = torch.randn(3, dtype=torch.float64, requires_grad=True)
+    assert torch.autograd.gradcheck(ours, x, check_forward_ad=True)
+    assert torch.autograd.gradgradcheck(ours, x)
+
+
+def summed(function):
+    return lambda x: function(x).sum()
+
+
+TRANSFORMS = {
+    "grad": lambda f, x: func.grad(summed(f))(x),
+    "grad of grad": lambda f, x: func.grad(summed(func.grad(summed(f))))(x),
+    "vjp": lambda f, x: func.vjp(f, x)[1](x),
+    "jvp": lambda f, x: func.jvp(f, (x,), (x.cos(),)),
+    "vmap": lambda f, x: func.vmap(f, in_dims=1)(x),
+    "vmap of grad": lambda f, x: func.vmap(func.grad(summed(f)))(x),
+    "grad of vmap": lambda f, x: func.grad(summed(func.vmap(f)))(x),
+    "jacrev": lambda f, x: func.jacrev(f)(x),
+    "jacfwd": lambda f, x: func.jacfwd(f)(x),
+}
+
+
+@pytest.mark.parametrize("transform", TRANSFORMS)
+def test_the_transforms_of_torch_func(transform):
+    x = torch.randn(2, 3)
+    assert_close(TRANSFORMS[transform](ours, x), TRANSFORMS[transform](theirs, x))
+
+
+def grouped(x, ids):
+    return pt.segment_reduce(x * x * x, ids, num_segments=2)[0].square()
+
+
+def grouped_by_torch(x, ids):
+    return x.new_zeros(2).index_add(0, ids, x * x * x).square()
+
+
+@pytest.mark.parametrize("inner", [func.jacfwd, func.jacrev])
+@pytest.mark.parametrize("outer", [func.jacfwd, func.jacrev])
+def test_the_modes_nest_in_any_order(outer, inner):
+    x, ids = torch.randn(3), torch.tensor([1, 0, 1])
+    assert_close(outer(inner(grouped))(x, ids), outer(inner(grouped_by_torch))(x, ids))
+
+
+def test_a_transform_can_be_compiled_or_call_torch_ops():
+    x = torch.randn(3)
+    compiled = torch.compile(func.grad(summed(ours)), backend="aot_eager", fullgraph=True)
+    assert_close(compiled(x), func.grad(summed(theirs))(x))
+    assert_close(func.vmap(func.grad(summed(torch.ops.phikernels.relu)))(x[:, None]), (x[:, None] > 0).float())
+
+
+def test_vmap_takes_a_batch_of_indexes_and_of_sparse_values():
+    (x, _), batch = graph(), torch.randint(8, (3, 2, 20))
+    found = func.vmap(lambda edges: pt.graph_send_recv(x, edges[0], edges[1]))(batch)
+    assert_close(found, tuple(map(torch.stack, zip(*(pt.graph_send_recv(x, *edges) for edges in batch), strict=True))))
+
+    (_, indices), features = voxels(), torch.randn(2, 60, 3)
+
+    def pooled(values):
+        return pt.sparse_maxpool(pt.Sparse(indices.T, values, (2, 7, 8, 9, 3)), kernel_sizes=2)[0].values
+
+    for function in (pooled, func.grad(summed(pooled))):
+        assert_close(func.vmap(function)(features), torch.stack([function(each) for each in features]))
+
+
+def test_an_order_that_the_ops_do_not_have_is_refused():
+    x = torch.ones(2, requires_grad=True)
+    (gradient,) = torch.autograd.grad(pt.acme.stack([x, x]).square().sum(), x, create_graph=True)
+    with pytest.raises(RuntimeError, match=r"acme\.stack: double backward is not supported; acme\.stack_grad has no"):
+        gradient.sum().backward()
+    with forward_ad.dual_level(), pytest.raises(NotImplementedError, match=r"acme\.stack: forward mode"):
+        pt.acme.stack([forward_ad.make_dual(x, x)])
+
+
+def test_a_gradient_of_zeros_that_owns_no_memory_is_read_as_zeros():
+    x = torch.randn(1000, requires_grad=True)
+    pt.acme.product(x, x).sgn().sum().backward()
+    assert not x.grad.any()
+
+
+@pytest.mark.parametrize(("pool_type", "keeps_source"), [("SUM", False), ("MEAN", False), ("MAX", True)])
+def test_an_input_that_is_needed_for_its_shape_is_not_saved(prepare, pool_type, keeps_source):
+    (x, edges), saved = graph(nodes=9), []
+    function = prepare(lambda x, src, dst: pt.graph_send_recv(x, src, dst, pool_type=pool_type, out_size=10)[0])
+    with torch.autograd.graph.saved_tensors_hooks(lambda each: saved.append(each.shape) or each, lambda each: each):
+        out = function(x, *edges)
+    assert (x.shape in saved) == keeps_source
+    expected = torch.zeros(10, 4).scatter_reduce(
+        0,
+        edges[1, :, None].expand(-1, 4),
+        x[edges[0]],
+        {"MAX": "amax"}.get(pool_type, pool_type.lower()),
+        include_self=False,
+    )
+    assert_close(out, expected)
+    if not keeps_source:
+        assert_close(with_gradients(out, x), with_gradients(expected, x))
+
+
+def weighted(x, weight, src, dst):
+    return pt.graph_send_ue_recv(x, weight, src, dst, out_size=11)[0]
+
+
+def test_fixed_edge_weights_get_no_gradient_computed(prepare):
+    (x, edges), weight = graph(), torch.rand(20, 4)
+    expected = with_gradients(torch.zeros(11, 4).index_add(0, edges[1], x[edges[0]] * weight), x)
+    with phi.trace() as calls, torch.autograd.set_multithreading_enabled(False):
+        assert_close(with_gradients(prepare(weighted)(x, weight, *edges), x), expected)
+    assert [call.key.op for call in calls] == ["graph_send_ue_recv"] * 2
+
+
+def test_a_plugins_gradient_kernel_is_not_passed_over_for_a_shortcut(prepare):
+    (x, edges), weight, function = graph(), torch.rand(20), prepare(weighted)
+    phi.register_backend(phi.Backend("sevens", place="cpu", priority=-100))
+
+    @phi.register_kernel("graph_send_ue_recv_grad", backend="sevens", dtypes=acme.FLOATS)
+    def sevens(ctx, out_grad, x, weight, out, src_index, dst_index, dst_count, *, pool_type):
+        return np.full_like(x.data, 7), np.full_like(weight.data, 7)
+
+    assert not (with_gradients(function(x, weight, *edges), x)[1] == 7).any()
+    with phi.options(prefer={"graph_send_ue_recv_grad": "sevens"}):
+        out = function(x, weight, *edges)
+    assert (with_gradients(out, x)[1] == 7).all()
