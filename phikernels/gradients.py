@@ -153,12 +153,3 @@ def _or_zeros(grad: Any, blank: Any, has_others: bool) -> Any:
     if isinstance(blank, list) and isinstance(grad, list | tuple) and len(grad) == len(blank):
         return [_or_zeros(*pair, True) for pair in zip(grad, blank, strict=True)]
     return lists.mapped(Blank.zeros, blank) if grad is None and has_others else grad
-
-
-def gradient_op(forward: Op) -> Op:
-    return link_of(forward).backward
-
-
-def gradient_call(backward: Op, tensors: Mapping[str, Any], attrs: Attrs) -> tuple[list[Any], Attrs]:
-    """Pick a gradient op's arguments from the forward's named tensors (and `out_grad`) and attributes."""
-    return [tensors[name] for name in backward.inputs], {k: v for k, v in attrs.items() if k in backward.defaults}
