@@ -14,7 +14,7 @@ from tools.benchmark.races import OURS, Array, Entrant, Race, Run, Runs, on_host
 from tools.benchmark.sparse import allow_spconv_backward
 
 # In metres along x, y, z.
-LOW, HIGH = np.float32([0, -40, -3]), np.float32([70.4, 40, 1])
+LOW, HIGH = np.array([[0, -40, -3], [70.4, 40, 1]], np.float32)
 SCAN_POINTS = 17_238
 LAYERS = {OURS: "phikernels.torch.nn", "spconv": "spconv.pytorch"}
 # For sites, features and gradients. One ReLU that flips on rounding moves a deep network's gradients far more than its
@@ -32,7 +32,7 @@ def _scan(inputs: Inputs) -> Array:
 
 def voxels(inputs: Inputs, network: Any) -> tuple[Array, list[int]]:
     """Return the shuffled sites of the scan and of its mirror image, as rows of (batch, z, y, x), and their grid."""
-    scan, size, clouds = _scan(inputs), np.float32(network.voxel_size), []
+    scan, size, clouds = _scan(inputs), np.array(network.voxel_size, np.float32), []
     grid = np.round((HIGH - LOW) / size).astype(int)
     for batch in (0, 1):
         cells = np.floor((scan[:: network.thinning + batch] * [1, (-1) ** batch, 1] - LOW) / size)

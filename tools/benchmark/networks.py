@@ -62,7 +62,7 @@ class Second(nn.Module):
             if number == 0:
                 entry = self.blocks.conv("SubM", self.features, width, "level0")
             else:
-                window = {"stride": 2, "padding": (0, 1, 1) if number == 3 else 1}
+                window: dict[str, Any] = {"stride": 2, "padding": (0, 1, 1) if number == 3 else 1}
                 entry = self.blocks.conv("Sparse", self.widths[number - 1], width, f"down{number}", **window)
             count = 2 if number or self.residual else 1
             body = self.blocks.level(width, width, f"level{number}", count, self.residual)
