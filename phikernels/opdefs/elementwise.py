@@ -2,7 +2,7 @@
 
 from phikernels.core.metas import Meta
 from phikernels.errors import InvalidArgumentError
-from phikernels.opdefs.checks import require_same_dtype, require_values
+from phikernels.opdefs.checks import require_dense, require_same_dtype, require_values
 from phikernels.registration import define_op
 from phikernels.tensors.base import Tensor, same_content
 
@@ -57,8 +57,16 @@ def add_(x: Meta, y: Meta) -> Meta:
     return _sum(x, y)
 
 
-@define_op("add_grad", outputs=("x_grad", "y_grad"), shape_only=("x",))
+@define_op("add_grad", outputs=("x_grad", "y_grad"), grad="add_grad_grad", shape_only=("x",))
 def add_grad(x: Meta, out_grad: Meta) -> tuple[Meta, Meta]:
     """A copy of `out_grad` for each operand."""
     require_values("out_grad", out_grad, x.values.shape, x)
     return x.values, x.values
+
+
+@define_op("add_grad_grad", outputs=("out_grad_grad",))
+def add_grad_grad(x_grad_grad: Meta, y_grad_grad: Meta) -> Meta:
+    """Add the gradients of the two copies that `add_grad` returned."""
+    require_dense("x_grad_grad", x_grad_grad)
+    require_values("y_grad_grad", y_grad_grad, x_grad_grad.shape, x_grad_grad, "x_grad_grad")
+    return x_grad_grad

@@ -1,5 +1,6 @@
 """The product of a sparse matrix and a dense one."""
 
+import math
 from typing import Any
 
 from phikernels.core import attributes
@@ -26,6 +27,14 @@ def _check_sites(x: Tensor, *others: Tensor | None, **attrs: Any) -> None:
         sparse_coo(x.indices, x.values, x.shape)
 
 
+def _flops(x: Tensor, y: Tensor) -> int:
+    return 2 * math.prod((*x.data.shape, *y.shape[1:]))
+
+
+def _grad_flops(x: Tensor, y: Tensor, out_grad: Tensor, *, with_x_grad: bool = True) -> int:
+    return (2 if with_x_grad else 1) * _flops(x, y)
+
+
 def _for_a_fixed_matrix(wanted: frozenset[str], x: Meta, y: Meta) -> Shortcut | None:
     """The gradient of a matrix that is not trained, as in a GCN, would be half of the work."""
     if "x" in wanted:
@@ -38,6 +47,7 @@ def _for_a_fixed_matrix(wanted: frozenset[str], x: Meta, y: Meta) -> Shortcut | 
     grad="sparse_matmul_grad",
     shortcut=_for_a_fixed_matrix,
     validate=_check_sites,
+    flops=_flops,
     samples="phikernels.testing.samples.matmul:sparse_matmul",
 )
 def sparse_matmul(x: Meta, y: Meta) -> Meta:
@@ -59,6 +69,7 @@ def _normalize_grad(*metas: Meta, with_x_grad: Any) -> dict[str, Any]:
     grad="sparse_matmul_grad_grad",
     normalize=_normalize_grad,
     validate=_check_sites,
+    flops=_grad_flops,
 )
 def sparse_matmul_grad(x: Meta, y: Meta, out_grad: Meta, *, with_x_grad: bool = True) -> tuple[Meta | None, Meta]:
     """Return `out_grad @ y.T` at the entries of `x`, in their order, and `x.T @ out_grad`.

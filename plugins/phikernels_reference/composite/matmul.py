@@ -5,8 +5,8 @@ from phikernels import Context, Layout, Tensor
 from phikernels_reference.common import FLOATS
 
 
+# The dispatcher converts a CSR matrix to COO, which keeps the order of its entries.
 @phi.register_kernel("phi.sparse_matmul_grad_grad", backend="composite", layout=Layout.SPARSE_COO, dtypes=FLOATS)
-@phi.register_kernel("phi.sparse_matmul_grad_grad", backend="composite", layout=Layout.SPARSE_CSR, dtypes=FLOATS)
 def sparse_matmul_grad_grad(
     ctx: Context, x: Tensor, y: Tensor, out_grad: Tensor, x_grad_grad: Tensor | None, y_grad_grad: Tensor
 ) -> tuple[Tensor, Tensor, Tensor]:
