@@ -41,8 +41,9 @@ def _normalize_concat(xs: list[Meta], *others: Any, axis: Any) -> dict[str, Any]
 
 def _joined(xs: list[Meta], axis: int) -> Meta:
     first = xs[0]
+    shape = _with_length(first, axis, None).shape
     for at, x in enumerate(xs):
-        require_values(f"xs[{at}]", x, _with_length(first, axis, None).shape, first, "xs[0]")
+        require_values(f"xs[{at}]", x, shape, first, "xs[0]")
     if len(labels := {str(x.layout) for x in xs if x.layout is not Layout.DENSE}) > 1:
         raise InvalidArgumentError(f"xs must have one layout, got {' and '.join(sorted(labels))}")
     lengths = [x.shape[axis] for x in xs]

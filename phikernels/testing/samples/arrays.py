@@ -20,7 +20,6 @@ CUTS: tuple[Cut, ...] = (
     ((2, 6, 5), -2, [0, 4, 0, 0, 2, 0]),
     ((2, 1, 3, 2, 4), -1, [1, 3]),
     ((LONG, 2), 1, [1, 1]),
-    ((40, 2), 0, [1] * 40),
     ((0, 3), 0, [0, 0]),
     ((0, 3), 1, [2, 1]),
 )
@@ -38,6 +37,9 @@ def _wholes(draws: Draws) -> Iterator[tuple[Array, int, list[int]]]:
         yield _values(draws, *shape), axis, lengths
     if is_floating(draws.dtype) or (is_integer(draws.dtype) and draws.dtype.itemsize >= 4):
         yield draws.extreme(6, 4), 1, [3, 1]
+    # More parts than a kernel may pass in one launch. That does not depend on the dtype, and is slow to check.
+    if draws.dtype == np.float32:
+        yield draws.values(70, 2), 0, [1] * 70
 
 
 def _parts(whole: Array, axis: int, lengths: list[int]) -> list[Array]:
