@@ -17,11 +17,10 @@ from phikernels.core.devices import CPU
 from phikernels.dispatcher import settings
 from phikernels.errors import cause_of
 from phikernels.registry import discovery
+from phikernels.registry.entries import COMPOSITE
 from phikernels.registry.places import as_place, kind_of
+from phikernels.registry.schema import Op
 from phikernels.registry.tables import registry
-
-# The op that costs a backend least to compile.
-CHEAPEST_OP = "relu"
 
 
 @click.command()
@@ -54,10 +53,17 @@ def _facts(name: str, reason: str | None) -> Iterator[tuple[str, Cell]]:
         package = plugin.entry_point.dist
         yield "plugin", plugin.entry_point.value + (f", from {package.name} {package.version}" if package else "")
     if backend := registry.backends.get(name):
-        yield "kernels", f"{len(phi.kernels(backend=name))} on {backend.place}, at priority {backend.priority}"
-        if not reason:
+        kernels = phi.kernels(backend=name)
+        where = "any place" if backend is COMPOSITE else f"{backend.place}, at priority {backend.priority}"
+        yield "kernels", f"{len(kernels)} on {where}"
+        if variants := sorted({kernel.variant for kernel in kernels if kernel.variant}):
+            yield "variants", ", ".join(variants)
+        if waiting := sorted({kernel.key.op for kernel, _ in registry.waiting if kernel.key.backend == name}):
+            yield "waiting", f"for ops that are not installed: {', '.join(waiting)}"
+        if not reason and (kernels or backend is not COMPOSITE):
             try:
-                yield from (("device", device) for device in _devices(as_place(backend.place)))
+                devices = [] if backend is COMPOSITE else _devices(as_place(backend.place))
+                yield from (("device", device) for device in devices)
                 yield "test", _computed(name)
             except Exception as error:
                 yield "test", (f"FAILED: {cause_of(error)}", "red")
@@ -72,14 +78,20 @@ def _devices(place: phi.Place) -> list[str]:
 def _computed(backend: str) -> str:
     """Run one of an op's sample calls on the backend, and say what was done. A wrong result raises."""
     keys = [kernel.key for kernel in phi.kernels(backend=backend)]
-    for key in sorted(keys, key=lambda key: (key.op != CHEAPEST_OP, key.dtype != "float32")):
+    for key in sorted(keys, key=lambda key: (_complexity(discovery.find_op(key.op)), key.dtype != "float32")):
         has_oracle = backend != "reference" and bool(phi.kernels(key.op, "reference", dtype=key.dtype))
         with phi.options(backends=[backend], verify=has_oracle):
             for tensors, attrs in discovery.find_op(key.op).sample_calls(key.dtype):
-                if phi.explain(key.op, *tensors, **attrs).kernel:
+                winner = phi.explain(key.op, *tensors, **attrs).kernel
+                if winner and winner.key.backend == backend:
                     phi.dispatch(key.op, *tensors, **attrs)
                     return f"ran {key.op} in {key.dtype}{', and agrees with reference' if has_oracle else ''}"
     return "not run: it takes no op's sample calls"
+
+
+def _complexity(op: Op) -> int:
+    """Count an op's parameters. The op with the fewest is likely to cost a backend least to compile."""
+    return len(op.signature.parameters)
 
 
 def _versions() -> Iterator[str]:

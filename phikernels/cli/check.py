@@ -22,6 +22,8 @@ STYLES = {
     Status.DECLINED: "yellow",
     Status.NOT_REGISTERED: "dim",
 }
+# With more columns than this, a dash stands for "not registered".
+FEW_DTYPES = 6
 
 Results = dict[Check, Result]
 
@@ -118,7 +120,9 @@ def _print_matrix(backend: str, results: Results) -> None:
         row = "/".join(filter(None, (check.key.op, check.variant)))
         cells.setdefault((row, check.key.dtype.name), []).append(result)
     rows, dtypes = (sorted(set(names)) for names in zip(*cells, strict=True))
-    print_table([backend, *dtypes], ([row, *(_cell(cells.get((row, dtype), [])) for dtype in dtypes)] for row in rows))
+    absent = _cell([]) if len(dtypes) <= FEW_DTYPES else ("-", "dim")
+    table = ([row, *(_cell(cells[row, each]) if (row, each) in cells else absent for each in dtypes)] for row in rows)
+    print_table([backend, *dtypes], table)
 
 
 def _cell(results: Sequence[Result]) -> Cell:

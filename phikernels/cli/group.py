@@ -10,11 +10,12 @@ from typing import Any
 import click
 
 import phikernels as phi
+from phikernels.cli.output import printable
 from phikernels.dispatcher import settings
 from phikernels.errors import suggest
 
 # In the order of the help page. A module is imported only when its command is needed, so that `list` stays quick.
-COMMANDS = ("list", "show", "explain", "backends", "demo", "compile", "check", "bench", "new-backend")
+COMMANDS = ("list", "show", "explain", "backends", "demo", "check", "bench", "record", "tune", "compile", "new-backend")
 INTERRUPTED = 128 + signal.SIGINT
 
 
@@ -41,15 +42,15 @@ class LazyGroup(click.Group):
                 warnings.showwarning = _show_warning
                 return super().invoke(ctx)
         except click.UsageError as error:
-            raise Mistake(error.format_message()) from None
+            raise Mistake(printable(error.format_message())) from None
         except phi.PhiError as error:
-            raise Mistake(str(error)) from None
+            raise Mistake(printable(str(error))) from None
         except KeyboardInterrupt:
             ctx.exit(INTERRUPTED)
 
 
 def _show_warning(message: Warning | str, *origin: Any, **more: Any) -> None:
-    click.echo(f"Warning: {message}", err=True)
+    click.echo(printable(f"Warning: {message}"), err=True)
 
 
 @click.group(cls=LazyGroup, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120})

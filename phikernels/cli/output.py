@@ -34,7 +34,7 @@ def _text(cell: Cell, keep: str) -> Text:
 
 def say(*pieces: Cell | Text, err: bool = False) -> None:
     """Print one line, which is styled only on a terminal."""
-    line = Text.assemble(*(piece if isinstance(piece, Text) else _text(piece, "\n") for piece in pieces))
+    line = Text.assemble(*(piece if isinstance(piece, Text) else _text(piece, "\n\t") for piece in pieces))
     Console(soft_wrap=True, stderr=err).print(line)
 
 

@@ -95,7 +95,9 @@ class Tuning:
 
 def as_text(choices: Iterable[Choice]) -> str:
     rows = [each.profile._asdict() | {"backend": each.backend, "variant": each.variant} for each in choices]
-    return json.dumps({"version": VERSION, "choices": rows}, indent=2) + "\n"
+    # One choice on each line, so that a change to the file reads well in a diff.
+    lines = ",\n".join(f"  {json.dumps(row)}" for row in rows)
+    return f'{{"version": {VERSION}, "choices": [\n{lines}\n]}}\n'
 
 
 def load(name: str, path: Any) -> Tuning:
@@ -108,7 +110,7 @@ def load(name: str, path: Any) -> Tuning:
         if len(content) > MAX_FILE_BYTES:
             raise ValueError(f"it is larger than {MAX_FILE_BYTES:,} bytes")
         return _parsed(os.fspath(path), content)
-    except (OSError, ValueError, RecursionError) as error:
+    except (OSError, ValueError, RuntimeError) as error:
         raise InvalidArgumentError(f"{name}: cannot use {os.fspath(path)!r} as a tuned file: {error}") from None
 
 
@@ -131,6 +133,8 @@ def _choice(label: str, row: Any) -> Choice:
             raise ValueError(f'{label} needs "{field}", as {"a string" if kind is str else "an object"}')
     if not isinstance(row.get("variant", 0), str | None):
         raise ValueError(f'{label} needs "variant", as a string or null')
+    if not all(isinstance(text, str) for text in row["inputs"].values()):
+        raise ValueError(f'the "inputs" of {label} must be strings')
     if not all(type(size) is int and 0 <= size < 2**63 for size in row["sizes"].values()):
         raise ValueError(f'the "sizes" of {label} must be counts')
     return Choice(Profile(*(row[field] for field in Profile._fields)), row["backend"], row["variant"])

@@ -1,7 +1,7 @@
 """Runs one call on one kernel under guard, and says what is wrong with it."""
 
 import itertools
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -18,6 +18,8 @@ from phikernels.testing.calls import Invocation, Results, Target
 from phikernels.testing.guards import STEPPED, TRANSPOSED, Arena, Striding
 
 Arrays = dict[str, NDArray[Any]]
+# The form of a call that shows a fault, and what the fault is.
+Fault = tuple[Invocation, str]
 
 
 class Conditions(NamedTuple):
@@ -46,12 +48,17 @@ class Inspection:
     expected: Results
     omitted: set[str]
 
-    def fault(self, call: Invocation, *, thorough: bool) -> tuple[Invocation, str] | None:
-        """Return the gravest fault, and the form of the call that shows it. Without `thorough`, run just once."""
-        for each, schedule in self._schedules(call) if thorough else [(call, [FIRST])]:
-            if fault := next(self._faults(each.to(self.target.place), schedule), None):
-                return each, fault
-        return None
+    def any_fault(self, call: Invocation) -> Fault | None:
+        return self._first_fault(self._schedules(call))
+
+    def wrong_result(self, call: Invocation) -> Fault | None:
+        """Find a fault that one run shows. A kernel may take another path for frozen indices, so they get a run too."""
+        conditions = [FIRST, AGAIN] if call.analysis.ranges else [FIRST]
+        return self._first_fault((call, [each]) for each in conditions)
+
+    def _first_fault(self, schedules: Iterable[tuple[Invocation, list[Conditions]]]) -> Fault | None:
+        faults = ((call, fault) for call, each in schedules for fault in self._faults(call.to(self.target.place), each))
+        return next(faults, None)
 
     def _schedules(self, call: Invocation) -> Iterator[tuple[Invocation, list[Conditions]]]:
         # With frozen indices, the second run builds the sorted indices that a backend keeps, and the third finds them.

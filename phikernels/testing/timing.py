@@ -1,4 +1,4 @@
-"""Times kernels on workloads or on stored cases, for `phikernels bench` and `phikernels tune`.
+"""Times kernels, for `phikernels bench` and `phikernels tune`.
 
 Every kernel is first checked on the very call that will be timed, and a wrong one is never timed.
 """
@@ -8,54 +8,64 @@ import functools
 import statistics
 import time
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from phikernels.core.dtypes import DType
 from phikernels.dispatcher.execution import execute
 from phikernels.dispatcher.settings import current
+from phikernels.dispatcher.tuning import Profile
 from phikernels.errors import InvalidArgumentError
 from phikernels.registry import listing
-from phikernels.registry.discovery import find_op
+from phikernels.registry.links import link_of
 from phikernels.registry.places import kind_of
 from phikernels.registry.tables import registry
 from phikernels.testing.backward import backward_call, with_upstream
-from phikernels.testing.calls import ANY_VARIANT, Invocation, Target
+from phikernels.testing.calls import Invocation, Target
 from phikernels.testing.casefiles import case_paths, load_case, unusable
 from phikernels.testing.cases import Case, case_of, sample_cases
 from phikernels.testing.conformance import cannot_isolate, variants_of
 from phikernels.testing.isolation import Stopped, isolated
-from phikernels.testing.trials import Attempt, Status, described
+from phikernels.testing.trials import Attempt, Memo, Status, described
 
 # The kernels of one call take turns this many times, so that a change in the machine's load affects them alike.
 ROUNDS = 3
 
 
 class Workload(NamedTuple):
-    """A call to time: that of `case`, or with `is_backward` that of its gradient op."""
+    """A call to time: that of a case, or with `is_backward` that of its gradient op."""
 
+    op: str
     name: str
-    case: Case
-    is_backward: bool = False
-    path: Path | None = None
+    dtype: DType
+    is_backward: bool
+    # A file is read again when it is needed, so that a folder of cases need not fit in memory.
+    source: Case | Path
 
-    @property
-    def op(self) -> str:
-        return find_op(self.case.op.grad).name if self.is_backward and self.case.op.grad else self.case.op.name
+    @classmethod
+    def of(cls, name: str, case: Case, is_backward: bool = False) -> "Workload":
+        op = link_of(case.op).backward if is_backward else case.op
+        return cls(op.name, name, case.call.analysis.key.dtype, is_backward, case)
+
+    def case(self) -> Case:
+        return load_case(self.source) if isinstance(self.source, Path) else self.source
 
 
 class Timing(NamedTuple):
-    """One kernel on one workload. `seconds` is the median of `calls` calls, and None for a kernel that failed."""
+    """One kernel on one workload. `seconds` is the median of `calls` calls, of which a kernel that failed has none."""
 
     target: Target
     status: Status
     reason: str = ""
-    seconds: float | None = None
+    seconds: float = 0.0
     calls: int = 0
+    profile: Profile | None = None
 
 
-def builtin_workloads(backends: Sequence[str], pattern: str, dtype: DType) -> list[Workload]:
+Row = tuple[Workload, list[Timing]]
+
+
+def op_workloads(backends: Sequence[str], pattern: str, dtype: DType) -> list[Workload]:
     """List the workloads of the ops that match. An op that has none is timed on its largest sample."""
     wanted = {kernel.key.op for name in backends for kernel in listing.kernels(pattern, name, dtype=dtype)}
     found = []
@@ -69,7 +79,7 @@ def builtin_workloads(backends: Sequence[str], pattern: str, dtype: DType) -> li
             except Exception as error:
                 raise InvalidArgumentError(f"the workloads of {op.name} cannot be made: {described(error)}") from error
             cases += [("its largest sample", case) for case in by_size[-1:]]
-            found += [Workload(name, case, is_backward) for is_backward in directions for name, case in cases]
+            found += [Workload.of(name, case, is_backward) for is_backward in directions for name, case in cases]
     return found
 
 
@@ -77,10 +87,9 @@ def stored_workloads(folder: Path, pattern: str) -> list[Workload]:
     found = []
     for path in case_paths(folder):
         case = load_case(path)
-        both = (
-            Workload(path.stem, case, is_backward, path) for is_backward in (False, True)[: 1 + bool(case.upstream)]
-        )
-        found += [each for each in both if fnmatch.fnmatchcase(each.op, pattern)]
+        for is_backward in (False, True) if case.upstream else (False,):
+            workload = Workload.of(path.stem.removeprefix(f"{case.op.name}-"), case, is_backward)
+            found += [workload._replace(source=path)] * fnmatch.fnmatchcase(workload.op, pattern)
     return found
 
 
@@ -90,8 +99,8 @@ def compare(
     budget: float,
     timeout: float,
     progress: Callable[[Iterable[Any], int, str], Iterable[Any]],
-) -> list[list[Timing]]:
-    """Return the timings of each workload, with about `budget` seconds for each kernel that takes it.
+) -> list[Row]:
+    """Time each workload for about `budget` seconds on each kernel that takes it. Leave out those that none takes.
 
     All the checks come first, because a child process cannot use a device once this one has.
     """
@@ -102,57 +111,85 @@ def compare(
         for backend in backends
         for variant in variants(backend, workload.op)
     ]
-    tasks = [functools.partial(_checked, workloads[at], target) for at, target in pairs]
+
+    @functools.lru_cache(maxsize=1)
+    def loaded(at: int) -> tuple[Case, Memo]:
+        return workloads[at].case(), {}
+
+    def checked(at: int, target: Target) -> Timing:
+        workload, (case, memo) = workloads[at], loaded(at)
+        trial = Attempt(case, target, is_backward=workload.is_backward, thorough=False, memo=memo).make()
+        if trial.is_refused and isinstance(workload.source, Path):
+            raise unusable(workload.source, trial.reason.splitlines()[1])
+        return Timing(target, trial.status, trial.reason)
+
+    tasks = [functools.partial(checked, *pair) for pair in pairs]
     outcomes = isolated(tasks, None if any(map(cannot_isolate, backends)) else timeout, _has_failed)
-    verdicts: list[list[Timing]] = [[] for _ in workloads]
+    rows: list[Row] = [(workload, []) for workload in workloads]
     for (at, target), outcome in zip(pairs, progress(outcomes, len(tasks), "checking"), strict=True):
         verdict = Timing(target, Status.FAILED, outcome.reason) if isinstance(outcome, Stopped) else outcome
         if verdict.status not in (Status.DECLINED, Status.NOT_REGISTERED):
-            verdicts[at].append(verdict)
-    timed = (_timed(workload, each, budget) for workload, each in zip(workloads, verdicts, strict=True))
-    return list(progress(timed, len(workloads), "timing"))
+            rows[at][1].append(verdict)
+    rows = _without_trust_in_failures([row for row in rows if row[1]])
+    return list(progress(((workload, _timed(workload, each, budget)) for workload, each in rows), len(rows), "timing"))
 
 
 def _has_failed(verdict: Timing) -> bool:
     return verdict.status is Status.FAILED
 
 
-def _checked(workload: Workload, target: Target) -> Timing:
-    trial = Attempt(workload.case, target, is_backward=workload.is_backward, thorough=False).make()
-    if trial.is_refused and workload.path:
-        raise unusable(workload.path, trial.reason.splitlines()[1])
-    return Timing(target, trial.status, trial.reason)
+def _without_trust_in_failures(rows: Sequence[Row]) -> list[Row]:
+    """A kernel that is wrong on one call may have been right on another only because of its values."""
+    wrong = {(w.op, w.dtype, each.target) for w, verdicts in rows for each in verdicts if _has_failed(each)}
+
+    def doubted(workload: Workload, verdict: Timing) -> Timing:
+        is_suspect = verdict.status is Status.PASSED and (workload.op, workload.dtype, verdict.target) in wrong
+        return verdict._replace(status=Status.UNCHECKED) if is_suspect else verdict
+
+    return [(workload, [doubted(workload, each) for each in verdicts]) for workload, verdicts in rows]
+
+
+def winners(rows: Sequence[Row]) -> list[list[Timing]]:
+    """For each row, list the fastest correct kernel of each kind of place."""
+    found = []
+    for _, timings in rows:
+        best: dict[str, Timing] = {}
+        for each in sorted(timings, key=lambda each: each.seconds):
+            if each.status is Status.PASSED and each.profile:
+                best.setdefault(each.profile.place, each)
+        found.append(list(best.values()))
+    return found
 
 
 def _timed(workload: Workload, verdicts: Sequence[Timing], budget: float) -> list[Timing]:
-    calls = {each.target: prepared(workload, each.target) for each in verdicts if not _has_failed(each)}
-    timers = {target: _timer(call, target) for target, call in calls.items() if call}
-    seconds: dict[Target, list[float]] = {target: [] for target in timers}
+    targets = [each.target for each in verdicts if not _has_failed(each)]
+    if not targets:
+        return list(verdicts)
+    call = _backward(workload.case(), targets[0]) if workload.is_backward else workload.case().call
+    # As in a training loop, the tensors are on the backend's place and the indices are frozen.
+    calls = {target: call.copied().to(target.place).with_frozen_indices() for target in targets}
+    timers = {target: _timer(each, target) for target, each in calls.items()}
+    seconds: dict[Target, list[float]] = {target: [] for target in targets}
     for _ in range(ROUNDS):
         for target, once in timers.items():
             deadline = time.perf_counter() + budget / ROUNDS
             seconds[target].append(once())
             while time.perf_counter() < deadline:
                 seconds[target].append(once())
-    return [
-        each._replace(seconds=statistics.median(times), calls=len(times))
-        if (times := seconds.get(each.target))
-        else each
-        for each in verdicts
-        if _has_failed(each) or each.target in timers
-    ]
+
+    def measured(verdict: Timing) -> Timing:
+        times, profile = seconds[verdict.target], Profile.of(calls[verdict.target].analysis)
+        return verdict._replace(seconds=statistics.median(times), calls=len(times), profile=profile)
+
+    return [each if _has_failed(each) else measured(each) for each in verdicts]
 
 
-def prepared(workload: Workload, target: Target) -> Invocation | None:
-    """Return the call as a training loop makes it: on the backend's place, with frozen indices."""
-    case, place = workload.case, target.place
-    forward = case.call.copied().to(place).with_frozen_indices()
-    if not workload.is_backward:
-        return forward
-    answers = forward.answers(Target(target.backend, ANY_VARIANT))
+def _backward(case: Case, target: Target) -> Invocation:
+    answers = case.call.answers(None if case.outputs else target)
     outputs = answers.results if answers else {**case.outputs}
-    call = backward_call(replace(with_upstream(case, outputs), inputs=forward.tensors), outputs)
-    return call and call.to(place).with_frozen_indices()
+    call = backward_call(with_upstream(case, outputs), outputs)
+    assert call is not None
+    return call
 
 
 def _timer(call: Invocation, target: Target) -> Callable[[], float]:

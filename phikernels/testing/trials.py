@@ -17,7 +17,7 @@ from phikernels.registry.links import link_of
 from phikernels.tensors.comparison import is_inexact
 from phikernels.testing import isolation
 from phikernels.testing.backward import backward_call, equivalents, with_unused_outputs, with_upstream
-from phikernels.testing.calls import Invocation, Results, Target
+from phikernels.testing.calls import Answers, Invocation, Results, Target
 from phikernels.testing.casefiles import archive_or_error
 from phikernels.testing.cases import Case
 from phikernels.testing.differences import against_differences
@@ -52,15 +52,22 @@ class Trial:
     warnings: frozenset[str] = frozenset()
 
 
+# The oracle's answers for a case's forward call (True) and its gradient, which attempts on several kernels can share.
+Memo = dict[bool, Answers]
+
+
 class Attempt:
     """A case put to a kernel of the case's op, or with `is_backward` of its gradient op.
 
-    It remembers how far it came, for the report of a failure. Without `thorough`, the kernel is run just once.
+    It remembers how far it came, for the report of a failure. Without `thorough`, only its values are compared.
     """
 
-    def __init__(self, case: Case, target: Target, *, is_backward: bool, thorough: bool = True) -> None:
+    def __init__(
+        self, case: Case, target: Target, *, is_backward: bool, thorough: bool = True, memo: Memo | None = None
+    ) -> None:
         self.case, self.target, self.is_backward, self.thorough = case, target, is_backward, thorough
-        self.call = case.call
+        self.call = self.forward = case.call
+        self.memo = {} if memo is None else memo
         self.omitted: set[str] = set()
         self.is_refused = False
 
@@ -106,12 +113,15 @@ class Attempt:
 
     def _expected(self, known: Mapping[str, Any]) -> tuple[Results, Target | None]:
         """Return the oracle's results, and the oracle. A case file can stand in for a kernel that `reference` lacks."""
+        is_forward = self.call is self.forward
         try:
-            answers = self.call.answers(None if known else self.target)
+            answers = self.memo.get(is_forward) or self.call.answers(None if known else self.target)
         except InvalidArgumentError:
             self.is_refused = next(self.call.oracles(), None) is not None if self.call.is_valid() else True
             raise
-        return (answers.results, answers.oracle) if answers else (dict(known), None)
+        if answers and answers.oracle.backend == REFERENCE:
+            self.memo[is_forward] = answers
+        return (dict(answers.results), answers.oracle) if answers else (dict(known), None)
 
     def _kernel(self, call: Invocation) -> object:
         return call.decide(self.target).kernel
@@ -128,7 +138,8 @@ class Attempt:
         first = self.call
         for call, inspection in self._inspections(Inspection(first, self.target, expected, self.omitted)):
             self.call = call
-            if found := inspection.fault(call, thorough=self.thorough and call is first):
+            find = inspection.any_fault if self.thorough and call is first else inspection.wrong_result
+            if found := find(call):
                 self.call, fault = found
                 return self._failure(fault)
         self.call = first
