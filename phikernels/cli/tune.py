@@ -10,6 +10,7 @@ from phikernels.cli import options
 from phikernels.cli.output import counted, say, with_progress
 from phikernels.cli.ranking import SECONDS_EACH, print_comparison, report_failures
 from phikernels.dispatcher.tuning import Choice, as_text
+from phikernels.testing.casefiles import case_paths
 from phikernels.testing.timing import compare, stored_workloads, winners
 from phikernels.testing.writing import whole_file
 
@@ -28,7 +29,7 @@ def command(cases: Path, output: Path, backends: Sequence[str], op: str, timeout
     """
     _require_writable(output)
     names, workloads = options.runnable(backends, timeout), stored_workloads(cases, op)
-    if any(each.path and output.exists() and output.samefile(each.path) for each in workloads):
+    if any(output.samefile(each) for each in (case_paths(cases) if output.exists() else ())):
         raise click.UsageError(f"--output: {output} is one of the case files")
     rows = compare(workloads, names, SECONDS_EACH, timeout, with_progress)
     if not rows:

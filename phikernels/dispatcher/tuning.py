@@ -117,7 +117,7 @@ def load(name: str, path: Any) -> Tuning:
 # The same content gives the same object, so that plans are reused from one `with` block to the next.
 @functools.lru_cache(maxsize=4)
 def _parsed(path: str, content: bytes) -> Tuning:
-    document = json.loads(content)
+    document = json.loads(content, object_pairs_hook=without_repeats)
     if not isinstance(document, dict) or type(document.get("version")) is not int:
         raise ValueError('it has no integer "version"')
     if document["version"] != VERSION:
@@ -125,6 +125,15 @@ def _parsed(path: str, content: bytes) -> Tuning:
     if not isinstance(document.get("choices"), list):
         raise ValueError('it has no list of "choices"')
     return Tuning(path, [_choice(f"choices[{at}]", row) for at, row in enumerate(document["choices"])])
+
+
+def without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    """Build a JSON object, and refuse a key with two values, of which `json` would silently keep the last."""
+    found = dict(pairs)
+    for key, value in pairs:
+        if value is not found[key] and value != found[key]:
+            raise ValueError(f"it has the key {json.dumps(key)} twice")
+    return found
 
 
 def _choice(label: str, row: Any) -> Choice:
@@ -137,4 +146,6 @@ def _choice(label: str, row: Any) -> Choice:
         raise ValueError(f'the "inputs" of {label} must be strings')
     if not all(type(size) is int and 0 <= size < 2**63 for size in row["sizes"].values()):
         raise ValueError(f'the "sizes" of {label} must be counts')
+    if unsized := row["inputs"].keys() - row["sizes"].keys():
+        raise ValueError(f"{label} has no size for {min(unsized)}")
     return Choice(Profile(*(row[field] for field in Profile._fields)), row["backend"], row["variant"])

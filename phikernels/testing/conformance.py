@@ -159,10 +159,10 @@ class Check:
         def larger() -> Iterator[Trial]:
             trials = reaching(enlarged(list(declined), target, is_backward=is_backward))
             usable = (trial for trial in trials if not trial.is_refused and trial.status is not Status.DECLINED)
-            return itertools.islice(usable, LARGER_CASES)
+            yield from itertools.islice(usable, LARGER_CASES)
 
         has_passed = False
-        for trial in itertools.chain.from_iterable(stage() for stage in (lambda: reaching(cases), larger)):
+        for trial in itertools.chain(reaching(cases), larger()):
             has_passed |= trial.status is not Status.DECLINED and not trial.is_empty
             yield trial
         if declined and not has_passed:

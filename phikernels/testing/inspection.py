@@ -182,6 +182,8 @@ def _unwritten(values: Arrays, expected: Mapping[str, Tensor], poison: int) -> I
         with np.errstate(all="ignore"):
             # The poison may happen to be the answer, or to be another NaN than the answer.
             wrong = (found.ravel() != right) & ~(np.isnan(found.ravel()) & np.isnan(right))
+        # NumPy reads any byte but 0 as True.
+        wrong |= found.dtype == bool
         if (missed := np.flatnonzero(wrong & _is_poison(found, poison))).size:
             yield (
                 f"{element(name, found, missed[0])} was left unwritten, or comes from unwritten memory; "

@@ -76,6 +76,7 @@ class Attempt:
             trial = self._make()
         except (Exception, SystemExit) as error:
             trial = self._failure(described(error))
+            self.is_refused |= isinstance(error, InvalidArgumentError) and not self.call.is_valid()
         return replace(trial, omitted=frozenset(self.omitted), is_refused=self.is_refused)
 
     def _make(self) -> Trial:
@@ -117,7 +118,8 @@ class Attempt:
         try:
             answers = self.memo.get(is_forward) or self.call.answers(None if known else self.target)
         except InvalidArgumentError:
-            self.is_refused = next(self.call.oracles(), None) is not None if self.call.is_valid() else True
+            # An oracle other than the kernel under test has refused the call.
+            self.is_refused = self.call.is_valid() and any(self.call.oracles())
             raise
         if answers and answers.oracle.backend == REFERENCE:
             self.memo[is_forward] = answers

@@ -67,7 +67,7 @@ def test_a_narrow_terminal_cuts_nothing(cli):
     )
 
 
-@pytest.mark.parametrize("variable", ["BACKENDS", "FALLBACK", "THREADS", "VERIFY"])
+@pytest.mark.parametrize("variable", ["BACKENDS", "FALLBACK", "THREADS", "VERIFY", "TUNED"])
 def test_a_bad_environment_variable_is_a_usage_mistake(variable):
     result = run("list", **{f"PHIKERNELS_{variable}": "many"})
     (message,) = result.stderr.splitlines()

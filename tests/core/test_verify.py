@@ -1,3 +1,5 @@
+import contextlib
+
 import numpy as np
 import pytest
 from core.mocks import X, register, scale_kernel
@@ -69,3 +71,37 @@ def test_the_tolerance_follows_the_dtype(actual, expected, dtype, agree):
 def test_sites_and_offsets_are_compared_too():
     assert "out.indices[3, 0] is 1" in difference("out", line(3, {1: 5}), line(3, {2: 5}))
     assert "out.levels[0][1]" in difference("out", phi.ragged(X, lengths=[1, 1]), phi.ragged(X, lengths=[2, 0]))
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16", "float32", "float64", "complex64", "float8_e5m2"])
+def test_the_tolerance_follows_the_size_of_the_data(dtype):
+    small = np.array([1e-4, 2e-4, 3e-4]).astype(dtype)
+    assert "is 0" in array_difference("out", np.zeros_like(small), small)
+
+
+def test_complex_numbers_get_the_tolerance_of_their_parts():
+    expected = np.complex64([1 + 1j, NAN])
+    assert array_difference("out", expected + np.complex64(1e-5j), expected) is None
+    assert "out[0]" in array_difference("out", expected + np.complex64(1e-3j), expected)
+
+
+@pytest.mark.parametrize(("error", "agree"), [(1e-7, True), (1e-3, False)])
+@pytest.mark.parametrize("size", [1, 1e-12])
+def test_a_sum_that_cancels_is_allowed_the_rounding_of_its_terms(size, error, agree):
+    register(lambda ctx, x: x.data - x.data[::-1], "reference")
+    register(lambda ctx, x: x.data * np.float32(error))
+    with phi.options(verify=True), contextlib.nullcontext() if agree else pytest.raises(phi.VerificationError):
+        phi.ops.scale(np.float32([size, size]))
+
+
+def test_an_undeclared_write_is_caught_even_in_reference():
+    register(lambda ctx, x: np.negative(x.data, out=x.data).copy(), "reference")
+    with phi.options(verify=True), pytest.raises(phi.VerificationError, match=r"not in `mutates`: x\[0\] was 1"):
+        phi.ops.scale(np.float32([1, 2]))
+
+
+def test_an_argument_may_change_with_the_in_place_argument_that_it_overlaps():
+    x = np.float32([1, 2])
+    with phi.options(verify=True):
+        phi.ops.add_(x, x)
+    assert x.tolist() == [2, 4]

@@ -1,8 +1,10 @@
 import numpy as np
 import pytest
 from click.testing import CliRunner
+from kit import kinds
 
 import phikernels as phi
+from phikernels import testing
 from phikernels.cli import main
 from phikernels.registry.tables import registry
 
@@ -53,6 +55,29 @@ def acme(scratch_registry):
         return phi.register_kernel(op, backend="acme", dtypes=dtypes, **more)
 
     return register
+
+
+@pytest.fixture
+def every_kind(acme):
+    """Defines the ops of `kinds`, in the namespace `k`, with their reference kernels."""
+    kinds.define_all()
+
+
+@pytest.fixture
+def fault_of(tmp_path):
+    """Finds the fault of a backend's only kernel, and makes sure that the saved case fails again."""
+
+    def find(backend="acme", op="*", timeout=None):
+        (check,) = testing.checks(backend, op)
+        result = check.run(tmp_path, timeout=timeout)
+        assert result.status == "failed", result
+        (saved,) = tmp_path.iterdir()
+        assert str(saved) in result.reason
+        (replay,) = testing.checks(backend, check.key.op, cases=saved)
+        assert replay.run(timeout=timeout).status == "failed"
+        return result.reason
+
+    return find
 
 
 @pytest.fixture

@@ -1,3 +1,4 @@
+import errno
 import json
 import zipfile
 from dataclasses import replace
@@ -5,6 +6,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from kit import kinds
 
 import phikernels as phi
 from phikernels import testing
@@ -14,9 +16,11 @@ from phikernels.tensors.comparison import difference
 from phikernels.testing.backward import backward_call, with_upstream
 from phikernels.testing.casefiles import load_case, save_case
 from phikernels.testing.cases import Case, sample_cases
+from phikernels.testing.writing import file_name
 
-# Written by the first release. They must open for ever, so they are never regenerated.
+# Written by the release that brought each version. They must open for ever, so they are never regenerated.
 VERSION_1 = Path(__file__).parent / "version-1"
+VERSION_2 = Path(__file__).parent / "version-2"
 
 
 def answered(case):
@@ -36,11 +40,13 @@ def tensors_of(case):
 
 
 @pytest.mark.parametrize("op", [op for op in registry.ops.values() if op.samples], ids=lambda op: op.name)
-def test_every_sample_survives_a_file_in_bfloat16(op, tmp_path):
-    for case in map(answered, sample_cases(op, np.dtype("bfloat16"))):
+def test_every_sample_survives_a_file(op, tmp_path):
+    dtype = "bfloat16" if phi.kernels(op.name, dtype="bfloat16") else "float32"
+    for case in map(answered, sample_cases(op, np.dtype(dtype))):
         save_case(case, tmp_path / "case.npz")
         loaded = load_case(tmp_path / "case.npz")
-        assert (loaded.call.analysis.attrs, loaded.differentiable) == (case.call.analysis.attrs, case.differentiable)
+        assert repr(loaded.call.analysis.attrs) == repr(case.call.analysis.attrs)
+        assert loaded.differentiable == case.differentiable
         saved, found = tensors_of(case), tensors_of(loaded)
         assert found.keys() == saved.keys()
         assert not any(difference(name, found[name], saved[name]) for name in saved)
@@ -110,6 +116,20 @@ def test_the_files_answers_are_what_counts(changes, statuses, tmp_path):
         ({}, {"in_x": np.array([{}])}, "allow_pickle"),
         ({}, {"out_value": 7.0}, "no use for its array out_value"),
         ({}, {"in_out_grad": None}, "no use for its array grad_x"),
+        ({"attributes": {"axis": 0}}, {}, "unknown key 'attributes'; did you mean attrs?"),
+        ({"dtype": {"in_x": "float16"}}, {}, "unknown key 'dtype'; did you mean dtypes?"),
+        ({"Layouts": {}}, {}, "unknown key 'Layouts'; did you mean layouts?"),
+        ({"verison": 3}, {}, "unknown key 'verison'; did you mean version?"),
+        ({"differentiable": "yes"}, {}, "differentiable in its meta must be True or False"),
+        ({"dtypes": {"x": "float16"}}, {}, "dtypes in its meta names 'x'"),
+        ({"layouts": {"in_y": "nchw"}}, {}, "layouts in its meta names 'in_y'"),
+        ({"version": 2, "lists": {"in_y": 2}}, {}, "lists in its meta names 'in_y'"),
+        ({"version": 2, "lists": {"in_x": 10**9}}, {}, "the length of in_x is 1,000,000,000"),
+        ({}, {"out_values": [7.0]}, "the expected values is float64[1], but the op infers float64[]"),
+        ({}, {"out_indices": np.int32(2)}, "the expected indices is int32[], but the op infers int64[]"),
+        ({}, {"in_out_grad": [5.0, 5.0]}, "the gradient of values is float64[2]"),
+        ({}, {"in_out_grad": np.float32(5)}, "out_grad"),
+        ({}, {"grad_x": [5.0]}, "the expected x_grad is float64[1]"),
     ],
 )
 def test_a_foreign_file_gets_one_message(meta, changes, message, cli):
@@ -148,3 +168,81 @@ def test_a_zip_of_other_things_is_refused(tmp_path):
         archive.writestr("notes.txt", "hello")
     with pytest.raises(phi.InvalidArgumentError, match="no text named meta"):
         load_case(tmp_path / "case.npz")
+
+
+def test_every_kind_of_case_survives_a_file(every_kind, tmp_path):
+    for name, (_, rules, _) in kinds.OPS.items():
+        for dtype in kinds.DTYPES.get(name, ["float32"]) if "samples" in rules else ():
+            (case,) = map(answered, sample_cases(registry.ops[f"k.{name}"], np.dtype(dtype)))
+            save_case(case, tmp_path / "case.npz")
+            loaded = load_case(tmp_path / "case.npz")
+            saved, found = tensors_of(case), tensors_of(loaded)
+            assert (loaded.call.analysis.attrs, found.keys()) == (case.call.analysis.attrs, saved.keys())
+            assert not any(difference(label, found[label], saved[label], {None: 0}) for label in saved)
+
+
+def test_a_case_that_version_1_can_hold_is_written_as_version_1(tmp_path):
+    for path in VERSION_1.iterdir():
+        save_case(load_case(path), tmp_path / "again.npz")
+        with np.load(path) as old, np.load(tmp_path / "again.npz") as new:
+            assert (json.loads(new["meta"].item())["version"], set(new.files)) == (1, set(old.files))
+
+
+def test_files_of_version_2_open_and_pass(every_kind):
+    results = {str(check): check.run().status for check in testing.checks("reference", cases=VERSION_2)}
+    assert list(results.values()) == ["passed"] * 10, results
+    cases = {path.stem: load_case(path) for path in VERSION_2.iterdir()}
+    assert [x.shape for x in cases["list"].inputs[0]] == [(4, 5)] * 3
+    assert list(cases["two-gradients"].upstream) == ["sin", "cos"]
+    assert list(cases["in-place"].outputs) == ["param", "velocity"]
+    assert cases["no-input"].outputs["out"].dtype == "int4"
+    assert cases["complex-attribute"].attrs["value"] == 1j
+    assert cases["csr"].inputs[0].cols.numpy().tolist() == [2, 0, 1]
+    x, rulebook, *_ = cases["rulebook"].inputs
+    assert (rulebook.sites, rulebook.geometry.strides) == (x.indices, (1, 1, 2))
+
+
+def test_keys_that_resemble_none_of_ours_pass(tmp_path):
+    write_mode_case(tmp_path / "case.npz", dict.fromkeys(["note", "date", "author", "np_version", "revision"], "any"))
+    assert load_case(tmp_path / "case.npz").attrs == {"axis": -1}
+
+
+def test_a_key_that_is_given_twice_is_refused(tmp_path):
+    np.savez(tmp_path / "case.npz", meta='{"op": "mode", "attrs": {"axis": 0}, "attrs": {}}', in_x=[1.0])
+    with pytest.raises(phi.InvalidArgumentError, match='the key "attrs" twice'):
+        load_case(tmp_path / "case.npz")
+
+
+@pytest.mark.parametrize("command", ["check", "bench", "tune -o kernels.json"])
+def test_an_index_out_of_range_is_the_files_fault(command, cli):
+    arrays = {"in_x": np.ones((2, 1)), "in_src_index": [0, 5], "in_dst_index": [0, 1]}
+    np.savez("far.npz", meta='{"op": "graph_send_recv"}', **arrays)
+    result = cli(*command.split(), "--cases", "far.npz")
+    assert (result.exit_code, result.stdout) == (2, "")
+    assert "far.npz is not a usable case file: src_index[1] is 5" in result.stderr
+
+
+def test_the_files_that_macos_adds_are_not_cases(tmp_path):
+    write_mode_case(tmp_path / "case.npz")
+    (tmp_path / "._case.npz").write_bytes(b"attributes")
+    assert len(testing.checks("reference", cases=tmp_path)) == 2
+
+
+def test_a_full_disk_leaves_no_file_and_the_next_try_works(acme, cli, monkeypatch):
+    def fill_the_disk(file, **arrays):
+        file.write(b"PK")
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    acme("relu")(lambda ctx, x: np.abs(x.data))
+    with monkeypatch.context() as patch:
+        patch.setattr(np, "savez_compressed", fill_the_disk)
+        assert "could not be saved: [Errno 28] No space left" in cli("check", "--backend", "acme").output
+    assert list(Path("phikernels-failures").iterdir()) == []
+    assert "saved as" in cli("check", "--backend", "acme").output
+    assert cli("check", "--backend", "acme", "--cases", "phikernels-failures").exit_code == 1
+
+
+def test_different_names_give_different_file_names():
+    names = [file_name(text) for text in ("a/b", "a%2Fb", "a\\b", "\udc80", "x" * 300, "x" * 301)]
+    assert len(set(names)) == len(names)
+    assert all(len(name) < 250 and name.isascii() and not set(name) & set("/\\") for name in names)

@@ -1,4 +1,3 @@
-import importlib
 import json
 import re
 import subprocess
@@ -10,6 +9,7 @@ import pytest
 
 import phikernels as phi
 from phikernels.registry.tables import registry
+from phikernels.testing.cases import case_of
 
 
 def relu(ctx, x):
@@ -109,12 +109,11 @@ def test_bench_times_each_backend_on_its_own_kernel(acme, cli):
 
 @pytest.mark.parametrize("op", [op for op in registry.ops.values() if op.samples], ids=lambda op: op.name)
 def test_every_built_in_op_has_large_valid_workloads(op):
-    module, _, name = op.samples.partition(":")
-    workloads = list(getattr(importlib.import_module(module), f"{name}_workloads")(np.dtype("float32")))
+    workloads = list(op.workload_calls(np.dtype("float32")))
     assert workloads
     for _, (tensors, attrs) in workloads:
         assert phi.explain(op.name, *tensors, **attrs).kernel
-        assert phi.tensor(tensors[0]).data.size > 100_000
+        assert case_of(op, (tensors, attrs)).size > 100_000
 
 
 def test_the_kit_imports_without_pytest():

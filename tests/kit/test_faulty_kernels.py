@@ -12,21 +12,6 @@ from phikernels import testing
 from phikernels.tensors.rulebooks import Rulebook
 
 
-@pytest.fixture
-def fault_of(tmp_path):
-    def find(backend="acme"):
-        (check,) = testing.checks(backend)
-        result = check.run(tmp_path)
-        assert result.status == "failed"
-        (saved,) = tmp_path.iterdir()
-        assert str(saved) in result.reason
-        (replay,) = testing.checks(backend, check.key.op, cases=saved)
-        assert replay.run().status == "failed"
-        return result.reason
-
-    return find
-
-
 def past_the_end(array, elements=1):
     """The element that lies `elements` after the last, or with a negative count before the first."""
     flat = array.reshape(-1)
@@ -155,7 +140,7 @@ def test_unwritten_elements_are_caught_where_the_first_poison_is_the_answer(acme
     assert "max_index[0] was left unwritten" in fault_of()
 
 
-def test_a_plan_that_goes_wrong_once_it_is_cached_is_caught(acme, fault_of, on_reference):
+def test_a_sorted_index_that_goes_wrong_once_it_is_cached_is_caught(acme, fault_of, on_reference):
     @acme("graph_send_recv")
     def drifts(ctx, x, src_index, dst_index, **attrs):
         out, counts = on_reference("graph_send_recv", x, src_index, dst_index, **attrs)
@@ -296,3 +281,11 @@ def test_a_sound_device_kernel_passes(sliceable, toy):
 def test_a_faulty_device_kernel_is_caught(kernel, sliceable, message, toy, fault_of):
     toy(sliceable)(kernel)
     assert message in fault_of("toy")
+
+
+@pytest.mark.parametrize(("sliceable", "omitted"), [(True, []), (False, ["guard bytes", "outputs that are views"])])
+def test_the_checks_that_a_device_rules_out_are_named(sliceable, omitted, toy, cli):
+    toy(sliceable)(device_relu)
+    result = testing.checks("toy")[0].run()
+    assert [text[: len(start)] for start, text in zip(omitted, result.omitted, strict=True)] == omitted
+    assert ("NOT RUN relu\n  guard bytes" in cli("check", "--backend", "toy").output) != sliceable

@@ -4,7 +4,7 @@ import difflib
 import itertools
 import json
 import zipfile
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +14,7 @@ from phikernels.core import attributes, lists
 from phikernels.core.geometry import Geometry
 from phikernels.core.metas import Meta, fits
 from phikernels.dispatcher.arguments import bind
+from phikernels.dispatcher.tuning import without_repeats
 from phikernels.errors import InvalidArgumentError, suggest
 from phikernels.registry.discovery import find_op
 from phikernels.tensors.base import Tensor
@@ -27,6 +28,10 @@ from phikernels.testing.cases import Case
 # The keys of `meta` that say something about each array that they name, by the version that brought them.
 TABLES = {"dtypes": 1, "layouts": 1, "lists": 2, "rulebooks": 2}
 MAX_LIST_LENGTH = 2**16
+SPARSE_FORMS: list[tuple[Sequence[str], Callable[..., Tensor]]] = [
+    (names.COO_PARTS, sparse_coo),
+    (names.CSR_PARTS, sparse_csr),
+]
 
 
 def unusable(path: Path, cause: object) -> InvalidArgumentError:
@@ -61,7 +66,7 @@ def _meta(arrays: Arrays) -> dict[str, Any]:
     stored = arrays.pop("meta", None)
     if stored is None or stored.size != 1 or stored.dtype.kind not in "SU":
         raise InvalidArgumentError("it has no text named meta")
-    meta = json.loads(stored.item(), object_pairs_hook=_without_repeats)
+    meta = json.loads(stored.item(), object_pairs_hook=without_repeats)
     if not isinstance(meta, dict):
         raise InvalidArgumentError("its meta is not a JSON object")
     version = meta.setdefault("version", 1)
@@ -76,14 +81,6 @@ def _meta(arrays: Arrays) -> dict[str, Any]:
             raise InvalidArgumentError(f"{name} in its meta must be an object, got {meta[name]!r}")
     meta["differentiable"] = attributes.flag("differentiable in its meta", meta.get("differentiable") or False)
     return meta | {name: {} for name in TABLES if name not in tables}
-
-
-def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    found = dict(pairs)
-    for key, value in pairs:
-        if value is not found[key] and value != found[key]:
-            raise InvalidArgumentError(f"its meta has the key {key!r} twice")
-    return found
 
 
 def _refuse_misspellings(meta: Mapping[str, Any], known: list[str]) -> None:
@@ -135,11 +132,11 @@ class _Reader:
         return found
 
     def _take(self, entry: Entry) -> Tensor | None:
-        for kind, build in ((names.COO_PARTS, sparse_coo), (names.CSR_PARTS, sparse_csr)):
+        for kind, build in SPARSE_FORMS:
             *structure, values, shape = parts = entry.parts(kind)
             if all(part in self.arrays for part in parts):
                 arguments = *map(self._structure, structure), self._values(values), self.arrays.pop(shape).tolist()
-                return build(*arguments)  # type: ignore[operator, no-any-return]
+                return build(*arguments)
         if entry.whole not in self.arrays:
             return None
         value = self._values(entry.whole)
