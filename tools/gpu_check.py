@@ -133,7 +133,7 @@ def _environment(name: str, on_shim: bool) -> dict[str, str]:
     "--data",
     envvar="PHIKERNELS_DATA",
     type=click.Path(exists=True, file_okay=False, resolve_path=True, path_type=Path),
-    help="A folder with street_scan.npy and github_edges.csv. Without one, inputs are generated.",
+    help="The folder of real scans and graphs that the benchmark takes. Without one, inputs are generated.",
 )
 @click.option("--seconds", type=click.IntRange(1), default=470, show_default=True, help="The time for all the parts.")
 @click.option("--shim", is_flag=True, help="Rehearse on the host shim, with small inputs. This says nothing of a GPU.")

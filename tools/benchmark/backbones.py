@@ -16,7 +16,7 @@ from tools.benchmark.sparse import allow_spconv_backward
 # In metres along x, y, z.
 LOW, HIGH = np.array([[0, -40, -3], [70.4, 40, 1]], np.float32)
 SCAN_POINTS = 17_238
-LAYERS = {OURS: "phikernels.torch.nn", "spconv": "spconv.pytorch"}
+LAYERS = {OURS: "phikernels.torch.nn", "spconv": "spconv.pytorch", "spconv_triton": "spconv_triton.pytorch"}
 # For sites, features and gradients. One ReLU that flips on rounding moves a deep network's gradients far more than its
 # features.
 AGREEMENT = (0, 1e-4, 2e-2)
@@ -43,7 +43,7 @@ def voxels(inputs: Inputs, network: Any) -> tuple[Array, list[int]]:
     return (np.delete(sites, 1, axis=1), [height, width]) if depth == 1 else (sites, [depth + 1, height, width])
 
 
-def _prepare(inputs: Inputs, name: str, entrant: str) -> tuple[Any, Callable[[Any], Any]]:
+def prepare(inputs: Inputs, name: str, entrant: str) -> tuple[Any, Callable[[Any], Any]]:
     """Build a network with seeded weights, and a function that runs a network on sites that no cache has seen."""
     import torch
 
@@ -60,16 +60,16 @@ def _prepare(inputs: Inputs, name: str, entrant: str) -> tuple[Any, Callable[[An
         else:
             weight.data.uniform_(0.5, 1, generator=random)
     sites, grid = voxels(inputs, model)
-    x, indices = to_torch(normal((len(sites), model.features), np.float32), "cpu"), to_torch(sites, "cpu")
+    x, indices = (to_torch(each, inputs.place) for each in (normal((len(sites), model.features), np.float32), sites))
 
     def forward(network: Any) -> Any:
         clear_cache()
         return network(sparse.SparseConvTensor(x, indices.clone(), grid, 2))
 
-    return model, forward
+    return model.to(x.device), forward
 
 
-def _by_site(result: Any) -> list[Array]:
+def by_site(result: Any) -> list[Array]:
     """Sort the rows, whose order differs between libraries."""
     sites, features, *gradients = on_host(result)
     order = np.lexsort(sites.T)
@@ -77,7 +77,7 @@ def _by_site(result: Any) -> list[Array]:
 
 
 def _training(inputs: Inputs, name: str, entrant: str) -> Runs:
-    model, forward = _prepare(inputs, name, entrant)
+    model, forward = prepare(inputs, name, entrant)
 
     def step() -> Any:
         model.zero_grad()
@@ -86,12 +86,12 @@ def _training(inputs: Inputs, name: str, entrant: str) -> Runs:
         (features * sites.sum(1, keepdim=True).sin()).mean().backward()
         return sites, features, [each.grad for _, each in sorted(model.named_parameters()) if each.grad is not None]
 
-    return {"step": Run(step, _by_site)}
+    return {"step": Run(step, by_site)}
 
 
-def _entrants(prepare: Callable[..., Runs], *arguments: Any) -> list[Entrant]:
+def _entrants(runs: Callable[..., Runs], *arguments: Any) -> list[Entrant]:
     needs = {OURS: "torch", "spconv": "spconv"}
-    return [Entrant(name, needs[name], functools.partial(prepare, *arguments, name)) for name in needs]
+    return [Entrant(name, needs[name], functools.partial(runs, *arguments, name)) for name in needs]
 
 
 def training(title: str, inputs: Inputs, targets: dict[str, float], *, network: str) -> Race:

@@ -3,6 +3,7 @@
 import functools
 import importlib.util
 import statistics
+import sys
 import time
 import tracemalloc
 from collections.abc import Callable, Iterator, Sequence
@@ -132,8 +133,13 @@ def _peak_bytes(call: Callable[[], Any], place: str) -> int:
         pool = cupy.get_default_memory_pool()
         pool.free_all_blocks()
         before = pool.total_bytes()
+        # Calls through the PyTorch bridge take their memory from torch's pool instead.
+        torch_pool = sys.modules["torch"].cuda if "torch" in sys.modules else None
+        if torch_pool and torch_pool.is_initialized():
+            torch_pool.reset_peak_memory_stats()
+            before += torch_pool.memory_allocated()
         call()
-        return int(pool.total_bytes() - before)
+        return int(pool.total_bytes() + (torch_pool.max_memory_allocated() if torch_pool else 0) - before)
     tracemalloc.start()
     call()
     peak = tracemalloc.get_traced_memory()[1]

@@ -1,10 +1,11 @@
 """The rows of each table, with the least ratio to the fastest peer that each phase aims for."""
 
+import itertools
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any, NamedTuple
 
-from tools.benchmark import backbones, graphs, modes, overhead, sequences, small_calls, sparse, training
+from tools.benchmark import backbones, gpu_models, graphs, modes, overhead, sequences, small_calls, sparse, training
 from tools.benchmark.inputs import Inputs, power_law_graph
 from tools.benchmark.races import Race
 
@@ -78,6 +79,10 @@ def _large_graph(scale: float) -> Any:
 
 
 def gpu() -> Iterator[Row]:
+    """List the rows that matter most first, since time on a GPU may run out."""
+    for trains, half, network in itertools.product((True, False), (True, False), ("PartA2", "CenterPoint")):
+        title = f"{'Training step' if trains else 'Inference'}, {network}, {'float16' if half else 'TF32'}"
+        yield _row(title, gpu_models.race, step=1.3, network=network, half=half, trains=trains)
     for dtype in ("float32", "float16"):
         for batch in (1, 8):
             layer, detail = partial(sparse.race, dtype=dtype, batch=batch), f"{dtype}, batch {batch}"
