@@ -28,7 +28,7 @@ def strided_on_device(value):
         return tensor
     values = tensor.values.numpy()
     buffer = phi.tensor(np.stack([values, np.zeros_like(values)], axis=-1), place="gpu")
-    return tensor.with_values(buffer.data[*[slice(None)] * values.ndim, 0])
+    return tensor.with_values(buffer.data[..., 0])
 
 
 def test_strided_device_inputs_give_the_same_bits_as_host_inputs(cupy, op):

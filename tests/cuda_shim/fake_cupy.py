@@ -176,7 +176,9 @@ class ndarray:
         raise TypeError("the truth of a device array would wait for the device")
 
     def __getitem__(self, index):
-        view = self._host[*np.index_exp[index], ...]
+        # With an ellipsis, even a single element comes as a view.
+        axes = np.index_exp[index]
+        view = self._host[axes if ... in axes else (*axes, ...)]
         assert view.base is not None, "only views can be taken"
         return ndarray(view, self._device)
 
