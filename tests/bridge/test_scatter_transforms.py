@@ -55,7 +55,13 @@ def test_all_25_functions_are_exported():
 @pytest.mark.parametrize("name", DISTINCT)
 def test_derivatives_match_finite_differences_in_both_modes_and_to_the_second_order(name, on_reference):
     assert gradcheck(of_source(name), source(), check_forward_ad=True, fast_mode=True)
-    assert gradgradcheck(of_source(name), source(), check_fwd_over_rev=True, fast_mode=True)
+    assert gradgradcheck(of_source(name), source(), check_fwd_over_rev=name != "scatter_mul", fast_mode=True)
+
+
+def test_forward_mode_over_a_products_gradient_is_refused():
+    """It would take a third gradient op."""
+    with pytest.raises(phi.KernelNotFoundError, match="segment_prod_double_grad has no gradient"):
+        torch.func.hessian(of_source("scatter_mul"))(source())
 
 
 @pytest.mark.parametrize("name", ["scatter_sum", "scatter_mean", "scatter_mul", "scatter_max", "scatter_logsumexp"])
@@ -102,7 +108,8 @@ def test_torch_func_gives_each_samples_gradient_and_the_hessian(name, on_referen
     sources = [source() for _ in range(3)]
     expected = torch.stack([torch.autograd.grad(loss(src), src)[0] for src in sources])
     assert_close(torch.func.vmap(torch.func.grad(loss))(torch.stack(sources)), expected)
-    assert_close(torch.func.hessian(loss)(sources[0]), torch.autograd.functional.hessian(loss, sources[0]))
+    outer = torch.func.jacrev if name == "scatter_mul" else torch.func.jacfwd
+    assert_close(outer(torch.func.grad(loss))(sources[0]), torch.autograd.functional.hessian(loss, sources[0]))
 
 
 @pytest.mark.parametrize("name", ["scatter_max", "scatter_mean", "scatter_softmax", "segment_max_csr", "gather_coo"])
@@ -194,7 +201,7 @@ def test_a_small_scatter_is_one_op_each_way_with_no_sort_and_no_threads(reduce, 
     src = torch.randn(9000, 64, requires_grad=True)
     with phi.options(threads=4), phi.trace() as records:
         pt.scatter(src, torch.randint(3000, (9000,)), 0, reduce=reduce).sum().backward()
-    assert [(each.op, each.backend) for each in records] == [("segment_reduce", "cpu"), ("segment_reduce_grad", "cpu")]
+    assert [each.key[:2] for each in records] == [("segment_reduce", "cpu"), ("segment_reduce_grad", "cpu")]
 
 
 @pytest.mark.parametrize("name", ["segment_mean_csr", "segment_max_csr", "gather_csr"])

@@ -11,9 +11,10 @@ from phikernels.core.limits import MAX_ROWS
 from phikernels.dispatcher.bounds import check_range
 from phikernels.errors import InvalidArgumentError, OutOfRangeError
 from phikernels.registry.discovery import find_op
+from phikernels.torch import internals
 from phikernels.torch.crossing import is_traced, to_phi, torch_stream, uncompiled
 from phikernels.torch.functions import function_for
-from phikernels.torch.indexes import FrozenIndex, Index, derived, freeze, unwrap
+from phikernels.torch.indexes import FrozenIndex, Index, derived, freeze, is_worth_caching, snapshot, unwrap
 from phikernels.torch.operands import Ragged
 
 _segment_reduce = function_for(find_op("phi.segment_reduce"))
@@ -82,13 +83,17 @@ class Grouping:
         batches = torch.arange(math.prod(self.batch_shape), device=unwrap(self.index).device)
         return (batches * step).view(*self.batch_shape, 1)
 
-    def drop_empty_segments(self) -> None:
-        """Renumber the ids if most segments are empty, so that memory follows the rows. Segments lose their places."""
+    def prepare_for_many_calls(self, *, needs_results: bool) -> None:
+        """Look the ids up in the cache once. If only rows are returned, also make memory follow them, not `size`."""
         ids = unwrap(self.ids)
-        if not is_traced([ids]) and self.segments > max(SEGMENTS_PER_ROW * len(ids), FEW_SEGMENTS):
+        if is_traced([ids]):
+            return
+        if not needs_results and self.segments > max(SEGMENTS_PER_ROW * len(ids), FEW_SEGMENTS):
             self._check_index()
             used, self.ids = torch.unique(ids.long(), return_inverse=True)
             self.segments = len(used)
+        if isinstance(self.ids, torch.Tensor) and is_worth_caching(self.ids):
+            self.ids = snapshot(self.ids)
 
     def to_rows(self, tensor: torch.Tensor) -> torch.Tensor:
         """Arrange a tensor that is shaped like the source, or like the result."""
@@ -142,7 +147,7 @@ class Grouping:
     def _check_index(self) -> None:
         """Check the range as the ops do, but speak of the index as the user gave it."""
         index = unwrap(self.index)
-        if not torch._C._functorch.is_functorch_wrapped_tensor(index):
+        if not internals.are_transforms_active():
             try:
                 with torch_stream(index.device):
                     check_range(f"{self.caller}: index", to_phi(index.long(), "index"), range(self.size))

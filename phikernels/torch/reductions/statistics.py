@@ -36,7 +36,7 @@ def _centred_scores(groups: Grouping, src: Tensor) -> Tensor:
 @scriptable
 def softmax(caller: str, src: Tensor, index: Index, dim: int, dim_size: int | None) -> Tensor:
     groups = grouping_for(caller, src, index, dim, None, dim_size)
-    groups.drop_empty_segments()
+    groups.prepare_for_many_calls(needs_results=False)
     weights = _centred_scores(groups, src).exp()
     return groups.from_rows((weights / groups.gather(_sum(groups, weights))).to(src.dtype), groups.length)
 
@@ -44,7 +44,7 @@ def softmax(caller: str, src: Tensor, index: Index, dim: int, dim_size: int | No
 @scriptable
 def log_softmax(caller: str, src: Tensor, index: Index, dim: int, eps: float, dim_size: int | None) -> Tensor:
     groups = grouping_for(caller, src, index, dim, None, dim_size)
-    groups.drop_empty_segments()
+    groups.prepare_for_many_calls(needs_results=False)
     centred = _centred_scores(groups, src)
     totals = groups.gather(_sum(groups, centred.exp()))
     return groups.from_rows((centred - (totals + eps).log()).to(src.dtype), groups.length)
@@ -55,6 +55,7 @@ def logsumexp(
     caller: str, src: Tensor, index: Index, dim: int, out: Tensor | None, dim_size: int | None, eps: float
 ) -> Tensor:
     groups = grouping_for(caller, src, index, dim, out, dim_size)
+    groups.prepare_for_many_calls(needs_results=True)
     scores, held = _scores(groups, src), None if out is None else _widened(groups, out)
     largest, winners = groups.reduce(scores.detach(), "MAX")
     largest = largest.masked_fill(winners == scores.shape[0], -torch.inf)
@@ -75,6 +76,7 @@ def std(
     caller: str, src: Tensor, index: Index, dim: int, out: Tensor | None, dim_size: int | None, unbiased: bool
 ) -> Tensor:
     groups = grouping_for(caller, src, index, dim, out, dim_size)
+    groups.prepare_for_many_calls(needs_results=True)
     if src.is_complex():
         raise InvalidArgumentError(f"{caller}: src must be real, got {describe(src)}")
     rows = _widened(groups, src)
