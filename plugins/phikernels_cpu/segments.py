@@ -18,12 +18,26 @@ def _ids_of(segment_ids: Tensor) -> Array:
     return np.repeat(np.arange(len(lengths), dtype=np.int64), lengths)
 
 
-def _add_up(ctx: Context, pool_type: str, x: Array, ids: Tensor, count: int) -> tuple[Array, Array]:
-    """Return the SUM or MEAN of each segment, and its number of rows."""
-    if ids.layout is not Layout.RAGGED:
-        return scatter(ctx, pool_type, x, ids, count)
-    offsets = ids.offsets.data
-    return segments.reduce(ctx, pool_type, x, segments.Segments(offsets)), np.diff(offsets).astype(np.int32)
+def _add_up(ctx: Context, pool_type: str, x: Array, ids: Tensor, count: int) -> tuple[Array, Array | None]:
+    """Return the SUM or MEAN of each segment, and for a MEAN its number of rows."""
+    if ids.layout is Layout.RAGGED:
+        offsets = ids.offsets.data
+        out, counts = segments.reduce(ctx, pool_type, x, segments.Segments(offsets)), np.diff(offsets).astype(np.int32)
+    elif x.dtype == np.float32 and row_width(x) == 1:
+        out, counts = _add_up_scalars(pool_type, x, as_int64(ids), count)
+    else:
+        out, counts = scatter(ctx, pool_type, x, ids, count)
+    return out, counts if pool_type == "MEAN" else None
+
+
+def _add_up_scalars(pool_type: str, x: Array, ids: Array, count: int) -> tuple[Array, Array]:
+    """Take one pass at any size, since sorting would cost more than the sum. float64 keeps a long sum precise."""
+    totals, counts = np.zeros(count), np.zeros(count, np.int32)
+    loops.scalars.add_by_id(x, ids, len(x), totals, counts)
+    if pool_type == "MEAN":
+        totals /= np.maximum(counts, 1)
+    with np.errstate(over="ignore"):
+        return totals.astype(x.dtype).reshape(count, *x.shape[1:]), counts
 
 
 def _find_winners(
@@ -53,8 +67,7 @@ def segment_reduce(
     if pool_type in ("MIN", "MAX"):
         out, winners = _find_winners(ctx, x.data, segment_ids, num_segments, pool_type == "MIN", skip_masked)
         return out, None, winners
-    out, counts = _add_up(ctx, pool_type, x.data, segment_ids, num_segments)
-    return out, counts if pool_type == "MEAN" else None, None
+    return *_add_up(ctx, pool_type, x.data, segment_ids, num_segments), None
 
 
 @kernel("segment_reduce_grad", dtypes=NUMBERS)

@@ -122,6 +122,11 @@ def test_vmap_takes_a_batch_of_indexes(name, on_reference):
     assert_close(torch.func.vmap(function)(src, index), function(src, index))
 
 
+def test_under_vmap_an_index_out_of_range_does_not_reach_another_batch():
+    with pytest.raises(phi.OutOfRangeError):
+        torch.func.vmap(lambda src: ts.scatter_sum(src, torch.tensor([[2], [0]]), dim_size=2))(torch.ones(3, 2, 1))
+
+
 @pytest.mark.parametrize("name", ts.__all__)
 def test_a_script_can_be_saved_and_has_gradients(name, on_reference):
     function, saved, src = getattr(ts, name), io.BytesIO(), source()

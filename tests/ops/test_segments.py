@@ -79,8 +79,9 @@ def test_a_gradient_without_what_the_forward_saved_is_refused(pool_type):
         segment_reduce_grad(column([1]), [0], num_segments=1, pool_type=pool_type)
 
 
-def test_long_sums_keep_their_precision():
-    x, ids = np.full(1_000_000, 0.1, np.float32), np.zeros(1_000_000, np.int32)
+@pytest.mark.parametrize("width", [1, 2])
+def test_long_sums_keep_their_precision(width):
+    x, ids = np.full((1_000_000, width), 0.1, np.float32), np.zeros(1_000_000, np.int32)
     totals = (
         segment_reduce(x, ids, num_segments=1)[0],
         segment_reduce_double_grad(x, ids, num_segments=1, pool_type="SUM"),

@@ -74,9 +74,13 @@ class Grouping:
     def _numbered(self, by_batch: torch.Tensor) -> torch.Tensor:
         if not self.batch_axes:
             return by_batch
-        # An index out of range must stay so, and not reach into another batch.
         index = by_batch.long()
-        return torch.where((index >= 0) & (index < self.size), index + self._starts(self.size), -1).flatten()
+        ids = index + self._starts(self.size)
+        # An index out of range must not reach into another batch. Where it cannot be read here, the op refuses it.
+        if is_traced([by_batch]):
+            return torch.where((index >= 0) & (index < self.size), ids, -1).flatten()
+        self._check_index()
+        return ids.flatten()
 
     def _starts(self, step: int) -> torch.Tensor:
         """Return the first of each batch's `step` rows, shaped as `[*batch_shape, 1]`."""

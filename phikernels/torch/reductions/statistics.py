@@ -37,7 +37,7 @@ def _centred_scores(groups: Grouping, src: Tensor) -> Tensor:
 def softmax(caller: str, src: Tensor, index: Index, dim: int, dim_size: int | None) -> Tensor:
     groups = grouping_for(caller, src, index, dim, None, dim_size)
     groups.prepare_for_many_calls(needs_results=False)
-    weights = _centred_scores(groups, src).exp()
+    weights = _centred_scores(groups, src).exp_()
     return groups.from_rows((weights / groups.gather(_sum(groups, weights))).to(src.dtype), groups.length)
 
 
@@ -61,7 +61,7 @@ def logsumexp(
     largest = largest.masked_fill(winners == scores.shape[0], -torch.inf)
     largest = largest if held is None else largest.maximum(held.detach())
     shift = largest.nan_to_num(0, 0, 0)
-    totals = _sum(groups, (scores - groups.gather(shift)).exp())
+    totals = _sum(groups, (scores - groups.gather(shift)).exp_())
     totals = totals if held is None else totals + (held - shift).exp()
     has_terms = largest != -torch.inf
     # The logarithm of 0 is kept out of the branch that is not taken too, or its gradient would be NaN.
