@@ -39,7 +39,7 @@ def to_kernel(plan: Plan, given: Sequence[Any], converted: Sequence[Any]) -> Seq
 
 
 def _gradients_like(plan: Plan, label: str, matrix: Tensor) -> Iterator[int]:
-    """Find the arguments of a gradient op that are gradients of an output with the structure of `matrix`."""
+    """Find the arguments of a gradient op that are gradients of an output that follows the entries of `matrix`."""
     analysis = plan.analysis
     metas = dict(zip(analysis.op.inputs, analysis.metas, strict=True))
     forward = next((op for op in registry.ops.values() if op.grad == analysis.op.name), None)
@@ -52,12 +52,14 @@ def _gradients_like(plan: Plan, label: str, matrix: Tensor) -> Iterator[int]:
         inferred = dict(zip(forward.outputs, outputs, strict=True))
     for position, source in enumerate(link_of(forward).sources):
         if source.role is Role.GRADIENT and analysis.metas[position] == matrix.meta.values:
-            if source.name not in inferred and source.name not in forward.structure:
+            if source.name == f"{label}_grad":
+                yield position
+            elif source.name not in inferred and source.name not in forward.structure:
                 raise InvalidArgumentError(
                     f"the kernel takes {label} as CSR, and cannot tell whether {analysis.op.inputs[position]} follows "
                     f"its entries; sort the entries of {label} by row"
                 )
-            if inferred.get(source.name) == matrix.meta or forward.structure.get(source.name) == label:
+            elif inferred.get(source.name) == matrix.meta or forward.structure.get(source.name) == label:
                 yield position
 
 

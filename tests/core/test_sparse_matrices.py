@@ -91,6 +91,13 @@ def test_values_and_gradients_keep_the_callers_order_when_csr_has_to_sort_them()
     assert pullback(np.array([1, 10, 100], np.float32))[0].numpy().tolist() == [3, 10, 100]
 
 
+def test_the_gradient_of_a_matrixs_gradient_keeps_the_callers_order_too():
+    phi.define_op("first", outputs=("x_grad",), grad="second")(lambda x, y: x.values)
+    phi.define_op("second", outputs=("x_grad",))(lambda x, x_grad_grad: x.values)
+    register(lambda ctx, x, x_grad_grad: x_grad_grad.data * (row_numbers(x) + 1), op="second", layout="sparse_csr")
+    assert phi.ops.second(coo(), np.array([1, 10, 100], np.float32)).numpy().tolist() == [3, 10, 100]
+
+
 def test_only_a_matrix_can_become_csr():
     register(lambda ctx, x: x, layout="sparse_csr")
     with pytest.raises(phi.KernelNotFoundError, match="wants x as sparse_csr"):
