@@ -1,4 +1,5 @@
 import pytest
+from cuda_shim.support import skip_unless_the_machine_runs
 
 import phikernels as phi
 from phikernels import testing
@@ -13,16 +14,18 @@ def test_has_every_kernel_that_reference_has():
     assert keys_of("cuda") == keys_of("reference")
 
 
-def assert_passes(check):
+@pytest.mark.parametrize("check", testing.checks("cuda"), ids=str)
+def test_passes_the_conformance_kit(check):
+    if check.variant:
+        skip_unless_the_machine_runs(check.variant)
     result = check.run()
     assert result.status == "passed", f"{check}: {result.reason}"
 
 
-@pytest.mark.parametrize("check", testing.checks("cuda"), ids=str)
-def test_passes_the_conformance_kit(check):
-    assert_passes(check)
-
-
 def test_passes_the_golden_cases(golden_dir):
+    """The default kernels must take every case. A variant may decline one, or lack its dtype."""
     for check in testing.checks("cuda", cases=golden_dir):
-        assert_passes(check)
+        result = check.run()
+        assert result.status == "passed" or (check.variant and result.status in ("declined", "not registered")), (
+            f"{check}: {result.reason}"
+        )

@@ -2,13 +2,20 @@
 
 import numpy as np
 import pytest
-from cuda_shim.support import assert_matches_reference, normal, scene, small_integers, with_gradients
+from cuda_shim.support import (
+    assert_matches_reference,
+    normal,
+    scene,
+    skip_unless_the_machine_runs,
+    small_integers,
+    with_gradients,
+)
 from ops.support import bits, flat, line
 
 import phikernels as phi
 from phikernels import ops
 from phikernels_cuda.primitives.convolution import METHODS, operands
-from phikernels_cuda.runtime import blas, devices
+from phikernels_cuda.runtime import devices
 
 VARIANTS = [method.name for method in METHODS[1:]]
 
@@ -16,8 +23,7 @@ VARIANTS = [method.name for method in METHODS[1:]]
 @pytest.fixture(params=VARIANTS)
 def variant(request, cupy):
     """Prefers a variant, and checks afterwards that it served every convolution that ran on the GPU."""
-    if devices.least_usable_capability() < 80 or (request.param == "cublas" and not blas.is_installed()):
-        pytest.skip("this machine cannot run the variant")
+    skip_unless_the_machine_runs(request.param)
     with phi.trace() as records:
         yield request.param
     assert {each.variant for each in records if each.key.backend == "cuda" and "conv" in each.key.op} == {request.param}

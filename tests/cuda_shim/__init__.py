@@ -11,13 +11,14 @@ import pytest
 
 from cuda_shim import builds, fake_cupy, structs
 from phikernels.registry.tables import registry
-from phikernels_cuda.runtime import compiler, devices, probe, programs
+from phikernels_cuda.runtime import blas, compiler, devices, probe, programs
 
 # Loaded kernels outlive a test, but must not be found by a later one that uses a real GPU.
 _launcher = functools.cache(programs._launcher.__wrapped__)
 
 
 def forget_probes():
+    blas.is_installed.cache_clear()
     probe.problem.cache_clear()
     probe.require.cache_clear()
     devices.properties.cache_clear()

@@ -39,9 +39,8 @@ def members_of(source, struct):
 def check(source, struct, given):
     members = members_of(source, struct)
     names = tuple(name for name, *_ in members)
-    assert getattr(given, "_fields", names) == names, f"{given._fields} were passed as {struct}, which has {names}"
-    if not hasattr(given, "_fields"):
-        return
+    fields = getattr(given, "_fields", "the items of a plain tuple")
+    assert fields == names, f"{fields} were passed as {struct}, which has {names}"
     pointees = POINTEES | {"T": re.match(r"#define ELEMENT (\w+)", source)[1]}
     for value, (name, c_type, is_pointer, length) in zip(given, members, strict=True):
         problem = f"{struct}.{name} is {c_type}{'*' * is_pointer}, but was given"

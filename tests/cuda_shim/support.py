@@ -4,12 +4,14 @@ import contextlib
 import gc
 
 import numpy as np
+import pytest
 from ops.support import K3, assert_agree, bits, line, on_reference
 
 import phikernels as phi
 from cuda_shim import fake_cupy
 from phikernels import ops
 from phikernels_cuda.place import GPU
+from phikernels_cuda.runtime import blas, devices
 
 
 def normal(shape, dtype, seed=0):
@@ -102,3 +104,9 @@ def no_collector():
         yield
     finally:
         gc.enable()
+
+
+def skip_unless_the_machine_runs(variant):
+    """The shim runs every variant, but a real machine may have an old GPU or no cuBLAS."""
+    if devices.least_usable_capability() < 80 or (variant == "cublas" and not blas.is_installed()):
+        pytest.skip(f"this machine cannot run the variant {variant}")
