@@ -1,16 +1,25 @@
+"""The one run of the kit on the built-in host backends. tests/cuda runs it on `cuda`."""
+
 import pytest
 
+import phikernels as phi
 from phikernels import testing
+from phikernels.registry.tables import registry
+
+COMPOSITES = {kernel.key.op for kernel in phi.kernels(backend="composite") if registry.ops[kernel.key.op].is_built_in}
+CHECKS = [*testing.checks("reference"), *testing.checks("cpu")]
+CHECKS += [check for op in sorted(COMPOSITES) for check in testing.checks("composite", op)]
 
 
-@pytest.mark.parametrize("check", [*testing.checks("reference"), *testing.checks("cpu")], ids=str)
+@pytest.mark.parametrize("check", CHECKS, ids=str)
 def test_kernel_conforms_and_declines_nothing(check, tmp_path):
     result = check.run(tmp_path)
     assert (result.status, result.declined) == ("passed", 0), result.reason
 
 
-def test_every_golden_case_passes(backend, golden_dir, cli):
-    result = cli("check", "--backend", backend, "--cases", golden_dir)
+@pytest.mark.parametrize("name", ["reference", "cpu"])
+def test_every_golden_case_passes(name, golden_dir, cli):
+    result = cli("check", "--backend", name, "--cases", golden_dir)
     count = len(list(golden_dir.glob("*.npz")))
     assert result.exit_code == 0, result.output
-    assert f"{backend}: {count} case files, {count} passed" in result.output
+    assert f"{name}: {count} case files, {count} passed" in result.output
