@@ -1,19 +1,90 @@
 """Sparse layers with the arguments and checkpoints of spconv 2: `import phikernels.torch.nn as spconv`."""
 
 from phikernels.torch.nn.containers import SparseModule, SparseSequential
-from phikernels.torch.nn.layers import ConvAlgo, SparseConv3d, SparseInverseConv3d, SparseMaxPool3d, SubMConv3d
-from phikernels.torch.nn.voxels import SparseConvTensor
+from phikernels.torch.nn.convolution import SparseConvolution, convert_checkpoint
+from phikernels.torch.nn.layers import (
+    ConvAlgo,
+    SparseAvgPool1d,
+    SparseAvgPool2d,
+    SparseAvgPool3d,
+    SparseConv1d,
+    SparseConv2d,
+    SparseConv3d,
+    SparseConv4d,
+    SparseConvTranspose1d,
+    SparseConvTranspose2d,
+    SparseConvTranspose3d,
+    SparseConvTranspose4d,
+    SparseInverseConv1d,
+    SparseInverseConv2d,
+    SparseInverseConv3d,
+    SparseInverseConv4d,
+    SparseMaxPool1d,
+    SparseMaxPool2d,
+    SparseMaxPool3d,
+    SparseMaxPool4d,
+    SubMConv1d,
+    SubMConv2d,
+    SubMConv3d,
+    SubMConv4d,
+)
+from phikernels.torch.nn.points import PointToVoxel
+from phikernels.torch.nn.pointwise import (
+    AddTable,
+    ConcatTable,
+    JoinTable,
+    SparseBatchNorm,
+    SparseIdentity,
+    SparseReLU,
+    SparseSyncBatchNorm,
+    ToDense,
+)
+from phikernels.torch.nn.pooling import SparseGlobalAvgPool, SparseGlobalMaxPool
+from phikernels.torch.nn.voxels import SparseConvTensor, sparse_add
 from phikernels.torch.reductions import scatter, segment_csr
 
 __all__ = [
+    "AddTable",
+    "ConcatTable",
     "ConvAlgo",
+    "JoinTable",
+    "PointToVoxel",
+    "SparseAvgPool1d",
+    "SparseAvgPool2d",
+    "SparseAvgPool3d",
+    "SparseBatchNorm",
+    "SparseConv1d",
+    "SparseConv2d",
     "SparseConv3d",
+    "SparseConv4d",
     "SparseConvTensor",
+    "SparseConvTranspose1d",
+    "SparseConvTranspose2d",
+    "SparseConvTranspose3d",
+    "SparseConvTranspose4d",
+    "SparseConvolution",
+    "SparseGlobalAvgPool",
+    "SparseGlobalMaxPool",
+    "SparseIdentity",
+    "SparseInverseConv1d",
+    "SparseInverseConv2d",
     "SparseInverseConv3d",
+    "SparseInverseConv4d",
+    "SparseMaxPool1d",
+    "SparseMaxPool2d",
     "SparseMaxPool3d",
+    "SparseMaxPool4d",
     "SparseModule",
+    "SparseReLU",
     "SparseSequential",
+    "SparseSyncBatchNorm",
+    "SubMConv1d",
+    "SubMConv2d",
     "SubMConv3d",
+    "SubMConv4d",
+    "ToDense",
+    "convert_checkpoint",
     "scatter",
     "segment_csr",
+    "sparse_add",
 ]

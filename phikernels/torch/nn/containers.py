@@ -13,9 +13,22 @@ from phikernels.torch.nn.voxels import SparseConvTensor
 class SparseModule(torch.nn.Module):
     """A module to which SparseSequential passes the whole SparseConvTensor, and not just its features."""
 
+    # For models that the first release stored.
+    _sparse_unique_name = ""
+
     def __init__(self, name: str | None = None) -> None:
         super().__init__()
         self.name = name
+        self._sparse_unique_name = ""
+
+    def _load_from_state_dict(self, *arguments: Any, **keywords: Any) -> None:
+        # A program that converts checkpoints itself replaces this method or adds a hook. So this hook is added here,
+        # and last: it is then either gone, or finds the work done.
+        with self.register_load_state_dict_pre_hook(type(self)._adapt_checkpoint):
+            super()._load_from_state_dict(*arguments, **keywords)
+
+    def _adapt_checkpoint(self, state_dict: dict[str, Any], prefix: str, *others: Any) -> None:
+        """Bring this module's entries of a state dict that is being loaded into today's form."""
 
 
 class SparseSequential(SparseModule):
@@ -45,12 +58,15 @@ class SparseSequential(SparseModule):
             if isinstance(module, SparseModule) or not isinstance(input, SparseConvTensor):
                 input = module(input)
             else:
-                _promise_sites(module, input.features.shape[0])
-                input = input.replace_feature(module(input.features))
+                input = self._run_dense(module, input)
         return input
 
+    def _run_dense(self, module: torch.nn.Module, input: SparseConvTensor) -> SparseConvTensor:
+        promise_sites(module, input.features.shape[0])
+        return input.replace_feature(module(input.features))
 
-def _promise_sites(module: torch.nn.Module, sites: int) -> None:
+
+def promise_sites(module: torch.nn.Module, sites: int) -> None:
     """Batch normalisation asks whether it has enough rows, which a compiled graph cannot tell after a strided layer."""
     if isinstance(module, (torch.nn.BatchNorm1d, torch.nn.SyncBatchNorm)):
         is_enough = sites > (1 if module.training else 0)

@@ -4,39 +4,23 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
+from torch.fx.experimental.symbolic_shapes import guard_or_false
 
 from phikernels.errors import InvalidArgumentError
-from phikernels.torch.crossing import is_integral, is_traced
-from phikernels.torch.indexes import FrozenIndex, Index, derived, freeze, remember, snapshot, unwrap
-from phikernels.torch.kernel_calls import check_sites
-from phikernels.torch.operands import Sparse, as_part
+from phikernels.torch.crossing import is_integral
+from phikernels.torch.indexes import FrozenIndex, Index, derived, freeze, unwrap
+from phikernels.torch.nn.sites import Grid, Repeats, Sites, has_data, repeats_in, require_distinct
+from phikernels.torch.nn.windows import DIMENSIONS
+from phikernels.torch.operands import as_part
 
 
-class Sites:
-    """The sites that tensors share: frozen as `[4, n]` until somebody holds their `[n, 4]` rows, and may edit them."""
-
-    def __init__(self, frozen: Any = None, rows: Any = None) -> None:
-        self._frozen, self._rows = frozen, rows
-
-    def rows(self) -> torch.Tensor:
-        if self._rows is None:
-            self._rows = remember(self._frozen, unwrap(self._frozen).T.clone(memory_format=torch.contiguous_format))
-        rows: torch.Tensor = self._rows
-        return rows
-
-    def frozen(self) -> FrozenIndex:
-        frozen: FrozenIndex = self._frozen if self._rows is None else snapshot(self._rows.T)
-        return frozen
-
-
-def _sites_from(given: Index | Sites) -> Sites:
-    if isinstance(given, Sites):
-        return given
+def _sites_from(given: Index, ndim: int | None = None) -> Sites:
     indices = as_part("indices", given)
     rows = unwrap(indices)
-    if rows.ndim != 2 or rows.shape[1] != 4 or not is_integral(rows):
+    if rows.ndim != 2 or rows.shape[1] - 1 not in ([ndim] if ndim else DIMENSIONS) or not is_integral(rows):
         raise InvalidArgumentError(
-            f"indices must be integer rows of (batch, z, y, x), got {rows.dtype} of shape {tuple(rows.shape)}"
+            "indices must be integer rows of a batch number and a coordinate for each axis of spatial_shape, "
+            f"got {rows.dtype} of shape {tuple(rows.shape)}"
         )
     if isinstance(indices, FrozenIndex):
         return Sites(frozen=derived(indices, "columns", lambda each: freeze(each.T)))
@@ -44,9 +28,10 @@ def _sites_from(given: Index | Sites) -> Sites:
 
 
 class SparseConvTensor:
-    """`features[i]` at the site `indices[i]`, a row of (batch, z, y, x), in `batch_size` grids of `spatial_shape`.
+    """`features[i]` at the site `indices[i]`, in `batch_size` grids of `spatial_shape`, which has 1 to 4 axes.
 
-    `indices` may be a FrozenIndex. The arguments after `batch_size`, but for `indice_dict`, only tune spconv.
+    A row of `indices` is the batch number and then the coordinates, such as (batch, z, y, x). `indices` may be a
+    FrozenIndex. The arguments after `batch_size`, but for `indice_dict`, only tune spconv.
     """
 
     def __init__(
@@ -63,21 +48,21 @@ class SparseConvTensor:
         enable_timer: bool = False,
         force_algo: Any = None,
     ) -> None:
-        if features.ndim != 2:
-            raise InvalidArgumentError(f"features must be [sites, channels], got shape {tuple(features.shape)}")
-        if len(spatial_shape) != 3:
-            raise InvalidArgumentError(f"spatial_shape must be (depth, height, width), got {spatial_shape!r}")
-        self._features, self._sites = features, _sites_from(indices)
-        self.spatial_shape = [_as_size(extent) for extent in spatial_shape]
-        self.batch_size = _as_size(batch_size)
+        if not isinstance(features, torch.Tensor) or features.ndim != 2:
+            found = f"shape {tuple(features.shape)}" if isinstance(features, torch.Tensor) else type(features).__name__
+            raise InvalidArgumentError(f"features must be a torch tensor of [sites, channels], got {found}")
+        self.spatial_shape = _as_shape(spatial_shape)
+        self._features = features
+        self._sites = indices if isinstance(indices, Sites) else _sites_from(indices, len(self.spatial_shape))
+        self.batch_size = _as_size("batch_size", batch_size)
         # Under each `indice_key`, where an inverse convolution returns to.
         self.indice_dict = {} if indice_dict is None else indice_dict
 
     @classmethod
     def from_dense(cls, x: torch.Tensor) -> "SparseConvTensor":
-        """The cells of an `[N, D, H, W, C]` tensor that are not all zero."""
+        """Take the cells of an `[N, *spatial_shape, C]` tensor that are not all zero."""
         occupied = (x != 0).any(dim=-1)
-        return cls(x[occupied], occupied.nonzero().int(), x.shape[1:-1], x.shape[0])
+        return cls(x[occupied], occupied.nonzero().int().contiguous(), x.shape[1:-1], x.shape[0])
 
     @property
     def features(self) -> torch.Tensor:
@@ -95,27 +80,88 @@ class SparseConvTensor:
     def indices(self, indices: Index) -> None:
         self._sites = _sites_from(indices)
 
+    def _with(
+        self, features: torch.Tensor, sites: Sites, spatial_shape: Sequence[int], indice_dict: dict[Any, Any]
+    ) -> "SparseConvTensor":
+        """Make a tensor that follows from this one. Every method and layer makes its result here."""
+        return SparseConvTensor(features, sites, spatial_shape, self.batch_size, indice_dict=indice_dict)
+
+    def _placed(self) -> tuple[FrozenIndex, Grid]:
+        """Return the sites and the grid, once they are known to fit the features. Any of them may have been set."""
+        sites, rows = self._sites.frozen(), self.features.shape[0]
+        grid = (_as_size("batch_size", self.batch_size), *_as_shape(self.spatial_shape))
+        if sites.shape[0] != len(grid):
+            raise InvalidArgumentError(
+                f"indices must have {len(grid)} columns to go with spatial_shape {grid[1:]}, got {sites.shape[0]}"
+            )
+        if self.features.ndim != 2 or guard_or_false(sites.shape[1] != rows):
+            raise InvalidArgumentError(
+                f"features: the values must have shape [{sites.shape[1]}, channels], with a row for each row of "
+                f"indices; got {tuple(self.features.shape)}"
+            )
+        return sites, grid
+
     def replace_feature(self, feature: torch.Tensor) -> "SparseConvTensor":
-        """Other features on the same sites, with their rulebooks."""
-        return SparseConvTensor(feature, self._sites, self.spatial_shape, self.batch_size, indice_dict=self.indice_dict)
+        """Put other features on the same sites, which keep their rulebooks."""
+        return self._with(feature, self._sites, self.spatial_shape, self.indice_dict)
+
+    def select_by_index(self, valid_indices: torch.Tensor) -> "SparseConvTensor":
+        """Keep the rows that a boolean mask or a list of row numbers selects. Inverse convolutions still work."""
+        (sites, _), rows = self._placed(), unwrap(as_part("valid_indices", valid_indices))
+        is_mask = rows.dtype == torch.bool
+        if rows.ndim != 1 or (guard_or_false(rows.shape[0] != sites.shape[1]) if is_mask else not is_integral(rows)):
+            raise InvalidArgumentError(
+                f"valid_indices must be a mask of shape ({sites.shape[1]},) or a vector of row numbers, "
+                f"got {rows.dtype} of shape {tuple(rows.shape)}"
+            )
+        columns, rows = unwrap(sites), rows.nonzero()[:, 0] if is_mask else rows.long()
+        features, kept = self.features[rows.to(self.features.device)], freeze(columns[:, rows.to(columns.device)])
+        return self._with(features, Sites(kept), self.spatial_shape, dict(self.indice_dict))
+
+    def coalesce(self) -> "SparseConvTensor":
+        """Add up the rows of each repeated site. The sites keep the order of their first rows."""
+        repeats = repeats_in(*self._placed())
+        if repeats is None:
+            return self.replace_feature(self.features)
+        sites = Sites.distinct(repeats.sites)
+        return self._with(repeats.merged(self.features), sites, self.spatial_shape, dict(self.indice_dict))
+
+    def detach(self) -> "SparseConvTensor":
+        return self.replace_feature(self.features.detach())
+
+    def to(self, *args: Any, **kwargs: Any) -> "SparseConvTensor":
+        """Convert the features as `torch.Tensor.to` does. The sites and `indice_dict` follow them to their device."""
+        features, sites = self.features.to(*args, **kwargs), unwrap(self._sites.frozen())
+        if features.device == sites.device:
+            return self.replace_feature(features)
+        steps = {
+            key: each.to(features.device) if hasattr(each, "to") else each for key, each in self.indice_dict.items()
+        }
+        return self._with(features, Sites(freeze(sites.to(features.device))), self.spatial_shape, steps)
+
+    def cpu(self) -> "SparseConvTensor":
+        return self.to("cpu")
+
+    def cuda(self, device: Any = None) -> "SparseConvTensor":
+        return self.to("cuda" if device is None else device)
 
     def dense(self, channels_first: bool = True) -> torch.Tensor:
-        """`[N, C, D, H, W]`, or `[N, D, H, W, C]`, with zeros where there is no site."""
-        features, grid = self.features, (self.batch_size, *self.spatial_shape)
-        sparse = as_sparse(self)
+        """Return `[N, C, *spatial_shape]`, or `[N, *spatial_shape, C]`, with zeros where there is no site."""
+        features, (sites, grid) = self.features, self._placed()
         # torch would wrap a negative coordinate round, and keep either row of a repeated site.
-        if not is_traced([features]):
-            check_sites(sparse)
-        batch, z, y, x = unwrap(sparse.indices).to(features.device, torch.int64)
+        require_distinct(sites, grid)
+        where = tuple(unwrap(sites).to(features.device, torch.int64))
         if not channels_first:
-            return features.new_zeros((*grid, features.shape[1])).index_put_((batch, z, y, x), features)
+            return features.new_zeros((*grid, features.shape[1])).index_put_(where, features)
         dense = features.new_zeros((grid[0], features.shape[1], *grid[1:]))
-        dense[batch, :, z, y, x] = features
+        dense[(where[0], slice(None), *where[1:])] = features
         return dense
 
     def __add__(self, other: "SparseConvTensor | torch.Tensor") -> "SparseConvTensor":
-        """Adds the features row by row, as spconv does."""
-        return self.replace_feature(self.features + (other.features if isinstance(other, SparseConvTensor) else other))
+        """Add another sparse tensor site by site, as `sparse_add` does. Anything else is added to the features."""
+        if isinstance(other, SparseConvTensor):
+            return sparse_add(self, other)
+        return self.replace_feature(self.features + other)
 
     __radd__ = __add__
 
@@ -124,17 +170,51 @@ class SparseConvTensor:
         return f"SparseConvTensor({rows} sites of {channels} channels in {self.batch_size} x {self.spatial_shape})"
 
 
-def _as_size(size: Any) -> Any:
+def _as_size(name: str, size: Any) -> Any:
     """Models often compute sizes with NumPy or torch. A symbolic size stays one."""
-    return size if isinstance(size, (int, torch.SymInt)) else int(size)
+    if isinstance(size, (int, torch.SymInt)):
+        return size
+    try:
+        return int(size)
+    except (TypeError, ValueError, OverflowError):
+        raise InvalidArgumentError(f"{name} must hold integers, got {size!r}") from None
 
 
-def as_sparse(x: SparseConvTensor) -> Sparse:
-    if not isinstance(x, SparseConvTensor):
-        raise InvalidArgumentError(f"a sparse layer's input must be a SparseConvTensor, got {type(x).__name__}")
-    return Sparse(x._sites.frozen(), x.features, (x.batch_size, *x.spatial_shape, x.features.shape[1]))
+def _as_shape(shape: Any) -> list[int]:
+    if not hasattr(shape, "__len__") or len(shape) not in DIMENSIONS:
+        raise InvalidArgumentError(f"spatial_shape must be a sequence of 1 to 4 extents, got {shape!r}")
+    return [_as_size("spatial_shape", extent) for extent in shape]
 
 
-def from_sparse(sparse: Sparse, indice_dict: dict[Any, Any]) -> SparseConvTensor:
-    sites = Sites(frozen=sparse.indices)
-    return SparseConvTensor(sparse.values, sites, sparse.shape[1:4], sparse.shape[0], indice_dict=indice_dict)
+def require_sparse(name: str, value: Any) -> None:
+    if not isinstance(value, SparseConvTensor):
+        raise InvalidArgumentError(f"{name} must be a SparseConvTensor, got {type(value).__name__}")
+
+
+def sparse_add(*tens: SparseConvTensor) -> SparseConvTensor:
+    """Add sparse tensors site by site. The result has the first one's rows in order, then the sites that are new.
+
+    If all have the same sites in the same order, their features are simply added.
+    """
+    if not tens:
+        raise InvalidArgumentError("sparse_add needs at least one tensor")
+    for each in tens:
+        require_sparse("each operand of sparse_add", each)
+    first = tens[0]
+    if all(first._sites.equals(each._sites) for each in tens[1:]):
+        return first.replace_feature(sum([each.features for each in tens[1:]], first.features))
+    placed = [each._placed() for each in tens]
+    (own, grid), channels = placed[0], first.features.shape[1]
+    for each, (sites, other_grid) in zip(tens, placed, strict=True):
+        if other_grid != grid or each.features.shape[1] != channels:
+            raise InvalidArgumentError(
+                f"tensors with different sites can be added only if their batch_size, spatial_shape and channels are "
+                f"the same; got {first} and {each}"
+            )
+        if has_data(unwrap(sites)):
+            # A site outside the grid would be mistaken for another cell.
+            repeats_in(sites, grid)
+    union = Repeats.of(torch.cat([unwrap(sites).to(unwrap(own)) for sites, _ in placed], dim=1), grid)
+    steps = {key: step for each in reversed(tens) for key, step in each.indice_dict.items()}
+    features = union.merged(torch.cat([each.features for each in tens]))
+    return first._with(features, Sites.distinct(union.sites), grid[1:], steps)

@@ -1,0 +1,130 @@
+"""Convolution and pooling of distinct sites in 1 to 4 dimensions, by the op that suits the windows.
+
+The 3-D ops serve 1 and 2 dimensions too, with leading axes of extent 1. Other windows go along a table of pairs.
+"""
+
+from typing import Any
+
+import torch
+
+from phikernels.registry.discovery import find_op
+from phikernels.torch.functions import function_for
+from phikernels.torch.indexes import FrozenIndex, derived, freeze
+from phikernels.torch.nn.sites import Grid, send_rows
+from phikernels.torch.nn.windows import Windows, pairs_of
+from phikernels.torch.operands import Sparse
+
+_conv = function_for(find_op("sparse_conv3d"))
+_inverse_conv = function_for(find_op("sparse_conv3d_inverse"))
+_table_conv = function_for(find_op("phi.table_conv"))
+_pools = {"MAX": function_for(find_op("sparse_maxpool")), "MEAN": function_for(find_op("phi.sparse_avgpool"))}
+
+Output = tuple[torch.Tensor, FrozenIndex]
+
+
+def convolve(
+    features: torch.Tensor, sites: FrozenIndex, grid: Grid, kernel: torch.Tensor, windows: Windows, groups: int
+) -> Output:
+    """Return the output's features and sites. `kernel` is `[*kernel_size, C / groups, OC]`."""
+    if _can_spread(grid, windows):
+        kernel = kernel.flip(list(range(len(windows.kernel_size))))
+        sites, grid, windows = _spread(sites, grid, windows)
+    if _suits_3d_ops(windows):
+        x, attrs = _in_3d(features, sites, grid), _attributes(windows)
+        out, _ = _conv(x, _kernel_in_3d(kernel), groups=groups, subm=windows.subm, **attrs)
+        return out.values, sites if windows.subm else _from_3d(out.indices, grid)
+    table, new_sites = pairs_of(sites, grid, windows)
+    out_sites = sites if new_sites is None else new_sites
+    return convolve_table(features, kernel, table, out_sites.shape[1], groups), out_sites
+
+
+def convolve_back(
+    features: torch.Tensor,
+    out_sites: FrozenIndex,
+    sites: FrozenIndex,
+    grid: Grid,
+    kernel: torch.Tensor,
+    windows: Windows,
+    groups: int,
+) -> torch.Tensor:
+    """Take features from `out_sites` to `sites`, along the pairs with which `windows` led the other way."""
+    if not _suits_3d_ops(windows):
+        table = derived(pairs_of(sites, grid, windows).table, "reversed", lambda each: freeze(each[[0, 2, 1]]))
+        return convolve_table(features, kernel, table, sites.shape[1], groups)
+    x = _in_3d(features, out_sites, windows.out_grid(grid))
+    target = _in_3d(features.new_empty((sites.shape[1], 0)), sites, grid)
+    out: torch.Tensor = _inverse_conv(x, _kernel_in_3d(kernel), target, groups=groups, **_attributes(windows)).values
+    return out
+
+
+def convolve_table(
+    features: torch.Tensor, kernel: torch.Tensor, table: FrozenIndex, size: int, groups: int
+) -> torch.Tensor:
+    taps = kernel.flatten(0, -3)[None, None].contiguous()
+    out: torch.Tensor = _table_conv(features, taps, table, out_size=size, groups=groups)
+    return out
+
+
+def pool(features: torch.Tensor, sites: FrozenIndex, grid: Grid, windows: Windows, pool_type: str) -> Output:
+    """Return the MAX or MEAN of each window, and the output's sites."""
+    if _suits_3d_ops(windows) and not windows.subm:
+        sizes = _padded(windows.kernel_size, 1)
+        out, _ = _pools[pool_type](_in_3d(features, sites, grid), kernel_sizes=sizes, **_attributes(windows))
+        return out.values, _from_3d(out.indices, grid)
+    table, new_sites = pairs_of(sites, grid, windows)
+    out_sites = sites if new_sites is None else new_sites
+    sources, targets = derived(table, "edges", lambda each: (freeze(each[1]), freeze(each[2])))
+    return send_rows(features, sources, targets, out_sites.shape[1], pool_type), out_sites
+
+
+def _suits_3d_ops(windows: Windows) -> bool:
+    return len(windows.kernel_size) <= 3 and windows.transposed_shape is None
+
+
+def _padded(values: tuple[int, ...], leading: int) -> tuple[int, ...]:
+    return (leading,) * (3 - len(values)) + values
+
+
+def _attributes(windows: Windows) -> dict[str, Any]:
+    strides, dilations = _padded(windows.strides, 1), _padded(windows.dilations, 1)
+    return {"strides": strides, "paddings": _padded(windows.paddings, 0), "dilations": dilations}
+
+
+def _kernel_in_3d(kernel: torch.Tensor) -> torch.Tensor:
+    return (kernel if kernel.ndim == 5 else kernel[(None,) * (5 - kernel.ndim)]).contiguous()
+
+
+def _in_3d(features: torch.Tensor, sites: FrozenIndex, grid: Grid) -> Sparse:
+    def lift(each: torch.Tensor) -> FrozenIndex:
+        return freeze(torch.cat([each[:1], each.new_zeros((4 - len(grid), each.shape[1])), each[1:]]))
+
+    lifted = sites if len(grid) == 4 else derived(sites, "in 3-D", lift)
+    return Sparse(lifted, features, (grid[0], *_padded(grid[1:], 1), features.shape[1]))
+
+
+def _from_3d(sites: FrozenIndex, grid: Grid) -> FrozenIndex:
+    if len(grid) == 4:
+        return sites
+    return derived(sites, ("from 3-D", len(grid)), lambda each: freeze(torch.cat([each[:1], each[5 - len(grid) :]])))
+
+
+def _can_spread(grid: Grid, windows: Windows) -> bool:
+    """Tell whether the windows are transposed, and every site stays inside the grid that `_spread` makes."""
+    if windows.transposed_shape is None or len(grid) > 4:
+        return False
+    axes = zip(grid[1:], windows.out_grid(grid)[1:], windows.axes(), strict=True)
+    return all(pad <= gap * (size - 1) and (n - 1) * stride - pad < out for n, out, (size, stride, pad, gap) in axes)
+
+
+def _spread(sites: FrozenIndex, grid: Grid, windows: Windows) -> tuple[FrozenIndex, Grid, Windows]:
+    """Move the sites apart by the stride, so that plain windows with a flipped kernel act as the transposed ones."""
+    reaches = [gap * (size - 1) for size, _, _, gap in windows.axes()]
+    shifts = [reach - padding for reach, padding in zip(reaches, windows.paddings, strict=True)]
+
+    def move(each: torch.Tensor) -> FrozenIndex:
+        moved = [each[axis + 1] * stride + shifts[axis] for axis, stride in enumerate(windows.strides)]
+        return freeze(torch.stack([each[0], *moved]))
+
+    extents = [extent + reach for extent, reach in zip(windows.out_grid(grid)[1:], reaches, strict=True)]
+    plain = Windows(windows.kernel_size, (1,) * len(reaches), (0,) * len(reaches), windows.dilations)
+    return derived(sites, ("spread", windows), move), (grid[0], *extents), plain
