@@ -16,7 +16,8 @@ from phikernels.compat import install
 @click.argument("args", nargs=-1, type=click.UNPROCESSED)
 def parse(is_module: bool, program: str, args: tuple[str, ...]) -> tuple[bool, list[str]]:
     """Run the Python script PROGRAM with phikernels in place of spconv and torch_scatter, in its children too."""
-    if not (importlib.util.find_spec(program.partition(".")[0]) if is_module else os.path.exists(program)):
+    package = program.partition(".")[0]
+    if not (package and importlib.util.find_spec(package) if is_module else os.path.exists(program)):
         raise click.BadParameter(f"there is no {'module' if is_module else 'file'} {program!r}", param_hint="PROGRAM")
     return is_module, [program, *args]
 

@@ -1,5 +1,7 @@
 """Inputs and small networks that the bridge's tests share."""
 
+import math
+
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -23,8 +25,25 @@ class RecordOps(TorchDispatchMode):
 
 def voxels(sites=60, channels=3, dtype=torch.float32):
     """Features, and int32 rows of (batch, z, y, x) in no order."""
-    cells = torch.randperm(BATCH * GRID[0] * GRID[1] * GRID[2])[:sites]
-    return torch.randn(sites, channels, dtype=dtype), torch.stack(torch.unravel_index(cells, (BATCH, *GRID)), 1).int()
+    indices = random_sites(sites, GRID)
+    return torch.randn(sites, channels, dtype=dtype), indices
+
+
+def random_sites(count, shape):
+    cells = torch.randperm(BATCH * math.prod(shape))[:count]
+    return torch.stack(torch.unravel_index(cells, (BATCH, *shape)), 1).int()
+
+
+def on_a_line(columns, values, sparse=sparse_nn):
+    """A tensor of one channel on a 1 x 1 x 6 grid."""
+    indices = torch.tensor([[0, 0, 0, column] for column in columns], dtype=torch.int32)
+    return sparse.SparseConvTensor(torch.tensor(values, dtype=torch.float32)[:, None], indices, [1, 1, 6], 1)
+
+
+def in_site_order(x):
+    """The indices and the features, sorted by site."""
+    order = torch.argsort(x.indices.long() @ 2 ** (12 * torch.arange(x.indices.shape[1]).flip(0)), stable=True)
+    return x.indices[order], x.features[order]
 
 
 def sparse_tensor(features, indices):

@@ -4,7 +4,7 @@ import inspect
 
 import pytest
 import torch
-from bridge.support import BATCH, GRID, graph, strided_network, voxels, with_gradients
+from bridge.support import BATCH, GRID, graph, in_site_order, strided_network, voxels, with_gradients
 from torch.testing import assert_close
 
 import phikernels.torch as pt
@@ -54,11 +54,6 @@ def assert_same_layers(spconv, build, *tensor):
             found = sparse_nn.SparseSequential(ours[position])(found)
             assert found.spatial_shape == expected.spatial_shape
             assert_close(in_site_order(found), in_site_order(expected), rtol=1e-4, atol=1e-4)
-
-
-def in_site_order(x):
-    cells = x.indices.long() @ torch.tensor([2**48, 2**32, 2**16, 1])
-    return x.indices[cells.argsort()], x.features[cells.argsort()]
 
 
 def test_every_layer_gives_spconvs_outputs(spconv):

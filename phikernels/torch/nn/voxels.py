@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch.fx.experimental.symbolic_shapes import guard_or_false
 
-from phikernels.errors import InvalidArgumentError
+from phikernels.errors import InvalidArgumentError, OutOfRangeError
 from phikernels.torch.crossing import is_integral
 from phikernels.torch.indexes import FrozenIndex, Index, derived, freeze, unwrap
 from phikernels.torch.nn.sites import Grid, Repeats, Sites, has_data, repeats_in, require_distinct
@@ -115,6 +115,8 @@ class SparseConvTensor:
                 f"got {rows.dtype} of shape {tuple(rows.shape)}"
             )
         columns, rows = unwrap(sites), rows.nonzero()[:, 0] if is_mask else rows.long()
+        if has_data(rows) and len(rows) and not -columns.shape[1] <= rows.min() <= rows.max() < columns.shape[1]:
+            raise OutOfRangeError(f"valid_indices has row numbers outside the tensor's {columns.shape[1]} rows")
         features, kept = self.features[rows.to(self.features.device)], freeze(columns[:, rows.to(columns.device)])
         return self._with(features, Sites(kept), self.spatial_shape, dict(self.indice_dict))
 
