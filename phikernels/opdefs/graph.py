@@ -121,7 +121,12 @@ def graph_send_recv(
 
 
 @define_op(
-    "graph_send_recv_grad", outputs=("x_grad",), normalize=_normalize_grad, bounds=_grad_ranges, shape_only=_unread
+    "graph_send_recv_grad",
+    outputs=("x_grad",),
+    grad="graph_send_recv_grad_grad",
+    normalize=_normalize_grad,
+    bounds=_grad_ranges,
+    shape_only=_unread,
 )
 def graph_send_recv_grad(
     out_grad: Meta,
@@ -141,6 +146,34 @@ def graph_send_recv_grad(
     _check_saved(out_grad, x, out, dst_count, pool_type)
     _check_edges(x, src_index, dst_index)
     return x
+
+
+@define_op(
+    "graph_send_recv_grad_grad",
+    outputs=("out_grad_grad",),
+    normalize=_normalize_grad,
+    bounds=lambda *metas, pool_type: _grad_ranges(*metas[:-1], pool_type=pool_type),
+    shape_only=lambda pool_type: ("out_grad", *_unread(pool_type=pool_type)),
+)
+def graph_send_recv_grad_grad(
+    out_grad: Meta,
+    x: Meta,
+    out: Meta | None,
+    src_index: Meta,
+    dst_index: Meta,
+    dst_count: Meta | None,
+    x_grad_grad: Meta,
+    *,
+    pool_type: str,
+) -> Meta:
+    """Send `x_grad_grad` along the edges that `graph_send_recv_grad` used, for second derivatives.
+
+    A MEAN counts the edges itself.
+    """
+    _check_saved(out_grad, x, out, dst_count, pool_type)
+    _check_edges(x, src_index, dst_index)
+    require_values("x_grad_grad", x_grad_grad, x.shape, x)
+    return out_grad
 
 
 @define_op(

@@ -65,7 +65,7 @@ LAYERS = {
     "submanifold": lambda ndim: convolution(ndim, (3, 5, 1, 3)[:ndim], dilation=(2, 1, 1, 1)[:ndim], subm=True),
     "transposed": lambda ndim: convolution(ndim, (3, 2, 2, 1)[:ndim], 2, (1, 0, 2, 0)[:ndim], 2, transposed=True),
     "padded": lambda ndim: convolution(ndim, 2, (3, 2, 1, 2)[:ndim], 0, transposed=True, output_padding=1),
-    "cropped": lambda ndim: convolution(ndim, 2, 3, 2, transposed=True),
+    "cropped": lambda ndim: convolution(ndim, 2, 3, (2, 0, 1, 0)[:ndim], transposed=True),
     "maximum": lambda ndim: SparseMaxPool(ndim, 3, 2, 1, indice_key="key"),
     "mean": lambda ndim: SparseAvgPool(ndim, (2, 3, 2, 1)[:ndim], 2, 1, indice_key="key"),
     "local maximum": lambda ndim: SparseMaxPool(ndim, 3, subm=True),
@@ -76,7 +76,7 @@ with_new_sites = [kind for kind in LAYERS if kind not in ("submanifold", "local 
 
 def with_two_derivatives(out, *leaves):
     first = torch.autograd.grad(out.sin().sum(), leaves, create_graph=True)
-    return out, first, torch.autograd.grad(sum((each**2).sum() for each in first), leaves)
+    return out, first, torch.autograd.grad(sum((each**2).sum() for each in first), leaves, retain_graph=True)
 
 
 @every_layer
@@ -136,8 +136,9 @@ def test_flop_counter_mode_counts_the_pairs(kind, ndim):
     assert (forward, counter.get_total_flops()) == (2 * 2 * 3 * pairs, 3 * forward)
 
 
-@pytest.mark.parametrize("ndim", [2, 4])
-def test_a_network_compiles_whole_and_runs_under_autocast(ndim):
+def network(ndim):
+    """A function that uses every way of changing the sites."""
+
     def named(name, *arguments, **keywords):
         return getattr(sparse_nn, f"{name}{ndim}d")(*arguments, **keywords)
 
@@ -150,10 +151,19 @@ def test_a_network_compiles_whole_and_runs_under_autocast(ndim):
         thinned = up(coarse.select_by_index(coarse.indices[:, -1] != 1))
         return sparse_nn.SparseGlobalAvgPool()(SparseAvgPool(ndim, 2)(spread(thinned + x.select_by_index([0, 3]))))
 
-    x = random_tensor(ndim, dtype=torch.float32)
-    expected = with_gradients(run(x.features, x.indices), x.features)
+    return run
+
+
+def test_a_network_compiles_whole():
+    run, x = network(2), random_tensor(2, dtype=torch.float32)
     compiled = torch.compile(run, backend="aot_eager", fullgraph=True)
-    assert_close(with_gradients(compiled(x.features, x.indices), x.features), expected)
+    assert_close(*(with_gradients(each(x.features, x.indices), x.features) for each in (compiled, run)))
+
+
+@pytest.mark.parametrize("ndim", [2, 4])
+def test_a_network_runs_under_autocast(ndim):
+    run, x = network(ndim), random_tensor(ndim, dtype=torch.float32)
+    expected = with_gradients(run(x.features, x.indices), x.features)
     with torch.autocast("cpu", torch.bfloat16):
         out = run(x.features, x.indices)
     assert out.dtype == torch.bfloat16

@@ -10,7 +10,7 @@ from compat.spconv_trees import MODULES, our_tree, their_tree
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
 
-# These have a page in docs/migrating.md.
+# These are listed in docs/migrating.md.
 LEFT_OUT = {"spconv.constants.AllocKeys", "spconv.pytorch.hash.main"}
 # Only spconv's quantised layers call this constructor.
 OTHER_SIGNATURES = {"SparseConvolutionBase.__init__"}

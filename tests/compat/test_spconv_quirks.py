@@ -114,3 +114,17 @@ def test_models_and_tensors_survive_copying_and_pickling():
         tail, halfway = pickle.loads(pickle.dumps((copy.deepcopy(tail), copy.deepcopy(head(x)))))
         tail.load_state_dict(tail.state_dict())
         assert torch.equal(tail(halfway).features, model(x).features)
+
+
+def test_the_hash_table_keeps_a_keys_first_value():
+    table = our_tree()["spconv.pytorch.hash"].HashTable(torch.device("cpu"), torch.int64, torch.int64)
+    table.insert(torch.tensor([5, 3, 9, 3]), torch.tensor([50, 30, 90, 31]))
+    assert table.insert_exist_keys(torch.tensor([9, 4]), torch.tensor([91, 40])).tolist() == [0, 1]
+    values, is_absent = table.query(torch.tensor([3, 4, 9, 5, 10]))
+    assert (values[~is_absent].tolist(), is_absent.tolist()) == ([30, 91, 50], [False, True, False, False, True])
+    assert table.assign_arange_().item() == 3 and table.query(torch.tensor([9, 3]))[0].tolist() == [2, 0]
+
+
+def test_each_samples_rows_are_listed(ours):
+    rows, counts = ours.ops.global_pool_rearrange(torch.tensor([[1, 0], [0, 0], [1, 1]]), 3)
+    assert (counts.tolist(), rows[0, :1].tolist(), rows[1, :2].tolist()) == ([1, 2, 0], [1], [0, 2])

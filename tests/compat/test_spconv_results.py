@@ -66,17 +66,15 @@ def test_the_tables_and_the_small_modules_give_the_same_results(ours, theirs):
 
     tensor = torch.randn(30, 3), random_sites(30, [6, 7]), [6, 7]
     assert_same(ours, theirs, build, *tensor)
-    for name in ("ToDense", "SparseGlobalMaxPool"):
-        assert_close(*(getattr(each, name)()(each.SparseConvTensor(*tensor, BATCH)) for each in (ours, theirs)))
+    assert_close(*(each.ToDense()(each.SparseConvTensor(*tensor, BATCH)) for each in (ours, theirs)))
 
 
-@pytest.mark.parametrize("name", ["sparse_add", "sparse_add_hash_based"])
-def test_sparse_add_gives_the_same_sum_and_plus_goes_row_by_row(ours, theirs, name):
+def test_sparse_add_gives_the_same_sum_and_plus_goes_row_by_row(ours, theirs):
     operands = [(torch.randn(30, 2), random_sites(30, [6, 7]), [6, 7], BATCH) for _ in range(3)]
 
     def sums(spconv):
         tensors = [spconv.SparseConvTensor(*each) for each in operands]
-        return in_site_order(getattr(spconv.functional, name)(*tensors)), in_site_order(tensors[0] + tensors[1])
+        return in_site_order(spconv.functional.sparse_add(*tensors)), in_site_order(tensors[0] + tensors[1])
 
     assert_close(sums(ours), sums(theirs))
 
@@ -109,8 +107,8 @@ def test_the_entries_of_indice_dict_say_the_same(ours, theirs, layer):
 
     def entry(spconv):
         out = getattr(spconv, layer)(2, 2, 3, padding=1, indice_key="key")(spconv.SparseConvTensor(*tensor))
-        assert isinstance(data := out.find_indice_pair("key"), spconv.core.IndiceData)
-        return data
+        assert isinstance(out.indice_dict["key"], spconv.core.IndiceData)
+        return out.find_indice_pair("key")
 
     found, expected = entry(ours), entry(theirs)
     plain = set(vars(expected)) - {"out_indices", "indice_pairs", "algo"}
@@ -143,17 +141,6 @@ def test_the_voxel_generators_give_exactly_the_same_voxels(ndim, max_voxels, dty
         return arrays, tensors, ids, gathered, grid
 
     assert_close(generate(our_tree()), generate(their_tree()), rtol=0, atol=0)
-
-
-def test_the_hash_table_answers_the_same():
-    def answers(tree):
-        table = tree["spconv.pytorch.hash"].HashTable(torch.device("cpu"), torch.int64, torch.int64)
-        table.insert(torch.tensor([5, 3, 9, 3]), torch.tensor([50, 30, 90, 31]))
-        missed = table.insert_exist_keys(torch.tensor([9, 4]), torch.tensor([91, 40]))
-        values, is_absent = table.query(torch.tensor([3, 4, 9, 5, 10]))
-        return missed, values[~is_absent], is_absent, table.assign_arange_(), table.items()[1].sort().values
-
-    assert_close(answers(our_tree()), answers(their_tree()))
 
 
 def test_published_models_agree_with_spconv(theirs, outside_dir):

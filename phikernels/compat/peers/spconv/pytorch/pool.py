@@ -15,7 +15,7 @@ class SparseMaxPool(pooling.SparseMaxPool, Windowed):
 
 
 class SparseAvgPool(pooling.SparseAvgPool, Windowed):
-    pass
+    _usual_algo = nn.ConvAlgo.MaskImplicitGemm
 
 
 class SparseMaxPool1d(nn.SparseMaxPool1d, SparseMaxPool):

@@ -12,23 +12,11 @@ from .indice_data import LayerData
 
 
 class Windowed(windowed.Windowed):
+    _usual_algo = nn.ConvAlgo.Native
+
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        self.algo: Any = self.algo or nn.ConvAlgo.Native
-        # As a hook, this also runs under a program's own loader.
-        self.register_load_state_dict_pre_hook(type(self)._load_weight_different_layout)
-
-    def _load_weight_different_layout(
-        self,
-        state_dict: dict[str, Any],
-        prefix: str,
-        local_metadata: Any,
-        strict: bool,
-        missing_keys: list[str],
-        unexpected_keys: list[str],
-        error_msgs: list[str],
-    ) -> None:
-        self._default_voxel_count(state_dict, prefix)
+        self.algo: Any = self.algo or self._usual_algo
 
     def _check_submanifold(self) -> None:
         """Keep `stride` and `padding` as they were given. Neither has an effect."""

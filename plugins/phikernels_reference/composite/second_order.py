@@ -1,19 +1,17 @@
-"""Second derivatives of convolution and of average pooling, from their forward and gradient ops.
+"""Second derivatives of convolution, average pooling and message passing, from their forward and gradient ops.
 
 A convolution is linear in `x` and in `kernel`. So its `x_grad` depends on `kernel` and not on `x`, and its
 `kernel_grad` on `x` and not on `kernel`: one call of the gradient op gives both of their gradients.
 """
 
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import phikernels as phi
 from phikernels import Context, Layout, Rulebook, Tensor, dispatch
+from phikernels_reference.common import FLOATS, F
 
-F = TypeVar("F", bound=Callable[..., Any])
 Gradients = tuple[Tensor, Tensor, Tensor]
-
-FLOATS = ("float16", "bfloat16", "float32", "float64")
 
 
 def _kernel(op: str, layout: Layout = Layout.SPARSE_COO) -> Callable[[F], F]:
@@ -93,3 +91,23 @@ def sparse_avgpool_grad_grad(ctx: Context, x: Tensor, out_grad: Tensor, x_grad_g
     rulebook.check_outputs(out_grad=out_grad)
     values: Tensor = pooled.values
     return values
+
+
+@_kernel("graph_send_recv_grad_grad", Layout.ANY)
+def graph_send_recv_grad_grad(
+    ctx: Context,
+    out_grad: Tensor,
+    x: Tensor,
+    out: Tensor | None,
+    src_index: Tensor,
+    dst_index: Tensor,
+    dst_count: Tensor | None,
+    x_grad_grad: Tensor,
+    *,
+    pool_type: str,
+) -> Any:
+    if pool_type in ("SUM", "MEAN"):
+        size = out_grad.shape[0]
+        return dispatch("graph_send_recv", x_grad_grad, src_index, dst_index, pool_type=pool_type, out_size=size)[0]
+    # An edge counts where its two ends are equal, which is the same test along the reversed edges.
+    return dispatch("graph_send_recv_grad", x_grad_grad, out, x, dst_index, src_index, None, pool_type=pool_type)
