@@ -58,6 +58,17 @@ def test_derivatives_match_finite_differences_in_both_modes_and_to_the_second_or
     assert gradgradcheck(of_source(name), source(), check_fwd_over_rev=name != "scatter_mul", fast_mode=True)
 
 
+@pytest.mark.parametrize("name", ["segment_mean_csr", "segment_max_csr", "gather_csr"])
+def test_one_row_of_pointers_has_the_same_derivatives(name, on_reference):
+    def function(src):
+        return first(getattr(ts, name)(src, torch.tensor([0, 1, 2])))
+
+    src = source()
+    assert gradcheck(function, src, check_forward_ad=True, fast_mode=True)
+    assert gradgradcheck(function, src, check_fwd_over_rev=True, fast_mode=True)
+    assert_close(torch.func.jacfwd(function)(src), torch.autograd.functional.jacobian(function, src))
+
+
 def test_forward_mode_over_a_products_gradient_is_refused():
     """It would take a third gradient op."""
     with pytest.raises(phi.KernelNotFoundError, match="segment_prod_double_grad has no gradient"):
@@ -125,6 +136,12 @@ def test_vmap_takes_a_batch_of_indexes(name, on_reference):
 def test_under_vmap_an_index_out_of_range_does_not_reach_another_batch():
     with pytest.raises(phi.OutOfRangeError):
         torch.func.vmap(lambda src: ts.scatter_sum(src, torch.tensor([[2], [0]]), dim_size=2))(torch.ones(3, 2, 1))
+
+
+@pytest.mark.parametrize("indptr", [[0, 10**9, 2], [[0, 10**9, 2]]])
+def test_a_traced_call_refuses_pointers_that_decrease(indptr):
+    with pytest.raises(phi.InvalidArgumentError):
+        torch.func.grad(lambda src: ts.segment_csr(src, torch.tensor(indptr)).sum())(torch.ones(2, 2))
 
 
 @pytest.mark.parametrize("name", ts.__all__)

@@ -203,6 +203,7 @@ PAIRS = torch.tensor([[0, 1], [2, 0]])
         (lambda src: ts.segment_csr(src, [[0, 2]] * 3), "all axes of indptr but the last must broadcast"),
         (lambda src: ts.gather_coo(src, [0, 2]), r"gather_coo: index\[1\] is 2"),
         (lambda src: ts.gather_coo(src, [0], src), "out must be like src.* the size 1 along dim 0"),
+        (lambda src: ts.gather_csr(src, [[0, 1, 2**40]]), "the number of rows in out is .* past the limit"),
         (lambda src: ts.gather_csr(src, [0, 2]), "indptr has 1 segments, but src has 2"),
         (lambda src: ts.gather_csr(src, [0, 1, 3], src), "within the 2 rows of out"),
     ],

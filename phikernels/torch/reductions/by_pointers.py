@@ -8,10 +8,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.fx.experimental.symbolic_shapes import guard_or_true
 
+from phikernels.core.limits import MAX_ROWS, require_within
 from phikernels.errors import InvalidArgumentError
 from phikernels.torch.crossing import is_traced
-from phikernels.torch.indexes import FrozenIndex, derived, freeze, snapshot, unwrap
+from phikernels.torch.indexes import derived, freeze, snapshot, unwrap
 from phikernels.torch.operands import Ragged
 from phikernels.torch.reductions import arguments
 from phikernels.torch.reductions.arguments import SEGMENT_REDUCTIONS, reduction_named
@@ -77,30 +79,33 @@ def _end(indptr: Tensor) -> Any:
 def _segments(caller: str, pointers: Index, length: int, name: str) -> Index | Ragged:
     """Say which segment each of the `length` slices of the argument `name` is in."""
     indptr = unwrap(pointers)
-    if is_traced([indptr]):
-        # `repeat_interleave` refuses a decreasing indptr, when it runs.
-        return _ids(_offsets(indptr, length), length)
-
-    def freeze_segments(frozen_indptr: Tensor) -> FrozenIndex:
-        offsets = _offsets(frozen_indptr, length)
-        if (offsets[..., 1:] < offsets[..., :-1]).any():
-            raise InvalidArgumentError(
-                f"{caller}: indptr must not decrease, and must stay within the {length} rows of {name}"
-            )
-        return freeze(offsets if is_flat else _ids(offsets, length))
-
     # The ops take one row of offsets as it is, and need not sort it.
-    is_flat = indptr.ndim == 1 and len(indptr) > 0
-    segments = derived(snapshot(pointers), ("segments", length), freeze_segments)
+    is_flat = indptr.ndim == 1 and guard_or_true(indptr.shape[0] > 0)
+
+    def build(given: Tensor) -> Tensor:
+        start = given.new_zeros((*given.shape[:-1], 1), dtype=torch.int64)
+        offsets = torch.cat([start, given.long(), start + length], -1)
+        # In a traced call the op refuses bad offsets or ids, when it runs.
+        if not is_traced([given]):
+            require_within(f"{caller}: the number of rows in {name}", length, MAX_ROWS)
+            if not _is_sorted(offsets):
+                raise InvalidArgumentError(
+                    f"{caller}: indptr must not decrease, and must stay within the {length} rows of {name}"
+                )
+        return offsets if is_flat else _ids(offsets, length)
+
+    key = "segments", length
+    segments = (
+        build(indptr) if is_traced([indptr]) else derived(snapshot(pointers), key, lambda each: freeze(build(each)))
+    )
     return Ragged(indptr.new_empty((length, 0), dtype=torch.int64), segments) if is_flat else segments
 
 
-def _offsets(indptr: Tensor, length: int) -> Tensor:
-    start = indptr.new_zeros((*indptr.shape[:-1], 1), dtype=torch.int64)
-    return torch.cat([start, indptr.long(), start + length], -1)
+def _is_sorted(offsets: Tensor) -> Tensor:
+    return (offsets[..., 1:] >= offsets[..., :-1]).all()
 
 
 def _ids(offsets: Tensor, length: int) -> Tensor:
-    lengths, batch_shape = offsets.diff(), offsets.shape[:-1]
-    ids = torch.repeat_interleave(lengths.flatten(), output_size=batch_shape.numel() * length)
-    return ids.view(*batch_shape, length) % lengths.shape[-1] if batch_shape else ids
+    """Return each slice's segment, or -1 throughout if the offsets decrease."""
+    positions = torch.arange(length, device=offsets.device).expand(*offsets.shape[:-1], length).contiguous()
+    return torch.where(_is_sorted(offsets), torch.searchsorted(offsets, positions, right=True) - 1, -1)
