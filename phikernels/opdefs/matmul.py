@@ -54,7 +54,8 @@ def sparse_matmul(x: Meta, y: Meta) -> Meta:
     """Multiply `x`, a COO or CSR matrix of `[M, K]`, by `y`, a dense matrix of `[K, N]` or a vector of `[K]`.
 
     The result is dense. Only stored entries take part, so a NaN in `y` reaches only the rows that have an entry for it.
-    The entries are sorted once for each `x`, and `x.with_values` shares that work.
+    The entries are checked and sorted once for each Tensor `x`, and `x.with_values` shares that work. So convert a
+    SciPy matrix that you use again with `phikernels.tensor`.
     """
     return _product(x, y)
 

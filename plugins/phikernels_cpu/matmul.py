@@ -3,7 +3,7 @@
 import numpy as np
 
 from phikernels import Context, Layout, Tensor
-from phikernels_cpu.primitives import scatter
+from phikernels_cpu.primitives import scatter, segments
 from phikernels_cpu.runtime.arrays import Array
 from phikernels_cpu.runtime.registration import kernel
 
@@ -28,10 +28,24 @@ def _product(ctx: Context, values: Array, rows: Tensor, cols: Tensor, dense: Arr
 
 
 @kernel("sparse_matmul", Layout.SPARSE_COO)
-@kernel("sparse_matmul", Layout.SPARSE_CSR)
-def sparse_matmul(ctx: Context, x: Tensor, y: Tensor) -> Array:
+def sparse_matmul_coo(ctx: Context, x: Tensor, y: Tensor) -> Array:
     rows, cols = _ends(ctx, x)
     return _product(ctx, x.data, rows, cols, y.data, x.shape[0])
+
+
+def _as_members(cols: Array) -> tuple[Array, Array]:
+    """Return each entry's column and its position, in the form of a sorted index."""
+    members = segments.new_members(len(cols))
+    members[: len(cols)] = cols
+    return members, np.arange(len(cols), dtype=np.int32)
+
+
+@kernel("sparse_matmul", Layout.SPARSE_CSR)
+def sparse_matmul_csr(ctx: Context, x: Tensor, y: Tensor) -> Array:
+    """Reduce each row's entries, which are grouped already, so that even a matrix that is used once needs no sort."""
+    members, entries = x.cols.cached(_as_members, lambda: _as_members(x.cols.data))
+    by_row, weights = segments.Segments(x.crows.data, members), segments.Weights(x.data, entries)
+    return segments.reduce(ctx, "SUM", y.data, by_row, weights)
 
 
 @kernel("sparse_matmul_grad", Layout.SPARSE_COO)

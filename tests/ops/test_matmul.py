@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 from hypothesis import given
-from ops.calls import calls_of
+from ops.calls import calls_of, large_calls
 from ops.support import NAN, assert_close, assert_values, bits, column, flat, line
 
 import phikernels as phi
@@ -35,6 +35,11 @@ def test_the_gradient_of_the_matrix_can_be_left_out(x):
     x_grad, y_grad = sparse_matmul_grad(x, Y, [5.0, 6.0, 7.0], with_x_grad=False)
     assert (x_grad, flat(y_grad)) == (None, [21, 10, 28])
     assert bits(sparse_matmul_grad_grad(x, Y, Y, None, Y)) == bits(sparse_matmul_grad_grad(x, Y, Y, 0 * Y, Y))
+
+
+def test_both_layouts_give_the_same_bits():
+    coo, csr = (call.run() for call in large_calls("sparse_matmul", 0.01))
+    assert bits(coo) == bits(csr)
 
 
 def test_a_nan_reaches_only_the_rows_with_an_entry_for_it():
