@@ -37,6 +37,7 @@ SIMPLE_TYPES: dict[Any, str] = {
 }
 INTEGERS, REALS = (int, torch.SymInt), (float, torch.SymFloat)
 NUMBERS = (*INTEGERS, *REALS, complex)
+PYTHON_TYPES: dict[str, Any] = {"bool": bool, "SymInt": INTEGERS, "float": REALS, "Scalar": NUMBERS, "str": str}
 
 
 class Misfit:
@@ -121,7 +122,7 @@ def typed(declared: str, value: Any) -> Any:
 def _fits(declared: str, value: Any) -> bool:
     if isinstance(value, bool):
         return declared in ("bool", "Scalar")
-    return isinstance(value, {"SymInt": INTEGERS, "float": REALS, "Scalar": NUMBERS, "str": str}.get(declared, bool))
+    return isinstance(value, PYTHON_TYPES[declared])
 
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]

@@ -32,10 +32,13 @@ def uncompiled(function: F) -> F:
 
 def is_recorded(tensors: Iterable[Any]) -> bool:
     """Say whether a call must go through torch's dispatcher, because torch or a tensor's class has to see it."""
-    if torch.compiler.is_compiling() or internals.is_in_dispatch_mode() or torch.jit.is_tracing():
+    if torch.compiler.is_compiling() or internals.is_in_dispatch_mode() or internals.is_jit_tracing():
         return True
-    for tensor in tensors:  # noqa: SIM110 (a generator would double the cost of this check)
-        if tensor.is_meta if type(tensor) in ORDINARY else isinstance(tensor, torch.Tensor):
+    for tensor in tensors:
+        if type(tensor) in ORDINARY:
+            if tensor.is_meta or internals.is_batched_gradient(tensor):
+                return True
+        elif isinstance(tensor, torch.Tensor):
             return True
     return False
 
@@ -73,6 +76,7 @@ class _Exported:
 
 def to_phi(tensor: torch.Tensor, name: str) -> Tensor:
     """Return a Tensor over the same memory."""
+    tensor = internals.unwrap_if_dead(tensor)
     if not tensor.data_ptr():
         # Autograd has tensors of zeros that own no memory.
         tensor = torch.zeros(tensor.shape, dtype=tensor.dtype, device=tensor.device)

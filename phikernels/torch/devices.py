@@ -3,20 +3,36 @@
 import contextlib
 import functools
 from collections.abc import Iterator
+from typing import Any
 
 import torch
 
-from phikernels.core.devices import CPU, Place
+from phikernels.core.devices import CPU, Place, PlaceKind
 from phikernels.dispatcher import settings
 from phikernels.errors import InvalidArgumentError
+from phikernels.registry import discovery
 from phikernels.registry.places import as_place, kind_of
+from phikernels.registry.tables import registry
 
 HOST = torch.device("cpu")
 
 
 def place_of(device: torch.device) -> Place:
-    """Return the place whose kind has torch's type of device as its name or as an alias."""
-    return as_place(device)
+    kind = _kind_for(device)
+    return as_place(f"{kind.name}:{device.index or 0}") if kind else CPU
+
+
+def _kind_for(device: torch.device) -> PlaceKind | None:
+    """Return the kind of place that takes this device's tensors by DLPack. The host and `meta` have none."""
+    if device.type in ("cpu", "meta"):
+        return None
+    discovery.plugins()
+    return next((kind for kind in registry.place_kinds.values() if _dlpack_code(device) in kind.dlpack_devices), None)
+
+
+@functools.cache
+def _dlpack_code(device: torch.device) -> int:
+    return torch.empty(0, device=device).__dlpack_device__()[0]
 
 
 def device_at(place: Place) -> torch.device:
@@ -43,16 +59,19 @@ def on_device(options: settings.Settings, device: torch.device) -> settings.Sett
 
 def torch_stream(device: torch.device) -> contextlib.AbstractContextManager[None]:
     """Return the context in which work on `device` joins torch's current stream, and allocates from torch's pool."""
-    return contextlib.nullcontext() if device.type == "cpu" else _joined(device)
+    kind = _kind_for(device)
+    return _joined(kind, device) if kind else contextlib.nullcontext()
 
 
 @contextlib.contextmanager
-def _joined(device: torch.device) -> Iterator[None]:
-    kind, handle = kind_of(place_of(device)), torch.accelerator.current_stream(device).native_handle
+def _joined(kind: PlaceKind, device: torch.device) -> Iterator[None]:
+    # Some of torch's devices have no handle to give, so it is asked for only on behalf of a kind that takes one.
+    takes_stream = type(kind).using_stream is not PlaceKind.using_stream
+    stream: Any = torch.accelerator.current_stream(device)
     with (
         # torch exports a tensor only while its device is the current one.
         torch.accelerator.device_index(device.index),
-        kind.using_stream(device.index, handle),
+        kind.using_stream(device.index, stream.native_handle) if takes_stream else contextlib.nullcontext(),
         kind.using_allocator(device.index, functools.partial(_allocate, device)),
     ):
         yield

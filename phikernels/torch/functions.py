@@ -19,7 +19,7 @@ from phikernels.registry.discovery import find_op
 from phikernels.registry.namespaces import Namespace
 from phikernels.registry.schema import Attrs, Op
 from phikernels.registry.tables import registry
-from phikernels.torch import autograd, devices, internals, kernel_calls, library, mutation, schemas
+from phikernels.torch import autograd, devices, direct, internals, kernel_calls, library, mutation, schemas
 from phikernels.torch.crossing import is_recorded, phi_dtype, uncompiled
 from phikernels.torch.operands import Operand, leaves_of, map_values, parse, present, values_of
 
@@ -32,11 +32,15 @@ def function_for(op: Op) -> Callable[..., Any]:
     # `bind` reads these cached properties, and torch.compile cannot trace their first use.
     _ = op.inputs, op.defaults
     are_lists = tuple(name in op.annotations.list_inputs for name in op.inputs)
+    direct_count = len(op.inputs) if direct.may_serve(op) else None
 
     def function(*arguments: Any, **attrs: Any) -> Any:
+        if len(arguments) == direct_count and not torch.compiler.is_dynamo_compiling():
+            returned = direct.call(op, arguments, attrs)
+            if returned is not direct.NOT_DIRECT:
+                return returned
         try:
-            if attrs or len(arguments) != len(are_lists):
-                arguments, attrs = op.bind(arguments, attrs)
+            arguments, attrs = op.bind(arguments, attrs)
             inputs = list(map(parse, op.inputs, arguments, are_lists))
             if op.mutates:
                 mutation.check_writable(op, arguments)

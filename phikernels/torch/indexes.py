@@ -18,7 +18,7 @@ from phikernels.errors import InvalidArgumentError
 from phikernels.registry.places import kind_of
 from phikernels.tensors.base import Tensor, sealed, wrapped
 from phikernels.tensors.eviction import bytes_of
-from phikernels.torch import devices
+from phikernels.torch import devices, internals
 from phikernels.torch.crossing import TORCH_DTYPES, is_integral, is_traced, to_phi, uncompiled
 
 T = TypeVar("T")
@@ -163,7 +163,7 @@ def look_up(index: Index) -> FrozenIndex:
     """Do as `snapshot`, for an index that is known to have memory."""
     if isinstance(index, FrozenIndex) and index._frozen is not None:
         return index
-    tensor = unwrap(index)
+    tensor = internals.unwrap_if_dead(unwrap(index))
     if not tensor.is_cpu:
         devices.refuse_capture(tensor.device)
     storage, fingerprint = tensor.untyped_storage(), _fingerprint(tensor)

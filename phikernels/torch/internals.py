@@ -4,10 +4,12 @@ tests/bridge/test_internals.py checks each of them, so that a torch release whic
 """
 
 import contextlib
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch.autograd import forward_ad
+from torch.jit._builtins import _register_builtin
 from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
 # A dispatch mode, such as FlopCounterMode, has to see each op, and nothing public says whether one is active.
@@ -21,6 +23,30 @@ is_any_autocast_enabled = torch._C._is_any_autocast_enabled
 
 # `Tensor.numpy` forbids resizing the storage ever after, which FSDP does, and `Tensor.__dlpack__` is slow Python.
 dlpack_capsule = torch._C._to_dlpack_versioned
+
+
+# A tensor that has outlived a transform of torch.func, as one saved by `vjp` does, has its memory behind a wrapper.
+unwrap_if_dead = torch._C._functorch.unwrap_if_dead
+
+# Makes TorchScript compile each call of a Python function as one torch op, which nothing public does.
+register_script_builtin = _register_builtin
+
+# Under `is_grads_batched` gradients look ordinary and have no memory. torch can loop over them only in a torch op.
+is_batched_gradient = torch._C._functorch.is_legacy_batchedtensor
+
+# The public `torch.jit.is_tracing` adds two Python calls.
+is_jit_tracing = torch._C._is_tracing
+
+
+def is_anything_watching() -> bool:
+    """Ask at once about dispatch modes, `torch.jit.trace`, torch.func and forward mode, since every call does."""
+    return is_in_dispatch_mode() or is_jit_tracing() or are_transforms_active() or forward_ad._current_level >= 0
+
+
+def plain_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
+    """Return a Function's `apply` without its Python wrapper, which serves only torch.func and doubles the cost."""
+    apply: Callable[..., Any] = super(torch.autograd.Function, function).apply  # type: ignore[misc]
+    return apply
 
 
 def is_in_dual_level() -> bool:

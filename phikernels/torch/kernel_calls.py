@@ -62,7 +62,7 @@ def _run(op: Op, operands: Sequence[Operand], attrs: Attrs, options: Settings) -
         outputs = returned if type(returned) is tuple else (returned,)
         if op.mutates or op.views:
             return _sharing_outputs(op, operands, tensors, outputs)
-        return [_as_operand(output, operands) for output in outputs]
+        return [as_operand(output, operands) for output in outputs]
     except InvalidArgumentError as error:
         open_with(op.name, error)
         raise
@@ -77,7 +77,7 @@ def _with_cached_indexes(op: Op, operands: Sequence[Operand], attrs: Attrs, *, k
         return look_up(index) if is_worth_caching(index) else index.clone() if keep else index
 
     changed = list(operands)
-    for position in _index_positions(op, operands, attrs):
+    for position in index_positions(op, operands, attrs):
         changed[position] = map_values(cached, changed[position])
     return changed
 
@@ -95,25 +95,25 @@ def _with_frozen_structure(operand: Operand) -> Operand:
     return list(map(_with_frozen_structure, operand)) if type(operand) is list else operand
 
 
-def _index_positions(op: Op, operands: Sequence[Operand], attrs: Attrs) -> list[int]:
+def index_positions(op: Op, operands: Sequence[Operand], attrs: Attrs) -> list[int]:
     """Find the inputs on which a backend may keep a sorted index: those that `bounds` names in the op's first call.
 
     What a forward op computed for its gradient op is new on every step, so it is left out.
     """
-    positions: list[int] | None = registry.derived.get((_index_positions, op))
+    positions: list[int] | None = registry.derived.get((index_positions, op))
     if positions is None:
         bounded = analyse(op, list(map(meta_of, operands)), attrs).ranges
         computed = {name for each in registry.ops.copy().values() if each.grad == op.name for name in each.outputs}
         positions = [op.inputs.index(name) for name in bounded if name not in computed and name not in op.mutates]
-        registry.derived[_index_positions, op] = positions
+        registry.derived[index_positions, op] = positions
     return positions
 
 
-def _as_operand(output: Any, inputs: Sequence[Operand], base: Any = None) -> Operand:
+def as_operand(output: Any, inputs: Sequence[Operand], base: Any = None) -> Operand:
     """`base` is the torch tensor of which the output may be a view."""
     if type(output) is list:
         bases = base if type(base) is list and len(base) == len(output) else [base] * len(output)
-        return [_as_operand(member, inputs, each) for member, each in zip(output, bases, strict=True)]
+        return [as_operand(member, inputs, each) for member, each in zip(output, bases, strict=True)]
     if output is None or type(output) is Rulebook:
         return output
     if not output._structure:
@@ -141,7 +141,7 @@ def _sharing_outputs(
     return [
         given[name]
         if name in op.mutates and output is not None
-        else _as_operand(output, operands, values_of(given.get(op.views.get(name, ""))))
+        else as_operand(output, operands, values_of(given.get(op.views.get(name, ""))))
         for name, output in zip(op.outputs, outputs, strict=True)
     ]
 

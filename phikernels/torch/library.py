@@ -146,7 +146,7 @@ def _for_torch(op: Op, inputs: Sequence[Operand], attrs: Attrs, results: Sequenc
         if is_table and op.is_rulebook(name, symbolic.infer(op, inputs, attrs)[at]):
             results[at] = None
         elif type(results[at]) is Rulebook and name not in op.rulebooks:
-            results[at] = torch.from_dlpack(results[at])
+            results[at] = crossing.to_torch(results[at])
     given = leaves_of(inputs)
 
     def own(leaf: Any) -> Any:

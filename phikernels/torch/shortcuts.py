@@ -48,4 +48,4 @@ def run(op: Op, arguments: Sequence[Operand], attrs: Attrs, options: settings.Se
         return torch.empty(meta.values.shape, dtype=crossing.torch_dtype(meta.dtype), device=device)
 
     inferred = zip(op.outputs, symbolic.infer(op, arguments, attrs), strict=True)
-    return [named[each] if each in named else lists.mapped(unused, meta) for each, meta in inferred]
+    return [lists.mapped(unused, meta) if named.get(each) is None else named[each] for each, meta in inferred]

@@ -96,9 +96,11 @@ def as_size(value: Any) -> Any:
 
 
 def meta_of(operand: Operand) -> Any:
-    """Return an operand's Meta, the list of its members' Metas, or None."""
+    """Return an operand's Meta, the list of its members' Metas, or None. A Meta may stand for an operand."""
     if type(operand) is list:
         return [meta_of(member) for member in operand]
+    if type(operand) is Meta:
+        return operand
     values = unwrap(values_of(operand))
     if values is None or isinstance(values, Tensor):
         return None if values is None else values.meta

@@ -1,3 +1,4 @@
+import contextlib
 import importlib.util
 from pathlib import Path
 
@@ -9,6 +10,28 @@ import phikernels as phi
 EXAMPLES = Path(__file__).parents[2] / "examples"
 
 collect_ignore_glob = [] if importlib.util.find_spec("torch") else ["test_*.py"]
+
+
+def pytest_generate_tests(metafunc):
+    import torch
+
+    if torch.cuda.is_available() and "host_only" not in metafunc.fixturenames:
+        metafunc.parametrize("device", ["cpu", "cuda"], indirect=True)
+
+
+@pytest.fixture(autouse=True)
+def device(request):
+    """Where the test's tensors are made. With a GPU, every test runs there too, unless it uses `host_only`."""
+    import torch
+
+    name = getattr(request, "param", "cpu")
+    with torch.device(name) if name != "cpu" else contextlib.nullcontext():
+        yield name
+
+
+@pytest.fixture
+def host_only():
+    """Marks a test that is about the host's memory, threads or processes, or whose peer has no GPU build."""
 
 
 @pytest.fixture(autouse=True)

@@ -55,6 +55,8 @@ TRANSFORMS = {
     "vmap of grad": lambda f, x: func.vmap(func.grad(summed(f)))(x),
     "grad of vmap": lambda f, x: func.grad(summed(func.vmap(f)))(x),
     "jacrev": lambda f, x: func.jacrev(f)(x),
+    "vjp with no graph": lambda f, x: torch.no_grad()(func.vjp(f, x)[1])(x),
+    "batched gradients": lambda f, x: torch.autograd.functional.jacobian(f, x, vectorize=True),
     "jacfwd": lambda f, x: func.jacfwd(f)(x),
 }
 
@@ -108,6 +110,12 @@ def test_an_order_that_the_ops_do_not_have_is_refused():
         gradient.sum().backward()
     with forward_ad.dual_level(), pytest.raises(NotImplementedError, match=r"acme\.stack: forward mode"):
         pt.acme.stack([forward_ad.make_dual(x, x)])
+
+
+def test_meta_tensors_have_gradients_of_the_right_shape():
+    with torch.device("meta"):
+        x, edges = graph()
+        assert torch.autograd.grad(weighted(x, torch.ones(20), *edges).sum(), x)[0].shape == x.shape
 
 
 def test_a_gradient_of_zeros_that_owns_no_memory_is_read_as_zeros():
