@@ -1,13 +1,13 @@
 """Connects an op to autograd and to torch.func.
 
 The backward pass calls the gradient op in the same way, so there are as many orders as the ops' `grad` rules give.
-Forward mode differentiates the backward pass, which is linear in the outputs' gradients. vmap is a loop.
+Forward mode is built from the same ops, and vmap is a loop over the batch.
 """
 
 import functools
 import itertools
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, TypeAlias
 
 import torch
@@ -15,10 +15,11 @@ from torch.autograd import forward_ad
 
 from phikernels.dispatcher.settings import Settings
 from phikernels.errors import InvalidArgumentError, KernelNotFoundError
-from phikernels.registry.links import link_of
+from phikernels.gradients import Recipe
+from phikernels.registry.links import Source, link_of
 from phikernels.registry.schema import Attrs, Op
 from phikernels.tensors.rulebooks import Rulebook
-from phikernels.torch import internals, mutation, pullbacks, shortcuts, symbolic
+from phikernels.torch import internals, mutation, pullbacks, shortcuts, symbolic, tangents
 from phikernels.torch.indexes import FrozenIndex
 from phikernels.torch.operands import Operand, as_torch_leaf, leaves_of, map_leaves, map_values, values_of
 
@@ -41,9 +42,17 @@ class Step:
     options: Options
     # The op that the user called, if this call computes its gradient.
     origin: Op | None = None
+    # For a gradient op, what each input is to its forward op.
+    sources: Sequence[Source] = ()
     # The operands and the results, with None for each leaf.
     inputs: Sequence[Operand] = ()
     results: Sequence[Operand] = ()
+
+
+def step_for(run: Run, forward: Op, recipe: Recipe, attrs: Attrs, options: Options, origin: Op | None = None) -> Step:
+    """Return the step that follows a recipe. A shortcut's op is not a gradient op, so it gets no sources."""
+    sources = recipe.sources if recipe.op is link_of(forward).backward else ()
+    return Step(run, recipe.op, attrs, options, origin or forward, sources)
 
 
 def is_tracked(leaves: Iterable[Any]) -> bool:
@@ -138,65 +147,68 @@ def _save(ctx: Any, step: Step, inputs: Sequence[Operand], results: Sequence[Ope
     # Tensors go through torch, which checks for edits, frees them after use and applies any saving hooks.
     ctx.save_for_backward(*tensors)
     if may_have_tangents:
+        ctx.saved_count = len(tensors)
+        ctx.inputs = map_leaves(set_aside, inputs if step.sources else ())
         ctx.save_for_forward(*tensors)
-        named = zip(mutation.result_names(op), results, strict=True)
-        ctx.blanks = [map_values(pullbacks.Blank.of, result) if name in differentiable else blank
-                      for (name, result), blank in zip(named, step.results, strict=True)]  # fmt: skip
+        named = zip(mutation.result_names(op), map(values_of, results), strict=True)
+        ctx.blanks = [map_values(pullbacks.Blank.of, each) if name in differentiable else None for name, each in named]
+
+
+def _restored(kept: Sequence[Operand], saved: Iterable[torch.Tensor]) -> list[Operand]:
+    unpacked = iter(saved)
+    return map_leaves(lambda leaf: next(unpacked) if leaf is SAVED else leaf, kept)
+
+
+def _values(arrangement: Sequence[Operand], leaves: Iterable[Any]) -> list[Any]:
+    return list(map(values_of, _arranged(arrangement, leaves)))
 
 
 def _pull(ctx: Any, saved: Iterable[torch.Tensor], out_grads: Sequence[Any]) -> list[Any]:
-    """Return the gradient of each leaf of the inputs, from that of each leaf of the results."""
+    """Return the gradient of each input's values, from that of each output's."""
     step: Step = ctx.step
-    op, recipe, unpacked = step.op, ctx.recipe, iter(saved)
-    kept = map_leaves(lambda leaf: next(unpacked) if leaf is SAVED else leaf, ctx.kept)
-    arguments = pullbacks.arguments_for(op, recipe, kept, list(map(values_of, _arranged(step.results, out_grads))))
+    op, recipe = step.op, ctx.recipe
+    arguments = pullbacks.arguments_for(op, recipe, _restored(ctx.kept, saved), out_grads)
     attrs = {name: symbolic.as_size(value) for name, value in recipe.attrs.items()}
     if ctx.deferred and not torch.is_grad_enabled():
         attrs |= ctx.deferred
-    gradients = call(Step(step.run, recipe.op, attrs, step.options, step.origin or op), arguments)
-    named, leaves = dict(zip(recipe.outputs, gradients, strict=True)), []
-    for name, arrangement in zip(op.inputs, step.inputs, strict=True):
-        leaves += pullbacks.for_each_leaf(arrangement, named.get(f"{name}_grad"))
-    return leaves
+    gradients = call(step_for(step.run, op, recipe, attrs, step.options, step.origin), arguments)
+    named = dict(zip(recipe.outputs, gradients, strict=True))
+    return [values_of(named.get(f"{name}_grad")) for name in op.inputs]
 
 
 def _backward(ctx: Any, *out_grads: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
     step, needs = ctx.step, ctx.needs_input_grad
-    if out_grads.count(None) == len(out_grads):
+    if all(grad is None for grad in out_grads):
         return (None,) * len(needs)
     if step.op.grad is None:
-        if step.origin is None:
-            raise KernelNotFoundError(
-                f"{step.op.name} has no gradient; detach its inputs, or run it under torch.no_grad()"
-            )
-        raise KernelNotFoundError(
-            f"{step.origin.name}: double backward is not supported; {step.op.name} has no gradient"
-        )
-    gradients = (None, *_pull(ctx, ctx.saved_tensors, out_grads))
-    return tuple([gradient if is_needed else None for gradient, is_needed in zip(gradients, needs, strict=True)])
+        name = step.op.name
+        if step.origin:
+            raise KernelNotFoundError(f"{step.origin.name}: double backward is not supported; {name} has no gradient")
+        raise KernelNotFoundError(f"{name} has no gradient; detach its inputs, or run it under torch.no_grad()")
+    gradients = pullbacks.by_leaf(step.inputs, _pull(ctx, ctx.saved_tensors, _values(step.results, out_grads)))
+    return None, *[gradient if is_needed else None for gradient, is_needed in zip(gradients, needs[1:], strict=True)]
 
 
-def _push(ctx: Any, _: None, *tangents: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
-    """Return the tangent of each leaf of the results."""
+def _push(ctx: Any, _: None, *leaves: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
+    """Return the tangent of each leaf of the results, from that of each leaf of the inputs."""
     step: Step = ctx.step
-    if step.op.grad is None or ctx.recipe.op.grad is None:
-        last = step.op if step.op.grad is None else ctx.recipe.op
+    op, given = step.op, _values(step.inputs, leaves)
+    if op.grad is None or not (
+        ctx.recipe.op.grad or (step.sources and tangents.is_symmetric(step.sources, op.outputs, given))
+    ):
+        last = op if op.grad is None else ctx.recipe.op
         raise KernelNotFoundError(
-            f"{(step.origin or step.op).name}: forward mode is not supported; {last.name} has no gradient"
+            f"{(step.origin or op).name}: forward mode is not supported; {last.name} has no gradient"
         )
-    blanks, saved = leaves_of(ctx.blanks), ctx.saved_tensors
-    is_floating = [type(b) is pullbacks.Blank and (b.dtype.is_floating_point or b.dtype.is_complex) for b in blanks]
-    zeros = {at: blank.zeros() for at, blank in enumerate(blanks) if is_floating[at]}
-
-    def pull(out_grads: dict[int, torch.Tensor]) -> dict[int, torch.Tensor]:
-        gradients = _pull(ctx, primals, [out_grads.get(at) for at in range(len(blanks))])
-        return {at: each for at, each in enumerate(gradients) if each is not None and tangents[at] is not None}
-
     with internals.forward_mode_enabled():
-        primals = [forward_ad.unpack_dual(tensor).primal for tensor in saved]
-        gradients, transposed = torch.func.vjp(pull, zeros)[:2]
-        (found,) = transposed({at: tangents[at] for at in gradients}) if gradients else (zeros,)
-    return tuple(found.get(at) for at in range(len(blanks)))
+        primals = [forward_ad.unpack_dual(tensor).primal for tensor in ctx.saved_tensors]
+        pull = functools.partial(_pull, ctx, primals)
+        if ctx.recipe.op.grad:
+            found = tangents.by_transposing(pull, given, ctx.blanks)
+        else:
+            rerun, inputs = functools.partial(call, replace(step)), _restored(ctx.inputs, primals[ctx.saved_count :])
+            found = tangents.by_symmetry(pull, rerun, step.sources, op.outputs, inputs, given)
+    return tuple(pullbacks.by_leaf(step.results, found))
 
 
 class _Differentiable(torch.autograd.Function):

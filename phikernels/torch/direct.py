@@ -17,7 +17,7 @@ from phikernels.core.metas import Meta
 from phikernels.dispatcher.analysis import analyse
 from phikernels.dispatcher.calls import PLAIN, _is_plain, dispatch
 from phikernels.dispatcher.settings import Settings, chosen
-from phikernels.gradients import Blank
+from phikernels.gradients import Blank, Recipe
 from phikernels.registry.links import Role, Source, link_of
 from phikernels.registry.schema import Attrs, Op
 from phikernels.registry.tables import registry
@@ -43,12 +43,11 @@ class Scheme(NamedTuple):
     held: list[int]
     # The positions of the outputs that have no gradient.
     detached: list[int]
-    backward: Op
-    attrs: Attrs
-    # For each argument of `backward`, its position among None, the outputs' gradients, `saved` and `held`, and then
-    # the zeros to use if there is None.
+    recipe: Recipe
+    # For each argument of the recipe, its position among None, the outputs' gradients, `saved` and `held`, and the
+    # zeros to use if that holds None.
     arguments: list[tuple[int, Blank | None]]
-    # For each input, the position of its gradient among the outputs of `backward`, if it needs one.
+    # For each input, the position of its gradient among the outputs of the recipe's op, if it needs one.
     gradients: list[int | None]
 
 
@@ -154,10 +153,10 @@ class _Direct(torch.autograd.Function):
             else:
                 arguments.append(to_phi(each, scheme.op.name) if is_direct and type(each) is not Tensor else each)
         if is_direct:
-            found = _dispatch(scheme.backward, arguments, scheme.attrs, scheme.options)
+            found = _dispatch(scheme.recipe.op, arguments, scheme.recipe.attrs, scheme.options)
             found = found if type(found) is tuple else (found,)
         else:
-            step = autograd.Step(library.run, scheme.backward, scheme.attrs, scheme.options, scheme.op)
+            step = autograd.step_for(library.run, scheme.op, scheme.recipe, scheme.recipe.attrs, scheme.options)
             found = autograd.call(step, arguments)
         gradients: list[torch.Tensor | None] = [None]
         for output in scheme.gradients:
@@ -208,7 +207,7 @@ def _work_out(
 
     def argument(name: str, source: Source, meta: Meta | None) -> tuple[int, Blank | None]:
         if meta is None or name in recipe.shape_only:
-            return 0, meta and Blank(meta, CPU)
+            return 0, Blank(meta, CPU) if meta else None
         is_zeros = source.role is Role.GRADIENT and name not in recipe.op.annotations.optional_inputs
         return known.index(source), Blank(meta, CPU) if is_zeros else None
 
@@ -219,8 +218,7 @@ def _work_out(
         saved=saved,
         held=held,
         detached=[at for at, name in enumerate(op.outputs) if name not in differentiable and analysis.outputs[at]],
-        backward=recipe.op,
-        attrs=recipe.attrs,
+        recipe=recipe,
         arguments=[argument(*parameter) for parameter in parameters],
         gradients=[produced.get(f"{name}_grad") if name in wanted else None for name in op.inputs],
     )

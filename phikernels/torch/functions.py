@@ -135,9 +135,12 @@ def namespace(prefix: str) -> types.ModuleType:
     ops, module = Namespace(prefix, function_for), types.ModuleType(f"phikernels.torch.{prefix}".removesuffix("."))
 
     def attribute(name: str) -> Any:
-        op = registry.ops.get(prefix + name)
-        found = function_for(op) if op and not op.gives_way else getattr(ops, name)
-        return namespace(f"{prefix}{name}.") if isinstance(found, Namespace) else found
+        if (found := registry.derived.get((module, name))) is None:
+            with registry.lock:
+                found = getattr(ops, name)
+                found = namespace(f"{prefix}{name}.") if isinstance(found, Namespace) else found
+                registry.derived[module, name] = found
+        return found
 
     vars(module).update(__getattr__=attribute, __dir__=ops.__dir__)
     return module

@@ -32,6 +32,10 @@ class Blank(NamedTuple):
     def of(cls, tensor: torch.Tensor) -> "Blank":
         return cls(tensor.shape, tensor.dtype, tensor.device)
 
+    @property
+    def is_differentiable(self) -> bool:
+        return self.dtype.is_floating_point or self.dtype.is_complex
+
     def zeros(self) -> torch.Tensor:
         return torch.zeros(self.shape, dtype=self.dtype, device=self.device)
 
@@ -130,25 +134,32 @@ def arguments_for(op: Op, recipe: Recipe, kept: Sequence[Operand], out_grads: Se
             if grad is None and name in recipe.op.annotations.optional_inputs:
                 arguments[position] = None
             else:
-                arguments[position] = _or_zeros(grad, kept[position])
+                arguments[position] = or_zeros(grad, kept[position])
         elif name in recipe.shape_only:
             (arguments[position],) = map_leaves(_allocated, [kept[position]])
     return arguments
 
 
-def _or_zeros(grad: Any, blank: Any) -> Any:
+def or_zeros(grad: Any, blank: Any) -> Any:
+    """Replace a missing gradient, or a missing member of a list of them, by zeros."""
     if type(blank) is list:
-        return [_or_zeros(*pair) for pair in zip(grad, blank, strict=True)]
-    return blank.zeros() if grad is None and blank is not None else grad
+        return [or_zeros(*pair) for pair in zip(grad or [None] * len(blank), blank, strict=True)]
+    if grad is not None or blank is None:
+        return grad
+    # The short route passes zeros that are already Tensors.
+    return blank.zeros() if type(blank) is Blank else blank
 
 
 def _allocated(leaf: Any) -> Any:
     return leaf.stand_in() if type(leaf) is Blank else leaf
 
 
-def for_each_leaf(arrangement: Operand, gradient: Operand) -> list[Any]:
-    """Return the gradient, or None, for each leaf of an operand that has this arrangement."""
-    if type(arrangement) is list:
-        members = zip(arrangement, gradient or [None] * len(arrangement), strict=True)
-        return [leaf for pair in members for leaf in for_each_leaf(*pair)]
-    return [values_of(gradient), *(arrangement.structure if type(arrangement) is Structured else ())]
+def by_leaf(arrangement: Sequence[Operand], values: Sequence[Any] | None) -> list[Any]:
+    """Return an entry for each leaf of the arranged operands: their `values`, and None for a structure."""
+    leaves = []
+    for operand, each in zip(arrangement, values or [None] * len(arrangement), strict=True):
+        if type(operand) is list:
+            leaves += by_leaf(operand, each)
+        else:
+            leaves += [each, *[None] * len(operand.structure)] if type(operand) is Structured else [each]
+    return leaves

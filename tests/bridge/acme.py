@@ -43,7 +43,7 @@ def define_sincos():
 
 
 def define_product():
-    """Gradients of every order, since the gradient of `x * y` is made of products."""
+    """Two inputs, and a second order that takes the input `out_grad`."""
 
     @op("product", grad="acme.product_grad")
     def product(x: phi.Meta, y: phi.Meta):

@@ -26,16 +26,10 @@ def test_one_compiled_graph_network_serves_every_size():
     assert_one_graph_serves(attention, "aot_eager", [graph(8, 20), graph(11, 37), graph(30, 14)], lambda x, edges: [x])
 
 
-def short_network():
-    """Inductor builds each of torch's own ops with a C++ compiler, so this has few."""
-    layers = sparse_nn.SparseConv3d(3, 3, 2, 2, bias=False, indice_key="key"), torch.nn.ReLU()
-    return sparse_nn.SparseSequential(*layers, sparse_nn.SparseInverseConv3d(3, 3, 2, "key", bias=False))
-
-
 @pytest.mark.filterwarnings("ignore:.*torch.jit.script_method")
-@pytest.mark.parametrize(("build", "compiler"), [(strided_network, "aot_eager"), (short_network, "inductor")])
-def test_one_compiled_strided_network_serves_every_size(build, compiler):
-    model = build()
+@pytest.mark.parametrize("compiler", ["aot_eager", "inductor"])
+def test_one_compiled_strided_network_serves_every_size(compiler):
+    model = strided_network()
 
     def forward(features, indices):
         return model(sparse_tensor(features, indices)).features
@@ -46,6 +40,21 @@ def test_one_compiled_strided_network_serves_every_size(build, compiler):
         assert_one_graph_serves(
             forward, compiler, calls, lambda *inputs: list(model.parameters()), rtol=1e-4, atol=1e-4
         )
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.script_method")
+def test_inductor_keeps_in_place_calls_lists_and_the_forwards_options(host_only, acme_ops):
+    def step(param, x):
+        pt.acme.sgd_(param[1:], pt.acme.fill(shape=[2]), rate=2)
+        first, second = pt.acme.unstack(pt.acme.stack([x, x]))
+        return pt.acme.product(first, second)
+
+    param, x = torch.zeros(3), torch.tensor([3.0], requires_grad=True)
+    with inductor_config.patch({"cpp.vec_isa_ok": False}), phi.options(backends=["reference"]):
+        out = compiled(step, "inductor")(param, x)
+    with phi.options(backends=["cpu"]):
+        out.backward()
+    assert (param.tolist(), out.item(), x.grad.item()) == ([0, -2, -2], 9, 6)
 
 
 def test_sparse_tensors_pass_between_eager_and_compiled_layers():

@@ -39,7 +39,7 @@ def test_an_unused_output_counts_as_zeros(prepare):
 def test_second_derivatives_and_forward_mode_agree_with_differences():
     x = torch.randn(3, dtype=torch.float64, requires_grad=True)
     assert torch.autograd.gradcheck(ours, x, check_forward_ad=True)
-    assert torch.autograd.gradgradcheck(ours, x)
+    assert torch.autograd.gradgradcheck(ours, x, check_fwd_over_rev=True)
 
 
 def summed(function):
@@ -57,6 +57,7 @@ TRANSFORMS = {
     "jacrev": lambda f, x: func.jacrev(f)(x),
     "vjp with no graph": lambda f, x: torch.no_grad()(func.vjp(f, x)[1])(x),
     "batched gradients": lambda f, x: torch.autograd.functional.jacobian(f, x, vectorize=True),
+    "hessian": lambda f, x: func.hessian(lambda x: f(x).sin().sum())(x),
     "jacfwd": lambda f, x: func.jacfwd(f)(x),
 }
 

@@ -13,6 +13,7 @@ from torch.testing import assert_close
 import phikernels as phi
 import phikernels.torch as pt
 import phikernels.torch.nn as sparse_nn
+from phikernels.tensors.eviction import bytes_of
 from phikernels.torch import indexes
 
 
@@ -196,3 +197,63 @@ def test_the_cache_is_bounded_while_its_tensors_live():
     kept.clear()
     pt.graph_send_recv(x, [499], [499])
     assert len(indexes._entries) <= indexes.MAX_ORPHANS + 2
+
+
+def bytes_held():
+    return bytes_of([entry.index._frozen for entry in indexes._entries.values()])
+
+
+def test_scans_that_the_caller_keeps_hold_fewer_bytes_in_the_cache_than_their_own(monkeypatch):
+    monkeypatch.setattr(indexes, "LEAST_BUDGET", 2**16)
+    layers = sparse_nn.SubMConv3d(3, 3, 3), sparse_nn.SparseConv3d(3, 3, 3, 2), sparse_nn.SubMConv3d(3, 3, 3)
+    model, scans, most = sparse_nn.SparseSequential(*layers), [voxels(500) for _ in range(70)], 0
+    with torch.no_grad():
+        for scan in scans:
+            model(sparse_tensor(*scan))
+            most = max(most, bytes_held())
+    assert 0 < most < sum(tensor.nbytes for scan in scans for tensor in scan)
+
+
+def test_entries_that_grow_after_their_first_use_are_still_bounded(monkeypatch):
+    monkeypatch.setattr(indexes, "LEAST_BUDGET", 2**16)
+    kept, size = [torch.tensor([number]) for number in range(50)], 2**15
+    for index in kept:
+        indexes.look_up(index)
+    for index in kept:
+        indexes.look_up(index)._frozen.cached("grown", lambda: np.zeros(size, np.uint8))
+        assert bytes_held() <= (indexes.BUDGET_MULTIPLE + indexes.MAX_UNMEASURED + 1) * (size + 16)
+
+
+def test_a_step_that_is_larger_than_the_least_budget_keeps_its_rulebooks(rulebooks_built, monkeypatch):
+    monkeypatch.setattr(indexes, "LEAST_BUDGET", 0)
+    test_a_rulebook_is_built_once_for_its_sites_and_geometry(rulebooks_built, compiled=False)
+
+
+@pytest.fixture
+def bytes_compared(monkeypatch):
+    sizes, equal = [], indexes._equal
+    monkeypatch.setattr(indexes, "_equal", lambda kept, tensor: sizes.append(tensor.nbytes) or equal(kept, tensor))
+    return sizes
+
+
+def test_a_miss_compares_nothing_with_other_graphs_of_its_size(host_only, bytes_compared):
+    graphs = [graph(100, 1000) for _ in range(70)]
+    for x, edges in graphs * 2:
+        pt.graph_send_recv(x, *edges)
+    assert sum(bytes_compared) == 0
+
+
+def test_indexes_that_differ_in_one_place_cost_two_comparisons_at_most(bytes_compared):
+    versions = torch.zeros(70, 1000, dtype=torch.int64)
+    versions[:, 1] = torch.arange(70)
+    for version in [*versions, *versions]:
+        bytes_compared.clear()
+        assert torch.equal(indexes.look_up(version).thaw(), version)
+        assert sum(bytes_compared) <= 2 * version.nbytes
+
+
+def test_what_the_bridge_derives_from_an_index_is_bounded():
+    index = pt.freeze(torch.arange(10_000))
+    for size in range(200):
+        indexes.derived(index, size, lambda each, size=size: pt.freeze(each + size))
+    assert bytes_of(index._frozen) < 40 * 80_000
