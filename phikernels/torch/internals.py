@@ -28,6 +28,9 @@ dlpack_capsule = torch._C._to_dlpack_versioned
 # A tensor that has outlived a transform of torch.func, as one saved by `vjp` does, has its memory behind a wrapper.
 unwrap_if_dead = torch._C._functorch.unwrap_if_dead
 
+# Inside a transform, says whether this very tensor is one of the transform's, and so has no memory to read.
+is_transformed = torch._C._functorch.is_functorch_wrapped_tensor
+
 # Makes TorchScript compile each call of a Python function as one torch op, which nothing public does.
 register_script_builtin = _register_builtin
 

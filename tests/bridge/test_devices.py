@@ -1,6 +1,7 @@
 """Streams, memory pools, TF32 and CUDA graphs. With no GPU, stand-ins for torch's streams show what a place gets."""
 
 import contextlib
+import functools
 import types
 
 import pytest
@@ -87,8 +88,10 @@ def test_a_cached_index_makes_another_stream_wait_and_never_the_host(accelerator
 
 
 @pytest.mark.parametrize(("precision", "expected"), [("ieee", False), ("tf32", True)])
-def test_tf32_follows_torchs_flag_for_matrix_products(monkeypatch, precision, expected):
-    monkeypatch.setattr(torch.backends.cuda.matmul, "fp32_precision", precision)
+def test_tf32_follows_torchs_flag_for_matrix_products(request, precision, expected):
+    matmul = torch.backends.cuda.matmul
+    request.addfinalizer(functools.partial(setattr, matmul, "fp32_precision", matmul.fp32_precision))
+    matmul.fp32_precision = precision
     assert devices.on_device(settings.current(), torch.device("cuda", 0)).tf32 is expected
     assert not devices.on_device(settings.current(), XPU).tf32
 

@@ -143,7 +143,7 @@ def test_a_third_partys_op_is_a_torch_function(repeat_rows, prepare):
         assert_close(with_gradients(function(x), x), with_gradients((x / 2).repeat(3, 1), x))
 
 
-def test_inputs_and_outputs_are_not_copied(repeat_rows):
+def test_inputs_and_outputs_are_not_copied(host_only, repeat_rows):
     x = torch.randn(4, 2, requires_grad=True)
     out = pt.repeat_rows(x)
     assert (repeat_rows[0]["input"], repeat_rows[0]["output"]) == (x.data_ptr(), out.data_ptr())
@@ -165,12 +165,12 @@ def test_the_forwards_options_hold_for_a_backward_on_another_thread(repeat_rows,
     assert [call["threads"] for call in repeat_rows] == [5, 5]
 
 
-def test_autocast_runs_convolutions_low_and_promotes_other_ops(prepare):
+def test_autocast_runs_convolutions_low_and_promotes_other_ops(prepare, device):
     (features, indices), kernel = voxels(), torch.randn(3, 3, 3, 3, 2, requires_grad=True)
     x, edges = graph()
 
     def function(features, kernel, x):
-        with torch.autocast("cpu", torch.bfloat16):
+        with torch.autocast(device, torch.bfloat16):
             conv = pt.sparse_conv3d(pt.Sparse(indices.T, features, (2, 7, 8, 9, 3)), kernel, subm=True)[0].values
             return conv, pt.graph_send_ue_recv(x.bfloat16(), torch.ones(20), edges[0], edges[1])[0], pt.relu(conv)
 
@@ -181,8 +181,8 @@ def test_autocast_runs_convolutions_low_and_promotes_other_ops(prepare):
     assert kernel.grad.dtype == torch.float32
 
 
-def test_autocast_widens_the_inputs_of_an_op_with_no_half_kernel(repeat_rows):
-    with torch.autocast("cpu", torch.bfloat16):
+def test_autocast_widens_the_inputs_of_an_op_with_no_half_kernel(repeat_rows, device):
+    with torch.autocast(device, torch.bfloat16):
         assert pt.repeat_rows(torch.ones(2, dtype=torch.bfloat16)).dtype == torch.float32
 
 
@@ -213,7 +213,7 @@ def test_an_output_may_be_edited_in_place_unless_its_gradient_reads_it():
 def test_views_and_other_integer_types_give_the_same_result():
     x, edges = graph()
     expected, _ = pt.graph_send_recv(x, *edges)
-    foreign = edges.flip(1).numpy().astype(">i4")[:, ::-1]
+    foreign = edges.flip(1).cpu().numpy().astype(">i4")[:, ::-1]
     lazily_negated = torch.complex(x, -x).conj().imag
     for values in (x.T.contiguous().T, lazily_negated):
         for src, dst in (edges.T.contiguous().T, edges.to(torch.uint8), edges.tolist(), foreign):

@@ -75,7 +75,7 @@ def test_the_rulebooks_table_is_built_only_on_request():
 EDITS = {
     "in place": lambda index, new: index.copy_(new),
     "through data": lambda index, new: index.data.copy_(new),
-    "through numpy": lambda index, new: np.copyto(index.numpy(), new.numpy()),
+    "through another library": lambda index, new: phi.tensor(index).data.__setitem__(..., phi.tensor(new).data),
 }
 
 

@@ -21,7 +21,9 @@ def test_no_other_file_uses_them():
     for path in Path(pt.__file__).parents[1].rglob("*.py"):
         nodes = ast.walk(ast.parse(path.read_text()))
         code = [ast.unparse(node) for node in nodes if isinstance(node, ast.Attribute | ast.ImportFrom | ast.Import)]
-        private = [text for text in code if re.match(r"(from |import )?torch(\.\w+)*(\.| import .*\b)_(?!_|check)", text)]
+        private = [
+            text for text in code if re.match(r"(from |import )?torch(\.\w+)*(\.| import .*\b)_(?!_|check)", text)
+        ]
         assert path.name == "internals.py" or not private, path
 
 
@@ -65,7 +67,9 @@ def test_a_capsule_shares_writable_memory_and_leaves_the_storage_resizable():
 def test_a_tensor_that_outlived_a_transform_is_unwrapped():
     leaked = []
     torch.func.grad(lambda x: leaked.append(x + 1) or x)(torch.ones(()))
-    assert internals.unwrap_if_dead(leaked[0]).data_ptr() and pt.relu(leaked[0].detach()) == 2
+    assert internals.is_transformed(leaked[0]) and not internals.is_transformed(internals.unwrap_if_dead(leaked[0]))
+    with torch.no_grad():
+        assert pt.relu(leaked[0]) == 2
 
 
 class Double(torch.autograd.Function):

@@ -137,8 +137,8 @@ def test_bad_input_is_a_clear_error(call, message):
         call()
 
 
-def test_a_view_shares_memory_and_version_with_its_input():
-    x = torch.zeros(3, 2, device="cpu")[1:]
+def test_a_view_shares_memory_and_version_with_its_input(host_only):
+    x = torch.zeros(3, 2)[1:]
     version, (_, second) = x._version, pt.acme.unstack(x)
     second.add_(1)
     assert x.tolist() == [[0, 0], [1, 1]] and x._version > version
@@ -191,16 +191,16 @@ def test_attributes_reach_a_kernel_as_they_were_given(prepare):
 
 
 @pytest.mark.filterwarnings("ignore:.*torch.jit.script_method")
-def test_two_calls_of_a_random_op_are_not_merged():
+def test_two_calls_of_a_random_op_are_not_merged(host_only):
     def function(x):
         return x * pt.acme.noise(size=4) - x * pt.acme.noise(size=4)
 
     compiled = torch.compile(function, backend="aot_eager_decomp_partition", fullgraph=True)
-    assert compiled(torch.ones(4, device="cpu", requires_grad=True)).all()
+    assert compiled(torch.ones(4, requires_grad=True)).all()
 
 
 @pytest.mark.parametrize("dtype", [torch.float8_e4m3fn, torch.float8_e5m2, torch.bool, torch.complex64, torch.uint16])
-def test_every_dtype_of_torch_crosses(prepare, dtype):
+def test_every_dtype_of_torch_crosses(host_only, prepare, dtype):
     acme.op("reversed", dtypes=[dtype])(lambda x: x).kernel(lambda ctx, x: x.data[::-1])
     found = prepare(lambda x: pt.acme.reversed(x))(torch.tensor([0.0, 1.0, 1.0]).to(dtype))
     assert found.dtype == dtype and found.tolist() == [1, 1, 0]

@@ -15,6 +15,8 @@ from torch.testing import assert_close
 
 import phikernels.torch as pt
 
+pytestmark = pytest.mark.usefixtures("host_only")
+
 
 class Computed(torch.utils.data.Dataset):
     """Items that take kernels to make, as a voxelising data set's do."""

@@ -44,7 +44,7 @@ def test_an_in_place_op_declares_its_write(acme_ops):
 
 def test_a_sparse_result_is_refused_with_advice():
     with pytest.raises(phi.InvalidArgumentError, match=r"call phikernels\.torch\.voxelize"):
-        ops.voxelize(torch.rand(5, 3), voxel_size=0.5, grid=2)
+        ops.voxelize(torch.rand(5, 3), voxel_size=0.5, grid=[2])
 
 
 @pytest.mark.parametrize("default", [1e-5, -2, float("inf"), 2**70, 1j, "a'\"\\b", "", (), (1.5, 2), [True], {}, len])

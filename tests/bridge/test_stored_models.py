@@ -6,6 +6,8 @@ import pytest
 import torch
 from bridge.stored_objects import objects
 
+pytestmark = pytest.mark.usefixtures("host_only")
+
 
 @pytest.fixture
 def stored():
