@@ -31,6 +31,9 @@ unwrap_if_dead = torch._C._functorch.unwrap_if_dead
 # Inside a transform, says whether this very tensor is one of the transform's, and so has no memory to read.
 is_transformed = torch._C._functorch.is_functorch_wrapped_tensor
 
+# Checks a tensor's value inside a compiled graph, or on a device without waiting for it.
+assert_async = torch._assert_async
+
 # Makes TorchScript compile each call of a Python function as one torch op, which nothing public does.
 register_script_builtin = _register_builtin
 

@@ -108,6 +108,12 @@ def test_forward_mode_can_be_turned_on_inside_jvp():
     assert seen == [None, 2]
 
 
+def test_assert_async_raises_its_message():
+    internals.assert_async(torch.tensor(True), "holds")
+    with pytest.raises(RuntimeError, match="fails"):
+        internals.assert_async(torch.tensor(False), "fails")
+
+
 def test_nothing_is_recorded_below_autograd():
     x = torch.ones(1, requires_grad=True)
     with internals.below_autograd():
