@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from cuda_shim import fake_cupy
 from cuda_shim.support import assert_matches_reference, normal, scene, small_integers, with_gradients
 from ops.support import FLOATS, bits, line
 
@@ -56,7 +57,12 @@ def test_nodes_with_many_edges_are_reduced_through_tiles(pool_type):
 
 def test_softmax_over_long_segments():
     ids = np.random.default_rng(0).permutation(np.repeat(np.arange(len(LENGTHS)), LENGTHS))
-    assert_matches_reference("segment_softmax", 30 * normal((len(ids), 2), "float64"), ids, num_segments=len(LENGTHS))
+    x, runs = 30 * normal((len(ids), 2), "float64"), []
+    for fake_cupy.machine.backwards in (True, False):
+        # One score takes nearly all of a segment, so the gradient's terms cancel. `verify` allows for their rounding.
+        with phi.options(backends=["cuda"], verify=True):
+            runs.append(bits(with_gradients("segment_softmax", (x, ids), {"num_segments": len(LENGTHS)})))
+    assert runs[0] == runs[1]
 
 
 def test_a_long_segment_does_not_fall_to_one_thread(machine):
