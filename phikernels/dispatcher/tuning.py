@@ -4,6 +4,7 @@ import functools
 import json
 import math
 import os
+import re
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -19,6 +20,7 @@ SIZE_FACTOR = 4
 LARGEST_SETTING = 32
 MAX_FILE_BYTES = 64 * 2**20
 FIELDS = {"op": str, "place": str, "inputs": dict, "attrs": dict, "sizes": dict, "backend": str}
+INPUT = re.compile(r"[a-z]\w*\[\*(, (\d+|None))*\] [a-z_]+", re.ASCII)
 
 
 class Profile(NamedTuple):
@@ -47,7 +49,8 @@ class Profile(NamedTuple):
     @property
     def kind(self) -> str:
         """Everything that must be equal."""
-        return json.dumps([self.op, self.place, self.inputs, self.attrs, sorted(self.sizes)], sort_keys=True)
+        place = self.place.strip().lower()
+        return json.dumps([self.op, place, self.inputs, self.attrs, sorted(self.sizes)], sort_keys=True)
 
     def factor_from(self, other: "Profile") -> float:
         """Return the largest ratio between the sizes of two profiles of one kind."""
@@ -111,7 +114,8 @@ def load(name: str, path: Any) -> Tuning:
             raise ValueError(f"it is larger than {MAX_FILE_BYTES:,} bytes")
         return _parsed(os.fspath(path), content)
     except (OSError, ValueError, RuntimeError) as error:
-        raise InvalidArgumentError(f"{name}: cannot use {os.fspath(path)!r} as a tuned file: {error}") from None
+        cause = f"it is not valid JSON ({error})" if isinstance(error, json.JSONDecodeError) else error
+        raise InvalidArgumentError(f"{name}: cannot use {os.fspath(path)!r} as a tuned file: {cause}") from None
 
 
 # The same content gives the same object, so that plans are reused from one `with` block to the next.
@@ -142,8 +146,9 @@ def _choice(label: str, row: Any) -> Choice:
             raise ValueError(f'{label} needs "{field}", as {"a string" if kind is str else "an object"}')
     if not isinstance(row.get("variant", 0), str | None):
         raise ValueError(f'{label} needs "variant", as a string or null')
-    if not all(isinstance(text, str) for text in row["inputs"].values()):
-        raise ValueError(f'the "inputs" of {label} must be strings')
+    for text in row["inputs"].values():
+        if not isinstance(text, str) or not INPUT.fullmatch(text):
+            raise ValueError(f'the "inputs" of {label} must look like "float32[*, 64] dense", got {text!a}')
     if not all(type(size) is int and 0 <= size < 2**63 for size in row["sizes"].values()):
         raise ValueError(f'the "sizes" of {label} must be counts')
     if unsized := row["inputs"].keys() - row["sizes"].keys():

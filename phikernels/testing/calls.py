@@ -26,6 +26,7 @@ from phikernels.registry.tables import registry
 from phikernels.tensors.base import Tensor
 from phikernels.tensors.comparison import host_copy
 from phikernels.tensors.rulebooks import Rulebook
+from phikernels.testing.isolation import waiting_for
 
 # By name, each a Tensor, a list of Tensors or None: the outputs, and any other argument that is written in place.
 Results = dict[str, Any]
@@ -122,8 +123,9 @@ class Invocation:
     def answers(self, tested: Target | None = None) -> Answers | None:
         """Run the first oracle. It gets copies, since it might write to its inputs."""
         for oracle in self.oracles(tested):
+            is_other = tested is None or oracle.backend != tested.backend
             # A composite kernel may need an op that `reference` lacks.
-            with contextlib.suppress(KernelNotFoundError):
+            with contextlib.suppress(KernelNotFoundError), waiting_for(f"the oracle, {oracle.label}," * is_other):
                 return Answers(oracle, self.copied().run(oracle))
         return None
 

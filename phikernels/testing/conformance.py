@@ -22,13 +22,13 @@ from phikernels.testing.calls import Target
 from phikernels.testing.casefiles import Arrays, archive_or_error, case_paths, load_case, unusable, write_archive
 from phikernels.testing.cases import Case, case_of, labellings, sample_cases
 from phikernels.testing.enlarging import enlarged
-from phikernels.testing.isolation import Stopped, isolated
+from phikernels.testing.isolation import CAN_FORK, Stopped, isolated
 from phikernels.testing.trials import Attempt, Status, Trial, described, prevailing
 from phikernels.testing.writing import file_name
 
 # The seconds that one run of a kernel may take, with its compilation, before it counts as hung.
 TIMEOUT = 60.0
-MAX_TIMEOUT = 10**6
+MAX_TIMEOUT = 10**5
 # How many larger cases a kernel gets, if it declined any sample.
 LARGER_CASES = 4
 
@@ -141,7 +141,10 @@ class Check:
         op, dtype = find_op(self.key.op), self.key.dtype
         yield from self._with_larger(op, sample_cases(op, dtype), target, is_backward=False)
         for forward in forwards_of(op):
-            yield from self._with_larger(forward, all_cases(forward, dtype, target, (op,)), target, is_backward=True)
+            # The gradient's key may have another dtype than the forward's, as for the modulus of a complex number.
+            offered = dict.fromkeys(kernel.key.dtype for kernel in listing.kernels(forward.name))
+            for each in [dtype] if dtype in offered or not offered else offered:
+                yield from self._with_larger(forward, all_cases(forward, each, target, (op,)), target, is_backward=True)
 
     def _with_larger(self, op: Op, cases: Iterable[Case], target: Target, *, is_backward: bool) -> Iterator[Trial]:
         """Try `cases`, then larger forms of those that were declined, and as a last resort the op's workloads."""
@@ -177,12 +180,13 @@ def run_checks(checks: Sequence[Check], save_to: Folder, timeout: float | None) 
     if timeout is not None and not 0 <= attributes.real("timeout", timeout) <= MAX_TIMEOUT:
         raise InvalidArgumentError(f"timeout must be from 0 to {MAX_TIMEOUT:,} seconds, got {timeout!r}")
     in_use = [check.key.backend for check in checks if timeout and cannot_isolate(check.key.backend)]
+    causes = [f"this process already uses {name}" for name in in_use[:1]] if CAN_FORK else ["this system cannot fork"]
+    unprotected = [f"protection from crashes and hangs: {cause}" for cause in causes if timeout]
     tasks = [functools.partial(check._run_here, save_to) for check in checks]
     outcomes = isolated(tasks, None if in_use else timeout, lambda result: result.status is Status.FAILED)
     for check, outcome in zip(checks, outcomes, strict=True):
         result = check._after(outcome, save_to) if isinstance(outcome, Stopped) else outcome
-        note = [f"protection from crashes and hangs: this process already uses {name}" for name in in_use[:1]]
-        yield replace(result, omitted=(*result.omitted, *note))
+        yield replace(result, omitted=(*result.omitted, *unprotected))
 
 
 def cannot_isolate(backend: str) -> bool:

@@ -4,6 +4,7 @@ The child is forked, so it has every op, backend and kernel that the parent regi
 task, and a new one is started only after a failure.
 """
 
+import contextlib
 import multiprocessing
 import os
 import pickle
@@ -17,6 +18,10 @@ from typing import Any, NamedTuple, TypeVar
 from phikernels.errors import PhiError
 
 T = TypeVar("T")
+
+CAN_FORK = hasattr(os, "fork")
+# `reference` may be this much slower than the kernel that the timeout is meant for.
+HELPER_PATIENCE = 10
 
 # In a child, its end of the pipe.
 _parent: Connection | None = None
@@ -42,6 +47,17 @@ def still_running() -> None:
         _parent.send(("running", None))
 
 
+@contextlib.contextmanager
+def waiting_for(helper: str) -> Iterator[None]:
+    """Within the block, blame a crash on `helper`, if one is named, and allow it more time than the task has."""
+    if _parent:
+        _parent.send(("running", helper))
+    try:
+        yield
+    finally:
+        still_running()
+
+
 def isolated(
     tasks: Sequence[Callable[[], T]], timeout: float | None, has_failed: Callable[[T], bool] = lambda outcome: False
 ) -> Iterator[T | Stopped]:
@@ -49,10 +65,10 @@ def isolated(
 
     A task that failed may have damaged memory or its device's state, so the next one gets a new child.
     """
-    if not timeout:
+    if not timeout or not CAN_FORK:
         yield from (task() for task in tasks)
         return
-    context: Any = multiprocessing.get_context("fork" if hasattr(os, "fork") else "spawn")
+    context = multiprocessing.get_context("fork")
     done = 0
     while done < len(tasks):
         receiver, sender = context.Pipe()
@@ -73,28 +89,29 @@ def isolated(
 
 def _outcome(child: Any, pipe: Connection, timeout: float) -> Any:
     """Let the child start its next task, and wait for the end of it."""
-    doing = pickle.dumps(None)
+    doing, helper, limit = pickle.dumps(None), None, timeout
     try:
         pipe.send(None)
-        while pipe.poll(timeout):
+        while pipe.poll(limit):
             kind, content = pipe.recv()
             if kind == "returned":
                 return content
             if kind == "raised":
                 raise content
-            doing = content if kind == "doing" else doing
+            doing, helper = (content, None) if kind == "doing" else (doing, content)
+            limit = timeout * (HELPER_PATIENCE if helper else 1)
     except (EOFError, OSError):
         child.join(timeout)
-    return Stopped(_how_it_ended(child.exitcode, timeout), pickle.loads(doing))
+    return Stopped(f"{helper or 'it'} {_how_it_ended(child.exitcode, limit)}", pickle.loads(doing))
 
 
 def _how_it_ended(status: int | None, timeout: float) -> str:
     if status is None:
-        return f"it hung: there was no result after {timeout:g} seconds, which is the timeout"
+        return f"hung: there was no result after {timeout:g} seconds, which is the timeout"
     if status >= 0:
-        return f"it crashed the process, which exited with status {status}"
+        return f"crashed the process, which exited with status {status}"
     names = {each.value: each.name for each in signal.Signals}
-    return f"it crashed the process with {names.get(-status, -status)} ({signal.strsignal(-status)})"
+    return f"crashed the process with {names.get(-status, -status)} ({signal.strsignal(-status)})"
 
 
 def _work(tasks: Sequence[Callable[[], Any]], pipe: Connection) -> None:

@@ -270,3 +270,16 @@ def test_verify_accepts_a_right_kernel_and_changes_nothing(name):
         with phi.options(verify=verify, backends=["acme"]):
             found.append(np.array(phi.dispatch(f"k.{name}", *tensors, **attrs)))
     assert np.array_equal(*found) == (name != "noise")
+
+
+@pytest.mark.parametrize(("change", "status"), [(np.positive, "passed"), (np.conj, "failed")])
+def test_a_gradient_whose_key_has_another_dtype_than_its_forward_is_reached(change, status):
+    phi.define_op("k.abs", grad="k.abs_grad", samples=kinds.one_matrix)(lambda x: phi.Meta(x.shape, "float32"))
+    phi.define_op("k.abs_grad", outputs=["x_grad"])(lambda out_grad, x: x)
+    phi.register_kernel("k.abs", backend="reference", dtypes="complex64")(lambda ctx, x: np.abs(x.data))
+
+    @phi.register_kernel("k.abs_grad", backend="reference", dtypes="float32")
+    def gradient(ctx, out_grad, x):
+        return change(out_grad.data * x.data / np.abs(x.data))
+
+    assert testing.checks("reference", "k.abs_grad")[0].run().status == status

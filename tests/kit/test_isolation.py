@@ -98,3 +98,13 @@ def test_a_devices_driver_is_never_started_before_the_fork(toy, cli):
 def test_a_bad_timeout_is_refused(seconds, cli):
     result = cli("check", "--timeout", seconds)
     assert (result.exit_code, "--timeout" in result.output) == (2, True)
+
+
+def test_a_slow_or_crashing_oracle_is_not_blamed_on_the_kernel(acme):
+    phi.define_op("copy", samples=lambda dtype: [((np.ones(3, dtype),), {})])(lambda x: x)
+    acme("copy")(lambda ctx, x: x.data.copy())
+    on_reference = phi.register_kernel("copy", backend="reference", dtypes="float32", override=True)
+    on_reference(lambda ctx, x: time.sleep(2.5) or x.data.copy())
+    assert testing.checks("acme")[0].run(timeout=2).status == "passed"
+    on_reference(lambda ctx, x: segfault())
+    assert "the oracle, reference, crashed the process" in testing.checks("acme")[0].run(timeout=60).reason

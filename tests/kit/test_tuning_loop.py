@@ -222,7 +222,7 @@ def test_the_stored_tuned_file_still_decides(acme):
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 def test_a_tuned_file_may_come_from_windows(encoding, acme, tmp_path):
     acme("relu", variant="wide")(relu)
-    (tmp_path / "kernels.json").write_text(TUNED_1.read_text(), encoding, newline="\r\n")
+    (tmp_path / "kernels.json").write_text(TUNED_1.read_text().replace("cpu", "CPU"), encoding, newline="\r\n")
     with phi.options(tuned=tmp_path / "kernels.json"):
         assert phi.explain("relu", ones(900, 64)).kernel.variant == "wide"
 
@@ -235,9 +235,10 @@ def test_a_tuned_file_may_come_from_windows(encoding, acme, tmp_path):
         ('"variant": "wide"', '"varient": "wide"', r'choices\[0\] needs "variant"'),
         ('"backend": "acme"', '"backend": "acme", "backend": "cpu"', 'has the key "backend" twice'),
         ('"x": 1000', '"x": "1000"', "must be counts"),
-        ('"x": "float32[*, 64] dense"', '"x": 64', "must be strings"),
+        ('"x": "float32[*, 64] dense"', '"x": 64', "must look like"),
+        ("64] dense", "64]\\u00a0dense", r"must look like .* got 'float32.*xa0dense'"),
         ('"sizes": {"x": 1000}', '"sizes": {}', r"choices\[0\] has no size for x"),
-        ("]}", "", "cannot use"),
+        ("]}", "", "it is not valid JSON"),
     ],
 )
 def test_a_damaged_tuned_file_is_refused(old, new, message, tmp_path):
