@@ -23,7 +23,7 @@ DISTINCT = [name for name in ts.__all__ if "add" not in name and name not in ("s
 
 
 @pytest.fixture
-def on_reference():
+def on_reference(host_only):
     with phi.options(backends=["reference"]):
         yield
 
@@ -55,7 +55,7 @@ def test_all_25_functions_are_exported():
 @pytest.mark.parametrize("name", DISTINCT)
 def test_derivatives_match_finite_differences_in_both_modes_and_to_the_second_order(name, on_reference):
     assert gradcheck(of_source(name), source(), check_forward_ad=True, fast_mode=True)
-    assert gradgradcheck(of_source(name), source(), check_fwd_over_rev=name != "scatter_mul", fast_mode=True)
+    assert gradgradcheck(of_source(name), source(), check_fwd_over_rev=True, fast_mode=True)
 
 
 @pytest.mark.parametrize("name", ["segment_mean_csr", "segment_max_csr", "gather_csr"])
@@ -67,12 +67,6 @@ def test_one_row_of_pointers_has_the_same_derivatives(name, on_reference):
     assert gradcheck(function, src, check_forward_ad=True, fast_mode=True)
     assert gradgradcheck(function, src, check_fwd_over_rev=True, fast_mode=True)
     assert_close(torch.func.jacfwd(function)(src), torch.autograd.functional.jacobian(function, src))
-
-
-def test_forward_mode_over_a_products_gradient_is_refused():
-    """It would take a third gradient op."""
-    with pytest.raises(phi.KernelNotFoundError, match="segment_prod_double_grad has no gradient"):
-        torch.func.hessian(of_source("scatter_mul"))(source())
 
 
 @pytest.mark.parametrize("name", ["scatter_sum", "scatter_mean", "scatter_mul", "scatter_max", "scatter_logsumexp"])
@@ -119,8 +113,7 @@ def test_torch_func_gives_each_samples_gradient_and_the_hessian(name, on_referen
     sources = [source() for _ in range(3)]
     expected = torch.stack([torch.autograd.grad(loss(src), src)[0] for src in sources])
     assert_close(torch.func.vmap(torch.func.grad(loss))(torch.stack(sources)), expected)
-    outer = torch.func.jacrev if name == "scatter_mul" else torch.func.jacfwd
-    assert_close(outer(torch.func.grad(loss))(sources[0]), torch.autograd.functional.hessian(loss, sources[0]))
+    assert_close(torch.func.hessian(loss)(sources[0]), torch.autograd.functional.hessian(loss, sources[0]))
 
 
 @pytest.mark.parametrize("name", ["scatter_max", "scatter_mean", "scatter_softmax", "segment_max_csr", "gather_coo"])
@@ -217,7 +210,7 @@ def test_results_may_be_edited_in_place():
 
 
 @pytest.mark.parametrize("reduce", ["sum", "mean", "max"])
-def test_a_small_scatter_is_one_op_each_way_with_no_sort_and_no_threads(reduce, monkeypatch):
+def test_a_small_scatter_is_one_op_each_way_with_no_sort_and_no_threads(reduce, monkeypatch, host_only):
     monkeypatch.delattr(segments, "group")
     monkeypatch.delattr(threads, "run_jobs")
     src = torch.randn(9000, 64, requires_grad=True)
@@ -227,7 +220,7 @@ def test_a_small_scatter_is_one_op_each_way_with_no_sort_and_no_threads(reduce, 
 
 
 @pytest.mark.parametrize("name", ["segment_mean_csr", "segment_max_csr", "gather_csr"])
-def test_one_row_of_pointers_is_never_sorted(name, monkeypatch):
+def test_one_row_of_pointers_is_never_sorted(name, monkeypatch, host_only):
     monkeypatch.delattr(segments, "group")
     src, indptr = torch.randn(20_000, 64, requires_grad=True), torch.arange(20_001)
     assert_close(with_gradients(first(getattr(ts, name)(src, indptr)), src), with_gradients(src * 1, src))

@@ -26,7 +26,7 @@ SHAPE, SIZE = (2, 3, 5, 2), 4
 
 
 @pytest.fixture(autouse=True)
-def on_reference():
+def on_reference(host_only):
     """These functions only arrange the ops' arguments, and the ops' own tests cover the other backends."""
     with phi.options(backends=["reference"]):
         yield

@@ -151,7 +151,7 @@ class Grouping:
     def _check_index(self) -> None:
         """Check the range as the ops do, but speak of the index as the user gave it."""
         index = unwrap(self.index)
-        if not internals.are_transforms_active():
+        if not internals.is_transformed(index):
             try:
                 with torch_stream(index.device):
                     check_range(f"{self.caller}: index", to_phi(index.long(), "index"), range(self.size))

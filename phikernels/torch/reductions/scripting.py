@@ -7,9 +7,8 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 import torch
-from torch.jit._builtins import _register_builtin
 
-from phikernels.torch import indexes
+from phikernels.torch import indexes, internals
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -47,12 +46,12 @@ def scriptable(function: F) -> F:
 
     @functools.wraps(function)
     def call(caller: str, src: Any, *arguments: Any, **keywords: Any) -> Any:
-        if torch.jit.is_tracing():
+        if not torch.compiler.is_compiling() and internals.is_jit_tracing():
             named = signature.bind(caller, src, *arguments, **keywords).arguments
             return traced(**{key: _for_trace(key, value) for key, value in named.items()})
         return (operator if isinstance(src, torch.fx.Proxy) else function)(caller, src, *arguments, **keywords)
 
-    _register_builtin(call, f"{_library.ns}::{name}")
+    internals.register_script_builtin(call, f"{_library.ns}::{name}")
     return typing.cast(F, call)
 
 
