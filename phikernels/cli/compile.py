@@ -11,12 +11,10 @@ from concurrent.futures import BrokenExecutor, ProcessPoolExecutor, as_completed
 from typing import NamedTuple
 
 import click
-from rich.console import Console
-from rich.progress import track
 
 import phikernels as phi
 from phikernels.cli.catalogue import backend_names, why_unavailable
-from phikernels.cli.output import say
+from phikernels.cli.output import say, with_progress
 from phikernels.core.dtypes import as_dtype
 from phikernels.dispatcher import settings
 from phikernels.errors import cause_of
@@ -83,12 +81,10 @@ def tasks_for(named: Sequence[str], dtypes: set[str]) -> list[Task]:
 def _run_in_parallel(tasks: list[Task]) -> Iterator[tuple[Task, str]]:
     """Yield each task that fails, with the reason."""
     processes = min(phi.Context(as_place("cpu"), settings.current().threads).threads, MAX_PROCESSES, len(tasks))
-    console = Console(stderr=True)
     with ProcessPoolExecutor(processes, multiprocessing.get_context("spawn"), _quieten) as pool:
         try:
             futures = {pool.submit(attempt, task): task for task in tasks}
-            done, is_hidden = as_completed(futures), not console.is_terminal
-            for future in track(done, "Compiling", len(tasks), console=console, transient=True, disable=is_hidden):
+            for future in with_progress(as_completed(futures), len(tasks), "Compiling"):
                 if failure := future.result():
                     yield futures[future], failure
         except BrokenExecutor:

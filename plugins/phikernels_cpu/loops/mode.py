@@ -53,8 +53,8 @@ def _most_frequent(scratch: Scratch, base: int, length: int, greatest: int, spre
     """
     keys, counts, slots = scratch.keys, scratch.counts, scratch.slots
     size, shift = 1 << scratch.slot_bits, np.uint64(64 - scratch.slot_bits)
-    for slot in range(size):
-        slots[slot] = 0
+    for at in range(size):
+        slots[at] = 0
     counts[0] = 0
     best_count, best_key, best_position = 0, 0, 1
     for position in range(1, length + 1):
@@ -64,7 +64,7 @@ def _most_frequent(scratch: Scratch, base: int, length: int, greatest: int, spre
         # A slot holds its key's latest position. An empty one holds 0, the spare entry, which is made to match
         # so that one test ends the search either way.
         keys[base] = key
-        slot = int(np.int64(np.uint64(key) * spread >> shift))
+        slot = np.int64(np.uint64(key) * spread >> shift)
         while keys[base + slots[slot]] != key:
             slot = (slot + 1) & (size - 1)
             budget -= 1

@@ -26,7 +26,7 @@ LOOKAHEAD = 16
 
 
 class Reduction(enum.IntEnum):
-    """Loops take its plain value, so that one compiled variant serves them all, for a branch on each segment."""
+    """Loops take its plain value, so that one compiled variant serves several, for a branch on each segment."""
 
     SUM = enum.auto()
     MEAN = enum.auto()
@@ -120,7 +120,8 @@ def _message(terms: Any, rows: Array | None, weights: Any, divisors: Array | Non
 
 @Loop
 def reduce_segments(
-    reduction: int,
+    summed: int | None,
+    extreme: int | None,
     x: Array,
     out: Array,
     offsets: Array,
@@ -134,9 +135,10 @@ def reduce_segments(
     first: int,
     last: int,
 ) -> None:
-    """`out[s]` reduces the messages `offsets[s]:offsets[s + 1]`, and is 0 if there are none.
+    """Reduce the messages `offsets[s]:offsets[s + 1]` into `out[s]`, which is 0 if there are none.
 
-    Message `p` is `x[rows[p]] / divisors[rows[p]] * weights[edges[p]]`, less whichever parts are None.
+    Message `p` is `x[rows[p]] / divisors[rows[p]] * weights[edges[p]]`, less whichever parts are None. The Reduction is
+    given as `summed` or as `extreme`, so that only the code for its kind is compiled.
     """
     width = heads * head_width
     terms = (x, width, edges, heads)
@@ -147,16 +149,16 @@ def reduce_segments(
                 columns = leading(strip, head_width - column)
                 spot = (head, head * head_width + column, columns)
                 result = filled(0, columns)
-                if reduction < Reduction.MIN:
+                if summed is not None:
                     subtotal = result
                     for run in range(start, stop, RUN):
                         for at in range(run, min(run + RUN, stop)):
                             subtotal += _message(terms, rows, weights, divisors, at, spot)
                         result, subtotal = add_run(result, subtotal, columns)
-                    result = scaled(reduction, result, stop - start, columns)
-                elif start < stop:
+                    result = scaled(summed, result, stop - start, columns)
+                if extreme is not None and start < stop:
                     result = _message(terms, rows, weights, divisors, start, spot)
-                    if reduction == Reduction.MAX:
+                    if extreme == Reduction.MAX:
                         for at in range(start + 1, stop):
                             result = propagating_max(result, _message(terms, rows, weights, divisors, at, spot))
                     else:

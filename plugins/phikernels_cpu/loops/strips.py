@@ -33,7 +33,9 @@ def for_rows(dtype: np.dtype[Any], width: int) -> Strip:
     # Integer division has no vector instruction, so a wide strip of integers would only be more code.
     needed = 1 if dtype.kind == "i" else _vectors_in(dtype, width)
     # Six vectors go as three pairs, since a half-empty strip would prefetch lines that nobody reads.
-    return _strip("rows", dtype, {1: 1, 2: 2, 6: 2}.get(needed, 4), 1, width)
+    vectors = {1: 1, 2: 2, 6: 2}.get(needed, 4)
+    # One mask register for a whole row is free, and saves a variant.
+    return _strip("rows", dtype, vectors, 1, None if needed == 1 and target.HAS_MASK_REGISTERS else width)
 
 
 @functools.lru_cache(maxsize=1024)

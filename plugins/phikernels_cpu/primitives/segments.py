@@ -123,8 +123,10 @@ def reduce(
     values, edges = weights or (None, None)
     heads, head_width = split_heads(x, values)
     strip = loops.strips.for_rows(x.dtype, head_width)
+    number = int(loops.segments.Reduction[reduction])
+    kind = (None, number) if reduction in ("MIN", "MAX") else (number, None)
     job = loops.segments.reduce_segments.over_range(
-        int(loops.segments.Reduction[reduction]), x, out, *segments, divisors, values, edges, heads, head_width, strip
+        *kind, x, out, *segments, divisors, values, edges, heads, head_width, strip
     )
     run_segments(ctx, job, segments.offsets, heads * head_width)
     return out

@@ -16,7 +16,7 @@ import llvmlite
 import numba
 from numba.extending import is_jitted
 
-from phikernels_cpu.simd import conversions, entry, kinds, pipeline, target, vectors
+from phikernels_cpu.simd import builtins, conversions, entry, kinds, pipeline, target, vectors
 
 
 def fingerprint(function: FunctionType, signature: tuple[Any, ...]) -> str:
@@ -65,4 +65,7 @@ def _constant(value: Any) -> Any:
 
 # The types, the operators and the compiler's options, which a loop uses without naming them. They are read now, since
 # an upgrade may replace the files while this process runs.
-_LANGUAGE = [_module(f"{__package__}.compiler"), *map(_global, (conversions, entry, kinds, pipeline, target, vectors))]
+_LANGUAGE = [
+    _module(f"{__package__}.compiler"),
+    *map(_global, (builtins, conversions, entry, kinds, pipeline, target, vectors)),
+]

@@ -8,13 +8,18 @@ import copy
 import functools
 from typing import Any
 
+from numba.core import ir
 from numba.core.codegen import JITCodeLibrary
 from numba.core.compiler import Compiler
+from numba.core.compiler_machinery import FunctionPass, register_pass
+from numba.core.untyped_passes import TranslateByteCode
 
+from phikernels_cpu.simd.builtins import REPLACEMENTS
 from phikernels_cpu.simd.entry import add_entry
 
 # These handle reference counts, closures, `with`, `raise`, array expressions and literal tuples.
 UNUSED_PASSES = {
+    "AnnotateTypes",
     "FindLiterallyCalls",
     "InlineClosureLikes",
     "InlineInlinables",
@@ -57,11 +62,28 @@ def _signature(typing: Any, function: Any, arguments: tuple[Any, ...], keywords:
     return typing.resolve_function_type(function, arguments, dict(keywords))
 
 
+@register_pass(mutates_CFG=False, analysis_only=False)
+class _ReplaceBuiltins(FunctionPass):
+    _name = "phikernels_replace_builtins"
+
+    def __init__(self) -> None:
+        super().__init__()
+
+    def run_pass(self, state: Any) -> bool:
+        for block in state.func_ir.blocks.values():
+            for value in (assignment.value for assignment in block.find_insts(ir.Assign)):
+                if isinstance(value, ir.Global) and value.name in REPLACEMENTS:
+                    # Numba refuses another value under a builtin's name.
+                    value.name, value.value = f"loop_{value.name}", REPLACEMENTS[value.name]
+        return True
+
+
 class LoopCompiler(Compiler):
     def define_pipelines(self) -> list[Any]:
         # Both contexts are copies, so the user's own Numba functions compile as usual.
         state, typing = self.state, self.state.typingctx
         state.targetctx.create_cpython_wrapper = functools.partial(add_entry, state.targetctx)
+        state.targetctx.get_abi_sizeof = functools.cache(state.targetctx.get_abi_sizeof)
         state.typingctx = copy.copy(typing)
         state.typingctx.resolve_function_type = lambda function, arguments, keywords: _signature(
             typing, function, tuple(arguments), tuple(dict(keywords).items())
@@ -71,4 +93,6 @@ class LoopCompiler(Compiler):
         state.library.enable_object_caching()
         (pipeline,) = super().define_pipelines()
         pipeline.passes = [each for each in pipeline.passes if each[0].__name__ not in UNUSED_PASSES]
+        pipeline.add_pass_after(_ReplaceBuiltins, TranslateByteCode)
+        pipeline.finalize()
         return [pipeline]
