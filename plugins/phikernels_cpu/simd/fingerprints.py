@@ -22,9 +22,8 @@ from phikernels_cpu.simd import builtins, conversions, entry, kinds, pipeline, t
 def fingerprint(function: FunctionType, signature: tuple[Any, ...]) -> str:
     """Digest a loop, the helpers and constants that it names, its argument types, the compiler and the processor."""
     tools = (sys.implementation.cache_tag, numba.__version__, llvmlite.__version__, target.DESCRIPTION)
-    options = (int(numba.config.OPT), numba.config.LOOP_VECTORIZE, numba.config.SLP_VECTORIZE)
     fields = [getattr(kind, "fields", None) for kind in signature]
-    return _digest((_function(function), signature, fields, _LANGUAGE, tools, options))
+    return _digest((_function(function), signature, fields, _LANGUAGE, tools))
 
 
 def _digest(description: Any) -> str:
