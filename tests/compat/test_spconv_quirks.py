@@ -44,18 +44,22 @@ def test_repeated_sites_have_the_right_gradients_with_groups_too(ours):
         assert_close(layer(unrepeated).features[:1], layer(unrepeated.select_by_index([0])).features)
 
 
-@pytest.mark.parametrize("coarseness", [1, 2])
-def test_a_compiled_model_takes_repeated_sites_too(ours, coarseness):
-    model, (features, indices) = strided_network(ours), voxels()
+def test_a_compiled_model_takes_repeated_sites_too():
+    features, indices = voxels()
+    # The compiler looks the modules up by name.
+    with standing_in():
+        spconv = importlib.import_module("spconv.pytorch")
+        down, up = spconv.SparseConv3d(3, 2, 2, 2, indice_key="down"), spconv.SparseInverseConv3d(2, 2, 2, "down")
+        model = spconv.SparseSequential(spconv.SubMConv3d(3, 3, 3, indice_key="fine"), torch.nn.ReLU(), down, up)
 
-    def run(features, indices):
-        return model(ours.SparseConvTensor(features, indices, GRID, BATCH)).features
+        def run(features, indices):
+            return model(spconv.SparseConvTensor(features, indices, GRID, BATCH)).features
 
-    inputs, compiled = (
-        (features.requires_grad_(), indices // coarseness),
-        torch.compile(run, backend="aot_eager", fullgraph=True),
-    )
-    assert_close(*(with_gradients(each(*inputs), features) for each in (compiled, run)), rtol=1e-4, atol=1e-5)
+        compiled = torch.compile(run, backend="aot_eager", fullgraph=True)
+        for sites in (indices, indices // 3):
+            assert_close(
+                *(with_gradients(each(features.requires_grad_(), sites), features) for each in (compiled, run))
+            )
 
 
 def test_flops_are_those_of_the_pairs(ours):

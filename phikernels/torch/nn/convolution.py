@@ -11,7 +11,7 @@ from phikernels.errors import InvalidArgumentError
 from phikernels.torch.nn import sliding
 from phikernels.torch.nn.sites import Grid, Repeats, Sites, moved_onto
 from phikernels.torch.nn.voxels import SparseConvTensor
-from phikernels.torch.nn.windowed import Windowed
+from phikernels.torch.nn.windowed import VOXEL_COUNT, Windowed
 from phikernels.torch.nn.windows import Step, Windows, per_axis
 
 # spconv's names for the order of a weight's axes: K is the output channels, RS the kernel and C the input channels.
@@ -72,7 +72,8 @@ class SparseConvolution(Windowed):
         self.weight = torch.nn.Parameter(torch.empty(shape, device=device, dtype=dtype))
         self.register_parameter("bias", torch.nn.Parameter(self.weight.new_empty(shape[0])) if bias else None)
         self.reset_parameters()
-        self.to(self.weight.device)
+        if device is not None and (count := self.get_max_num_voxels()) is not None:
+            self.register_buffer(VOXEL_COUNT, count.to(device))
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         # The first release had another name for it.

@@ -120,6 +120,12 @@ class SparseConvolution(SparseConvolutionBase):
             layout = attributes.choice("SPCONV_SAVED_WEIGHT_LAYOUT", constants.SAVED_WEIGHT_LAYOUT, LAYOUTS)
             self._convert_weight(state_dict, prefix, layout)
 
+    def reset_parameters(self) -> None:
+        """Draw the weight and the bias, and leave any parameters of a subclass as they are."""
+        self._custom_kaiming_uniform_(self.weight, math.sqrt(5))
+        if self.bias is not None:
+            self._custom_kaiming_uniform_(self.bias, math.sqrt(5))
+
     def _calculate_fan_in_and_fan_out(self) -> tuple[int, int]:
         taps = math.prod(self.kernel_size)
         return taps * self.in_channels // self.groups, taps * self.out_channels
