@@ -128,14 +128,14 @@ def _new_plan(name: str, tensors: Arguments, attrs: Attrs, answers: Answers | No
     with registry.lock:
         plan = make_plan(analyse(find_op(name), tensors, attrs), current(), answers=answers)
         announce(plan)
-        if plan.decision.repeatable and _is_plain(attrs, PLAIN) and _is_plain(plan.analysis.attrs, IMMUTABLE):
+        if plan.decision.repeatable and is_plain(attrs, PLAIN) and is_plain(plan.analysis.attrs, IMMUTABLE):
             if len(plans) >= MAX_PLANS:
                 plans.clear()
             plans[_signature(name, tensors, attrs)] = plan
     return plan
 
 
-def _is_plain(attrs: Attrs, types: frozenset[type]) -> bool:
+def is_plain(attrs: Attrs, types: frozenset[type]) -> bool:
     """Say whether the attributes are scalars or short, flat sequences of them, which their text describes in full."""
     return all(
         type(value) in SCALARS

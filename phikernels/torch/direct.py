@@ -15,7 +15,7 @@ from phikernels.core.dtypes import is_integer
 from phikernels.core.layouts import STRUCTURED
 from phikernels.core.metas import Meta
 from phikernels.dispatcher.analysis import analyse
-from phikernels.dispatcher.calls import PLAIN, _is_plain, dispatch
+from phikernels.dispatcher.calls import PLAIN, is_plain, dispatch
 from phikernels.dispatcher.settings import Settings, chosen
 from phikernels.gradients import Blank, Recipe
 from phikernels.registry.links import Role, Source, link_of
@@ -172,7 +172,7 @@ def _new_scheme(
     signature: Any, op: Op, tensors: Sequence[Any], needs: Sequence[bool | None], given: Attrs, options: Settings
 ) -> Scheme | None:
     # The signature has only the text of the attributes.
-    if op.grad is None or not _is_plain(given, PLAIN) or not given.keys() <= op.defaults.keys():
+    if op.grad is None or not is_plain(given, PLAIN) or not given.keys() <= op.defaults.keys():
         return None
     with registry.lock:
         schemes = registry.derived.setdefault(Scheme, {})
