@@ -89,6 +89,15 @@ def _training(inputs: Inputs, name: str, entrant: str) -> Runs:
     return {"step": Run(step, by_site)}
 
 
+def _voxelizer(inputs: Inputs, entrant: str) -> Runs:
+    points = _scan(inputs)
+    scan = to_torch(np.column_stack([points, normal(points.shape[:1], np.float32)]), "cpu")
+    module = importlib.import_module("spconv.pytorch.utils" if entrant == "spconv" else LAYERS[entrant])
+    # SECOND's settings: four features, and at most 16,000 voxels of five points.
+    voxelize = module.PointToVoxel([0.05, 0.05, 0.1], [*LOW.tolist(), *HIGH.tolist()], 4, 16_000, 5)
+    return {"cold": Run(lambda: voxelize(scan))}
+
+
 def _entrants(runs: Callable[..., Runs], *arguments: Any) -> list[Entrant]:
     needs = {OURS: "torch", "spconv": "spconv"}
     return [Entrant(name, needs[name], functools.partial(runs, *arguments, name)) for name in needs]
@@ -96,3 +105,7 @@ def _entrants(runs: Callable[..., Runs], *arguments: Any) -> list[Entrant]:
 
 def training(title: str, inputs: Inputs, targets: dict[str, float], *, network: str) -> Race:
     return Race(title, _entrants(_training, inputs, network), targets, agreement=AGREEMENT)
+
+
+def voxelizer(title: str, inputs: Inputs, targets: dict[str, float]) -> Race:
+    return Race(title, _entrants(_voxelizer, inputs), targets)

@@ -8,7 +8,7 @@ from phikernels_cpu.runtime.pairs import Pairs
 from phikernels_cpu.simd.compiler import Loop
 from phikernels_cpu.simd.kinds import Strip
 from phikernels_cpu.simd.tiles import accumulate, add_outer, listed_offsets, row_offsets, rows_of, zero_tile
-from phikernels_cpu.simd.vectors import filled, lanes_of, leading, load, prefetch, store
+from phikernels_cpu.simd.vectors import filled, keep_rolled, lanes_of, leading, load, prefetch, store
 
 # The weight gradient sweeps this many pairs for each tile of weights, so their rows stay in the first-level cache.
 RUN = 48
@@ -60,6 +60,7 @@ def convolve(
                     for each in range(pair, pair + rows_of(strip) * starts_group):
                         coming = source_ahead(pairs, tap, each + TILES_AHEAD * rows_of(strip)) * in_width
                         for channel in range(0, inputs, lanes):
+                            keep_rolled()
                             prefetch(x, coming + group_start + channel, whole)
                     rows = listed_offsets(strip, pairs.rows, sources + pair, sources + end, in_width)
                     tile = zero_tile(strip)
