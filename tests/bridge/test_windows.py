@@ -197,3 +197,25 @@ def test_global_pooling_reduces_each_sample_and_gives_an_empty_one_zeros():
 def test_bad_input_is_a_clear_error(call, message):
     with pytest.raises(phi.InvalidArgumentError, match=message):
         call(on_a_line([0, 1], [1, 2]))
+
+
+@pytest.mark.parametrize("ndim", [2, 4])
+def test_a_network_runs_under_torch_func(ndim):
+    run, x = network(ndim), random_tensor(ndim, dtype=torch.float32)
+    out = run(x.features, x.indices)
+    expected = torch.autograd.grad(out.sum(), x.features)[0]
+    assert_close(torch.func.grad(lambda features: run(features, x.indices).sum())(x.features), expected)
+
+
+@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore::DeprecationWarning", "ignore::FutureWarning")
+@pytest.mark.parametrize("ndim", [2, 3])
+def test_what_torch_jit_traced_serves_other_sites(ndim):
+    model = sparse_nn.SparseSequential(LAYERS["maximum"](ndim), torch.nn.BatchNorm1d(2).double().eval())
+    x, other = random_tensor(ndim), random_tensor(ndim)
+    model.requires_grad_(False)
+
+    def pool(features, indices):
+        return model(sparse_nn.SparseConvTensor(features, indices, SHAPES[ndim], BATCH)).dense()
+
+    traced = torch.jit.trace(pool, (x.features, x.indices))
+    assert_close(traced(other.features, other.indices), pool(other.features, other.indices))

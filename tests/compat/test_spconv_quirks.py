@@ -4,7 +4,6 @@ import copy
 import importlib
 import pickle
 
-import pytest
 import torch
 from bridge.support import BATCH, GRID, on_a_line, strided_network, voxels, with_gradients
 from compat.spconv_trees import our_tree, standing_in

@@ -24,7 +24,7 @@ class SparseModule(torch.nn.Module):
     def _load_from_state_dict(self, *arguments: Any, **keywords: Any) -> None:
         # A program that converts checkpoints itself replaces this method or adds a hook. So this hook is added here,
         # and last: it is then either gone, or finds the work done.
-        with self.register_load_state_dict_pre_hook(type(self)._adapt_checkpoint):
+        with self.register_load_state_dict_pre_hook(type(self)._adapt_checkpoint):  # type: ignore[no-untyped-call]
             super()._load_from_state_dict(*arguments, **keywords)
 
     def _adapt_checkpoint(self, state_dict: dict[str, Any], prefix: str, *others: Any) -> None:
@@ -70,5 +70,6 @@ def promise_sites(module: torch.nn.Module, sites: int) -> None:
     """Batch normalisation asks whether it has enough rows, which a compiled graph cannot tell after a strided layer."""
     if isinstance(module, (torch.nn.BatchNorm1d, torch.nn.SyncBatchNorm)):
         is_enough = sites > (1 if module.training else 0)
-        if guard_or_true(is_enough):
+        # Under torch.jit.trace a size is a tensor.
+        if not isinstance(is_enough, torch.Tensor) and guard_or_true(is_enough):
             torch._check(is_enough)

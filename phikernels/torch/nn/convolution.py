@@ -77,7 +77,7 @@ class SparseConvolution(Windowed):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         # The first release had another name for it.
-        super().__setstate__({"conv1x1": state.get("_is_pointwise"), **state})
+        super().__setstate__({"conv1x1": state.get("_is_pointwise"), **state})  # type: ignore[no-untyped-call]
 
     def reset_parameters(self) -> None:
         """Draw uniformly within `1 / sqrt(fan in)`, as torch's dense convolutions and spconv do."""
@@ -158,10 +158,11 @@ class SparseConvolution(Windowed):
         around = kernel.clone(memory_format=torch.contiguous_format)
         around[centre] = 0
         shared, _ = sliding.convolve(repeats.merged(features), repeats.sites, grid, around, windows, self.groups)
-        return repeats.copied(shared) + features @ torch.block_diag(*kernel[centre].chunk(self.groups, dim=1))
+        own: torch.Tensor = features @ torch.block_diag(*kernel[centre].chunk(self.groups, dim=1))
+        return repeats.copied(shared) + own
 
     def _step_to_undo(self, input: SparseConvTensor) -> Step:
-        step = input.indice_dict.get(self.indice_key)
+        step: Any = input.indice_dict.get(self.indice_key)
         if hasattr(step, "as_step"):
             # This is how spconv's own kind of entry is read.
             step = step.as_step(input.batch_size)

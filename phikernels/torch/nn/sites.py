@@ -4,13 +4,14 @@ Here a set of sites is a frozen `[1 + ndim, n]` index, and a grid is (batch size
 """
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
+from torch.fx.experimental.symbolic_shapes import guard_or_false
 
 from phikernels.errors import InvalidArgumentError, OutOfRangeError
 from phikernels.registry.discovery import find_op
-from phikernels.torch.crossing import is_traced
+from phikernels.torch import internals
 from phikernels.torch.functions import function_for
 from phikernels.torch.indexes import FrozenIndex, derived, freeze, remember, snapshot, unwrap
 from phikernels.torch.kernel_calls import check_sites
@@ -74,14 +75,22 @@ class Sites:
         if has_data(unwrap(first)) or self._root() is not other._root():
             return False
         is_unchanged = (unwrap(first) == unwrap(second)).all()
-        torch._assert_async(is_unchanged, "in a compiled function, assign new indices instead of editing them in place")
+        internals.assert_async(
+            is_unchanged, "in a compiled function, assign new indices instead of editing them in place"
+        )
         return True
 
 
 def has_data(tensor: torch.Tensor) -> bool:
     """Tell whether Python may branch on a tensor's values, as it may under FlopCounterMode but not when compiled."""
-    is_recorded = torch.compiler.is_compiling() or torch._C._is_tracing()
-    return not is_recorded and type(tensor) is torch.Tensor and not tensor.is_meta
+    if torch.compiler.is_compiling() or internals.is_jit_tracing() or internals.are_transforms_active():
+        return False
+    return type(tensor) is torch.Tensor and not tensor.is_meta
+
+
+def is_certain(condition: Any) -> bool:
+    """Tell whether a comparison of sizes is known to hold. While torch records, a size may be a symbol or a tensor."""
+    return not isinstance(condition, torch.Tensor) and guard_or_false(condition)
 
 
 def are_same(first: FrozenIndex, second: FrozenIndex) -> bool:
@@ -176,7 +185,7 @@ def moved_onto(features: torch.Tensor, sites: FrozenIndex, target: FrozenIndex, 
     if are_same(sites, target):
         return features
     columns, count = unwrap(sites), target.shape[1]
-    if not is_traced([columns]):
+    if has_data(columns):
         # A site outside the grid would be mistaken for another cell.
         repeats_in(sites, grid)
     targets = find_rows(cells_of(unwrap(target).to(columns.device), grid), cells_of(columns, grid))

@@ -4,12 +4,11 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch.fx.experimental.symbolic_shapes import guard_or_false
 
 from phikernels.errors import InvalidArgumentError, OutOfRangeError
 from phikernels.torch.crossing import is_integral
 from phikernels.torch.indexes import FrozenIndex, Index, derived, freeze, unwrap
-from phikernels.torch.nn.sites import Grid, Repeats, Sites, has_data, repeats_in, require_distinct
+from phikernels.torch.nn.sites import Grid, Repeats, Sites, has_data, is_certain, repeats_in, require_distinct
 from phikernels.torch.nn.windows import DIMENSIONS
 from phikernels.torch.operands import as_part
 
@@ -94,7 +93,7 @@ class SparseConvTensor:
             raise InvalidArgumentError(
                 f"indices must have {len(grid)} columns to go with spatial_shape {grid[1:]}, got {sites.shape[0]}"
             )
-        if self.features.ndim != 2 or guard_or_false(sites.shape[1] != rows):
+        if self.features.ndim != 2 or is_certain(sites.shape[1] != rows):
             raise InvalidArgumentError(
                 f"features: the values must have shape [{sites.shape[1]}, channels], with a row for each row of "
                 f"indices; got {tuple(self.features.shape)}"
@@ -109,7 +108,9 @@ class SparseConvTensor:
         """Keep the rows that a boolean mask or a list of row numbers selects. Inverse convolutions still work."""
         (sites, _), rows = self._placed(), unwrap(as_part("valid_indices", valid_indices))
         is_mask = rows.dtype == torch.bool
-        if rows.ndim != 1 or (guard_or_false(rows.shape[0] != sites.shape[1]) if is_mask else not is_integral(rows)):
+        # torch makes floats of an empty list.
+        rows = rows.long() if not is_mask and is_certain(rows.numel() == 0) else rows
+        if rows.ndim != 1 or (is_certain(rows.shape[0] != sites.shape[1]) if is_mask else not is_integral(rows)):
             raise InvalidArgumentError(
                 f"valid_indices must be a mask of shape ({sites.shape[1]},) or a vector of row numbers, "
                 f"got {rows.dtype} of shape {tuple(rows.shape)}"
@@ -219,4 +220,7 @@ def sparse_add(*tens: SparseConvTensor) -> SparseConvTensor:
     union = Repeats.of(torch.cat([unwrap(sites).to(unwrap(own)) for sites, _ in placed], dim=1), grid)
     steps = {key: step for each in reversed(tens) for key, step in each.indice_dict.items()}
     features = union.merged(torch.cat([each.features for each in tens]))
+    if torch.compiler.is_compiling() and is_certain(own.shape[1] > 1):
+        # Batch normalisation asks whether it has enough rows, which a compiled graph could not tell otherwise.
+        torch._check(features.shape[0] > 1)
     return first._with(features, Sites.distinct(union.sites), grid[1:], steps)

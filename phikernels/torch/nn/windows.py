@@ -9,7 +9,7 @@ from phikernels.core import attributes
 from phikernels.core.limits import MAX_CELLS, MAX_EXTENT, MAX_KERNEL_VOLUME, MAX_ROWS, require_within
 from phikernels.errors import InvalidArgumentError
 from phikernels.torch.indexes import FrozenIndex, derived, freeze, unwrap
-from phikernels.torch.nn.sites import Grid, cells_of, find_rows, has_data, require_distinct
+from phikernels.torch.nn.sites import Grid, cells_of, has_data, require_distinct
 
 # The lengths that a spatial shape can have.
 DIMENSIONS = {1: "one", 2: "two", 3: "three", 4: "four"}
@@ -89,17 +89,46 @@ class Pairs(NamedTuple):
 def pairs_of(sites: FrozenIndex, grid: Grid, windows: Windows) -> Pairs:
     """Find the pairs of any windows. The ops find their own, several times as fast, wherever they take the windows."""
     require_distinct(sites, grid)
-    return derived(sites, (Pairs, grid, windows), lambda columns: _search(columns, grid, windows))
+    search = _search_neighbours if windows.subm else _search_outputs
+    return derived(sites, (Pairs, grid, windows), lambda columns: search(columns, grid, windows))
 
 
-def _search(sites: torch.Tensor, grid: Grid, windows: Windows) -> Pairs:
-    """Try the taps of one axis at a time, on what is left from the axes before, so that memory follows the pairs."""
-    out_grid, volume = windows.out_grid(grid), math.prod(windows.kernel_size)
+def _check_limits(sites: torch.Tensor, grid: Grid, windows: Windows) -> None:
+    """Refuse a search that would be too large. `grid` is the one whose cells it numbers."""
+    volume = math.prod(windows.kernel_size)
     require_within(f"the volume of kernel_size {list(windows.kernel_size)}", volume, MAX_KERNEL_VOLUME)
     if has_data(sites):
-        require_within(f"the longest axis of the output grid {out_grid}", max(out_grid), MAX_EXTENT)
-        require_within(f"the number of cells in the output grid {out_grid}", math.prod(out_grid), MAX_CELLS)
+        require_within(f"the longest axis of the grid {grid} that the windows reach", max(grid), MAX_EXTENT)
+        require_within(f"the number of cells in the grid {grid} that the windows reach", math.prod(grid), MAX_CELLS)
         require_within("the number of sites times the kernel's volume", sites.shape[1] * volume, MAX_ROWS)
+
+
+def _search_neighbours(sites: torch.Tensor, grid: Grid, windows: Windows) -> Pairs:
+    """Search only the taps before the centre: those after it have the same pairs, the other way round."""
+    # With padding, a neighbour past the end of one line is never mistaken for a site on the next.
+    padded = (grid[0], *[extent + padding for extent, padding in zip(grid[1:], windows.paddings, strict=True)])
+    _check_limits(sites, padded, windows)
+    shifts = sites.new_zeros(1, dtype=torch.int64)
+    for extent, (size, _, padding, dilation) in zip(padded[1:], windows.axes(), strict=True):
+        shifts = (shifts[:, None] * extent + torch.arange(size, device=sites.device) * dilation - padding).flatten()
+    centre, (cells, order) = len(shifts) // 2, torch.sort(cells_of(sites, padded))
+    # Each wanted cell is before its own site's, so no search runs off the end.
+    wanted = cells + shifts[:centre, None]
+    found = torch.searchsorted(cells, wanted, out_int32=True)
+    taps, at = (cells[found] == wanted).nonzero(as_tuple=True)
+    inputs, outputs = order[found[taps, at]], order[at]
+    parts = (
+        (taps, inputs, outputs),
+        (torch.full_like(order, centre), order, order),
+        (2 * centre - taps, outputs, inputs),
+    )
+    return Pairs(freeze(torch.cat([torch.stack(part) for part in parts], dim=1).int()), None)
+
+
+def _search_outputs(sites: torch.Tensor, grid: Grid, windows: Windows) -> Pairs:
+    """Try the taps of one axis at a time, on what is left from the axes before, so that memory follows the pairs."""
+    out_grid = windows.out_grid(grid)
+    _check_limits(sites, out_grid, windows)
     rows, cells = torch.arange(sites.shape[1], device=sites.device), sites[0].long()
     taps = torch.zeros_like(rows)
     for axis, (size, stride, padding, dilation) in enumerate(windows.axes(), 1):
@@ -113,9 +142,6 @@ def _search(sites: torch.Tensor, grid: Grid, windows: Windows) -> Pairs:
             lands = outputs >= 0
         tap, at = (lands & (outputs < out_grid[axis])).nonzero(as_tuple=True)
         rows, taps, cells = rows[at], taps[at] * size + tap, cells[at] * out_grid[axis] + outputs[tap, at]
-    if windows.subm:
-        out_rows = find_rows(cells_of(sites, grid), cells)
-        return Pairs(freeze(torch.stack([taps, rows, out_rows]).int()[:, out_rows < sites.shape[1]]), None)
     out_cells, out_rows = torch.unique(cells, return_inverse=True)
     out_sites = [out_cells // math.prod(out_grid[axis + 1 :]) % extent for axis, extent in enumerate(out_grid)]
     return Pairs(freeze(torch.stack([taps, rows, out_rows]).int()), freeze(torch.stack(out_sites).to(sites.dtype)))

@@ -39,7 +39,7 @@ class Tensor:
         return self._array
 
     def clone(self) -> "Tensor":
-        return Tensor(self.numpy())
+        return Tensor(self._array.copy())
 
     cpu = clone
 

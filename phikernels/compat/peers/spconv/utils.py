@@ -18,6 +18,12 @@ from .left_out import BOXES, INTERNALS
 Voxels = tuple[tv.Tensor, tv.Tensor, tv.Tensor]
 
 
+class _Result(tv.Tensor):  # type: ignore[misc]
+    """An array that no later call overwrites. Programs copy spconv's because it does, so here that is not needed."""
+
+    numpy = tv.Tensor.numpy_view
+
+
 class Point2VoxelCPU:
     """`PointToVoxel`, for arrays in cumm's wrapper. The class gives the number of axes."""
 
@@ -48,11 +54,11 @@ class Point2VoxelCPU:
         array = _as_floats(points)
         outputs = phi.dispatch("phi.bucket_points", array, **self._generator._attributes_for(array.shape))
         voxels, sites, counts = (each.numpy() for each in outputs[:3])
-        return tv.Tensor(voxels.astype(np.float32, copy=False)), tv.Tensor(sites), tv.Tensor(counts)
+        return _Result(voxels.astype(np.float32, copy=False)), _Result(sites), _Result(counts)
 
     def point_to_voxel_empty_mean(self, points: Any, clear_voxels: bool = True) -> Voxels:
         outputs = self._generator(torch.from_numpy(_as_floats(points).copy()), empty_mean=True)
-        voxels, sites, counts = (tv.Tensor(each.numpy()) for each in outputs)
+        voxels, sites, counts = (_Result(each.numpy()) for each in outputs)
         return voxels, sites, counts
 
 

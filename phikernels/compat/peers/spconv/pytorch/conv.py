@@ -98,7 +98,7 @@ class SparseConvolution(SparseConvolutionBase):
         self.act_type, self.act_alpha, self.act_beta = act_type, act_alpha, act_beta
         self.weight_shape, self.scale, self.zero_point = list(self.weight.shape), 1.0, 0
         # As a hook, this also runs under a program's own loader.
-        self.register_load_state_dict_pre_hook(type(self)._load_weight_different_layout)
+        self.register_load_state_dict_pre_hook(type(self)._load_weight_different_layout)  # type: ignore[no-untyped-call]
 
     def forward(self, input: nn.SparseConvTensor, add_input: nn.SparseConvTensor | None = None) -> nn.SparseConvTensor:
         labels: dict[str, Any] = {"name": self.name, "sparse_unique_name": self._sparse_unique_name}

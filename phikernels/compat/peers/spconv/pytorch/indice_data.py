@@ -80,7 +80,7 @@ class LayerData(IndiceData):
     def __init__(self, step: Step, algo: ConvAlgo) -> None:
         self._step, self.algo, self.voxel_num = step, algo, None
         self.spatial_shape, self.out_spatial_shape = list(step.grid[1:]), list(step.windows.out_grid(step.grid)[1:])
-        self.ksize, self.stride, self.padding, self.dilation = (list(each) for each in step.windows[:4])  # type: ignore[arg-type]
+        self.ksize, self.stride, self.padding, self.dilation = (list(each) for each in step.windows[:4])
         self.is_subm = step.windows.subm
 
     def as_step(self, batch_size: int) -> Step:

@@ -4,7 +4,6 @@ import time
 from typing import Any
 
 import torch
-from torch.fx.experimental.symbolic_shapes import guard_or_false
 
 from phikernels.compat.absent import missing_names
 from phikernels.torch import nn
@@ -13,6 +12,7 @@ from phikernels.torch.nn import SparseIdentity as SparseIdentity
 from phikernels.torch.nn import SparseModule as SparseModule
 from phikernels.torch.nn import SparseReLU as SparseReLU
 from phikernels.torch.nn import SparseSyncBatchNorm as SparseSyncBatchNorm
+from phikernels.torch.nn.sites import is_certain
 
 
 def is_spconv_module(module: Any) -> bool:
@@ -34,7 +34,7 @@ class SparseSequential(nn.SparseSequential):
     def _run_dense(self, module: torch.nn.Module, input: nn.SparseConvTensor) -> Any:
         if is_spconv_module(module):
             return module(input)
-        return input if guard_or_false(input.features.shape[0] == 0) else super()._run_dense(module, input)
+        return input if is_certain(input.features.shape[0] == 0) else super()._run_dense(module, input)
 
 
 def assign_name_for_sparse_modules(module: torch.nn.Module) -> None:

@@ -4,11 +4,11 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch.fx.experimental.symbolic_shapes import guard_or_false
 
 from phikernels.compat.absent import missing_names
 from phikernels.errors import InvalidArgumentError
 from phikernels.torch import nn
+from phikernels.torch.nn.sites import is_certain
 
 
 class _KeepsSize:
@@ -19,7 +19,7 @@ class _KeepsSize:
 def _features_of(tensors: Sequence[nn.SparseConvTensor]) -> list[torch.Tensor]:
     first = tensors[0]
     for each in tensors:
-        has_other_rows = guard_or_false(each.features.shape[0] != first.features.shape[0])
+        has_other_rows = is_certain(each.features.shape[0] != first.features.shape[0])
         if has_other_rows or list(each.spatial_shape) != list(first.spatial_shape):
             raise InvalidArgumentError(
                 f"the inputs must have the same sites, got {first} and {each}; AddTableMisaligned adds any"
