@@ -15,7 +15,7 @@ from phikernels.core.dtypes import is_integer
 from phikernels.core.layouts import STRUCTURED
 from phikernels.core.metas import Meta
 from phikernels.dispatcher.analysis import analyse
-from phikernels.dispatcher.calls import PLAIN, is_plain, dispatch
+from phikernels.dispatcher.calls import PLAIN, dispatch, is_plain
 from phikernels.dispatcher.settings import Settings, chosen
 from phikernels.gradients import Blank, Recipe
 from phikernels.registry.links import Role, Source, link_of
