@@ -66,6 +66,20 @@ def test_the_program_has_its_arguments_its_neighbours_and_its_exit_status(python
     assert (done.stdout, done.returncode) == ("__main__ ['--help', '-m', '--', 'a b']\n", 7)
 
 
+def test_a_script_knows_its_place_as_it_does_under_python(python):
+    train = """
+        import atexit, sys
+        place = sys.argv, sys.path[0], __file__
+        atexit.register(lambda: print(sys.modules["__main__"].place))
+    """
+    assert python("-m", "phikernels.compat", "train.py", train=train).stdout == python("train.py").stdout != ""
+
+
+def test_it_wins_over_a_copy_beside_the_script(python, tmp_path):
+    (tmp_path / "site" / "train.py").write_text(IS_OURS)
+    assert python("-m", "phikernels.compat", "site/train.py").stdout == "True\n"
+
+
 @pytest.mark.parametrize("program", [["absent.py"], ["-m", "absent"], ["-m", ".absent"]])
 def test_a_program_that_is_not_there_is_named(python, program):
     done = python("-m", "phikernels.compat", *program)

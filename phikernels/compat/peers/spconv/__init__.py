@@ -12,4 +12,4 @@ __all__ = ["SPCONV_VERSION_NUMBERS", "AlgoHint", "ConvAlgo", "__version__", "con
 SPCONV_VERSION_NUMBERS = [int(part) for part in __version__.split(".")]
 
 explain_missing_modules(__name__, MODULES)
-__getattr__ = missing_names(__name__)
+__getattr__ = missing_names(__name__, dict.fromkeys(["pytorch", "utils"], "import that module first, as in spconv"))
