@@ -4,7 +4,7 @@ import numba
 import numpy as np
 import pytest
 
-from phikernels_cpu import simd
+from phikernels_cpu import loops, simd
 from phikernels_cpu.simd.compiler import Loop
 
 
@@ -36,6 +36,10 @@ def extremes(narrow, number, fraction):
 @pytest.mark.parametrize("number", [-(2**40), 0, 2**40])
 def test_min_and_max_in_a_loop_are_pythons(number):
     assert extremes(np.array([-5], np.int32), number, 0.5) == (min(-5, number), max(-5, number, 3), max(0.5, number))
+
+
+def test_a_name_that_is_no_file_of_loops_is_an_absent_attribute():
+    assert [hasattr(loops, name) for name in ("sums", "erf", "__wrapped__", "a.b")] == [True, False, False, False]
 
 
 def test_the_users_own_numba_functions_compile_as_usual():

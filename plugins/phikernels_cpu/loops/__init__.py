@@ -4,15 +4,15 @@ Higher layers write `from phikernels_cpu import loops` and then use `loops.<file
 imported on that first use, because importing it imports Numba.
 """
 
-import importlib
+import importlib.util
 from types import ModuleType
 
 from phikernels_cpu.runtime.compiling import compiling
 
 
 def __getattr__(name: str) -> ModuleType:
-    # Tools such as `inspect` ask every module for names like `__wrapped__`.
-    if name.startswith("_"):
+    # `pickle` and `inspect` ask every module for names that it may not have.
+    if not name.isidentifier() or importlib.util.find_spec(f"{__name__}.{name}") is None:
         raise AttributeError(name)
     with compiling():
         return importlib.import_module(f"{__name__}.{name}")

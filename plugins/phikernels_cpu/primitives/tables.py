@@ -21,7 +21,7 @@ def routes_of(table: Array, volume: int, input_count: int, output_count: int) ->
 
 
 def to_table(backward: Pairs) -> Array:
-    """PHI's table, from the pairs that lead from outputs to inputs."""
+    """Build PHI's table, from the pairs that lead from outputs to inputs."""
     taps = np.repeat(np.arange(backward.taps), backward.counts)
     within_tap = np.arange(len(taps)) - (np.cumsum(backward.counts) - backward.counts)[taps]
     inputs = backward.order[backward.ranks[backward.target_starts[taps] + within_tap]]
