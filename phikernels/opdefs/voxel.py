@@ -90,8 +90,10 @@ def bucket_points(
     """Collect the points of each occupied voxel, as spconv's `PointToVoxel` does.
 
     `points` is `[n, C]` and starts with 1 to 4 coordinates x, y, ..., in the order of `voxel_size` and `origin`. `grid`
-    and the rows of `sites` are in the opposite order. A point's cell is `floor((point - origin) / voxel_size)`, in the
-    dtype of `points`. Voxels are numbered in the order of their first points, and only the first `max_voxels` are kept.
+    and the rows of `sites` are in the opposite order. A point's cell is `floor((point - origin) / voxel_size)`, in
+    float32, or in float64 for points of that dtype. Voxels are numbered in the order of their first points, and only
+    the first `max_voxels` are kept.
+
     `voxels` is `[voxels, max_points, C]`: the first points of each, then zeros. `counts` says how many points it holds.
     `point_rows` is each point's voxel, even if that was full, or -1 if it has none.
     """

@@ -18,14 +18,14 @@ struct Sorted {
   const i64* arrivals;
 };
 
-// The arithmetic is in T, as in spconv. A point outside the grid gets -1.
+// The arithmetic is in Acc, as in spconv. A point outside the grid gets -1.
 KERNEL locate_points(Space space, const T* points, i64 count, i64 width, i64* cells) {
   i64 point = thread_number();
   if (point >= count) return;
   i64 cell = 0;
   UNROLL for (int axis = MAX_AXES - 1; axis >= 0; axis--) {
     if (axis >= space.axes) continue;
-    T along = (points[point * width + axis] - (T)space.origin[axis]) / (T)space.size[axis];
+    Acc along = (widen(points[point * width + axis]) - (Acc)space.origin[axis]) / (Acc)space.size[axis];
     // A NaN fails both comparisons.
     bool inside = cell >= 0 && along >= 0 && (double)along < space.extent[axis];
     cell = inside ? cell * space.extent[axis] + (i64)along : -1;

@@ -6,13 +6,12 @@ import numpy as np
 
 from phikernels import Context, Tensor
 from phikernels_cuda import runtime
-from phikernels_cuda.primitives.common import kernel
+from phikernels_cuda.primitives.common import FLOATS, kernel
 from phikernels_cuda.primitives.grouping import group_distinct
 from phikernels_cuda.runtime import Array
 from phikernels_cuda.runtime.programs import Program, constant
 
-DTYPES = ("float32", "float64")
-PROGRAM = Program("buckets", DTYPES)
+PROGRAM = Program("buckets", FLOATS)
 MAX_AXES = constant("buckets.cu", "MAX_AXES")
 
 
@@ -30,7 +29,7 @@ class Sorted(NamedTuple):
     arrivals: Array
 
 
-@kernel("bucket_points", dtypes=DTYPES)
+@kernel("bucket_points")
 def bucket_points(
     ctx: Context,
     points: Tensor,

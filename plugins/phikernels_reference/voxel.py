@@ -25,7 +25,7 @@ def voxelize(
     return phi.sparse_coo(sites, means.astype(points.dtype), (1, *grid, points.shape[1]), check=False), point_rows
 
 
-@kernel("bucket_points", dtypes=("float32", "float64"))
+@kernel("bucket_points")
 def bucket_points(
     ctx: Context,
     points: Tensor,
@@ -36,7 +36,8 @@ def bucket_points(
     max_voxels: int,
     max_points: int,
 ) -> tuple[Array, Array, Array, Array]:
-    features, dtype = points.data, points.dtype
+    dtype = np.float64 if points.dtype == np.float64 else np.float32
+    features = points.data.astype(dtype)
     zyx = np.floor((features[:, : len(grid)] - np.array(origin, dtype)) / np.array(voxel_size, dtype))[:, ::-1]
     inside = np.flatnonzero(((zyx >= 0) & (zyx < np.array(grid))).all(axis=1))
     sites, firsts, groups = np.unique(zyx[inside].astype(np.int32), axis=0, return_index=True, return_inverse=True)
@@ -47,8 +48,8 @@ def bucket_points(
     order = np.argsort(rows, kind="stable")
     slots = np.arange(len(rows)) - np.searchsorted(rows[order], rows[order])
     held, slots = order[slots < max_points], slots[slots < max_points]
-    voxels = np.zeros((len(sites), max_points, features.shape[1]), dtype)
-    voxels[rows[held], slots] = features[inside[held]]
+    voxels = np.zeros((len(sites), max_points, features.shape[1]), points.dtype)
+    voxels[rows[held], slots] = points.data[inside[held]]
     point_rows = np.full(len(features), -1, np.int32)
     point_rows[inside] = rows
     return voxels, sites, np.bincount(rows[held], minlength=len(sites)).astype(np.int32), point_rows
