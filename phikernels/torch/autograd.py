@@ -20,6 +20,7 @@ from phikernels.registry.links import Source, link_of
 from phikernels.registry.schema import Attrs, Op
 from phikernels.tensors.rulebooks import Rulebook
 from phikernels.torch import internals, mutation, pullbacks, shortcuts, symbolic, tangents
+from phikernels.torch.crossing import uncompiled
 from phikernels.torch.indexes import FrozenIndex
 from phikernels.torch.operands import Operand, as_torch_leaf, leaves_of, map_leaves, map_values, values_of
 
@@ -176,6 +177,7 @@ def _pull(ctx: Any, saved: Iterable[torch.Tensor], out_grads: Sequence[Any]) -> 
     return [values_of(named.get(f"{name}_grad")) for name in op.inputs]
 
 
+@uncompiled
 def _backward(ctx: Any, *out_grads: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
     step, needs = ctx.step, ctx.needs_input_grad
     if all(grad is None for grad in out_grads):

@@ -13,6 +13,7 @@ from phikernels.core.dtypes import DType, as_dtype
 from phikernels.errors import InvalidArgumentError
 from phikernels.tensors.base import Tensor, as_tensor, packed, wrapped
 from phikernels.torch import internals
+from phikernels.torch.devices import reclaimed
 from phikernels.torch.devices import torch_stream as torch_stream
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -22,6 +23,7 @@ ORDINARY = (torch.Tensor, torch.nn.Parameter)
 # The dtypes that NumPy and torch both have.
 NUMPY_DTYPES = frozenset(map(np.dtype, "?bhilqBefdFD"))
 TORCH_DTYPES = frozenset(getattr(torch, dtype.name) for dtype in NUMPY_DTYPES)
+REAL_DTYPES = frozenset(dtype for dtype in TORCH_DTYPES if not dtype.is_complex)
 
 
 def uncompiled(function: F) -> F:
@@ -80,8 +82,8 @@ def to_phi(tensor: torch.Tensor, name: str) -> Tensor:
     if not tensor.data_ptr():
         # Autograd has tensors of zeros that own no memory.
         tensor = torch.zeros(tensor.shape, dtype=tensor.dtype, device=tensor.device)
-    # DLPack cannot describe a view that torch negates or conjugates lazily.
-    if tensor.is_cpu and tensor.dtype in TORCH_DTYPES and not (tensor.is_neg() or tensor.is_conj()):
+    # DLPack cannot describe a view that torch negates, or a complex one that it conjugates, lazily.
+    if tensor.is_cpu and tensor.dtype in REAL_DTYPES and not tensor.is_neg():
         exported = _Exported()
         exported.tensor = tensor
         shared: Tensor = wrapped(np.from_dlpack(exported))
@@ -98,7 +100,7 @@ def to_torch(values: Tensor) -> torch.Tensor:
     if values.place is CPU and not values.data.flags.writeable:
         values = values.freeze()
     # A frozen tensor exports a copy.
-    return from_dlpack(packed(values))
+    return reclaimed(from_dlpack(packed(values)))
 
 
 def to_view(values: Tensor, base: torch.Tensor) -> torch.Tensor:

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import weakref
 from collections.abc import Iterator
 from typing import Any
 
@@ -15,6 +16,9 @@ from phikernels.registry.places import as_place, kind_of
 from phikernels.registry.tables import registry
 
 HOST = torch.device("cpu")
+
+# The storages that back kernels' arrays, by where they start.
+_lent: weakref.WeakValueDictionary[tuple[torch.device, int], torch.UntypedStorage] = weakref.WeakValueDictionary()
 
 
 def place_of(device: torch.device) -> Place:
@@ -79,7 +83,14 @@ def _joined(kind: PlaceKind, device: torch.device) -> Iterator[None]:
 
 def _allocate(device: torch.device, size: int) -> tuple[int, object]:
     storage = torch.UntypedStorage(size, device=device)
+    _lent[storage.device, storage.data_ptr()] = storage
     return storage.data_ptr(), storage
+
+
+def reclaimed(tensor: torch.Tensor) -> torch.Tensor:
+    """Put a result back on the storage that was lent for it. `record_stream` ignores a tensor that came by DLPack."""
+    storage = _lent.get((tensor.device, tensor.data_ptr()))
+    return tensor if storage is None else tensor.new_empty(0).set_(storage, 0, tensor.shape, tensor.stride())
 
 
 def refuse_capture(device: torch.device) -> None:

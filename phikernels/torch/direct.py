@@ -17,13 +17,14 @@ from phikernels.core.metas import Meta
 from phikernels.dispatcher.analysis import analyse
 from phikernels.dispatcher.calls import PLAIN, dispatch, is_plain
 from phikernels.dispatcher.settings import Settings, chosen
+from phikernels.errors import InvalidArgumentError
 from phikernels.gradients import Blank, Recipe
 from phikernels.registry.links import Role, Source, link_of
 from phikernels.registry.schema import Attrs, Op
 from phikernels.registry.tables import registry
 from phikernels.tensors.base import Tensor, in_form
 from phikernels.torch import autograd, devices, internals, kernel_calls, library, pullbacks
-from phikernels.torch.crossing import ORDINARY, to_phi, to_torch, uncompiled
+from phikernels.torch.crossing import ORDINARY, to_phi, to_torch
 from phikernels.torch.indexes import FrozenIndex, frozen_tensor, is_worth_caching
 from phikernels.torch.operands import present
 
@@ -56,7 +57,7 @@ def may_serve(op: Op) -> bool:
     return not (op.mutates or op.views or declared.list_inputs or declared.list_outputs or declared.place_attribute)
 
 
-@uncompiled
+@internals.never_compiled
 def call(op: Op, arguments: Sequence[Any], attrs: Attrs) -> Any:
     """Return what the op's torch function returns, or NOT_DIRECT."""
     if internals.is_anything_watching() or internals.is_any_autocast_enabled():
@@ -65,7 +66,11 @@ def call(op: Op, arguments: Sequence[Any], attrs: Attrs) -> Any:
     needs = []
     for each in arguments:
         if type(each) in ORDINARY and each.is_cpu and each.layout is torch.strided and not each.is_nested:
-            tensors.append(to_phi(each, op.name))
+            try:
+                tensors.append(to_phi(each, op.name))
+            except InvalidArgumentError:
+                # The general route names the argument.
+                return NOT_DIRECT
             needs.append(each.requires_grad)
         elif each is None or (type(each) is FrozenIndex and each._tensor.is_cpu):
             tensors.append(each and frozen_tensor(each))
@@ -134,6 +139,7 @@ class _Direct(torch.autograd.Function):
         return returned
 
     @staticmethod
+    @internals.never_compiled
     def backward(ctx: Any, *out_grads: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
         scheme: Scheme = ctx.scheme
         is_direct = not (torch.is_grad_enabled() or internals.is_anything_watching())

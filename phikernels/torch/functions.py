@@ -72,12 +72,12 @@ def function_for(op: Op) -> Callable[..., Any]:
 
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
-def _definition(name: str) -> tuple[str, tuple[str, ...]]:
+def _definition(name: str) -> tuple[str, tuple[tuple[str, str], ...]]:
     return _define(name)
 
 
 @uncompiled
-def _define(name: str) -> tuple[str, tuple[str, ...]]:
+def _define(name: str) -> tuple[str, tuple[tuple[str, str], ...]]:
     """Define the op again if it has been renamed or replaced since its function was made."""
     return library.define(find_op(name))[1:]
 

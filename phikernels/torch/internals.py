@@ -5,12 +5,16 @@ tests/bridge/test_internals.py checks each of them, so that a torch release whic
 
 import contextlib
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
+from torch._C._dynamo import eval_frame
+from torch._dynamo.types import FrameAction, FrameExecStrategy
 from torch.autograd import forward_ad
 from torch.jit._builtins import _register_builtin
 from torch.utils._python_dispatch import is_in_torch_dispatch_mode
+
+F = TypeVar("F", bound=Callable[..., Any])
 
 # A dispatch mode, such as FlopCounterMode, has to see each op, and nothing public says whether one is active.
 is_in_dispatch_mode = is_in_torch_dispatch_mode
@@ -47,6 +51,12 @@ is_jit_tracing = torch._C._is_tracing
 def is_anything_watching() -> bool:
     """Ask at once about dispatch modes, `torch.jit.trace`, torch.func and forward mode, since every call does."""
     return is_in_dispatch_mode() or is_jit_tracing() or are_transforms_active() or forward_ad._current_level >= 0
+
+
+def never_compiled(function: F) -> F:
+    """Keep torch.compile out of a function and all that it calls. `torch.compiler.disable` adds a tenth to a call."""
+    eval_frame.set_code_exec_strategy(function.__code__, FrameExecStrategy(FrameAction.SKIP, FrameAction.SKIP))
+    return function
 
 
 def plain_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:

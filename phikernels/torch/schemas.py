@@ -40,18 +40,19 @@ class Schemas(NamedTuple):
     op: Op
     # A dot would mean an overload.
     name: str
-    # One for each attribute.
-    types: tuple[str, ...]
+    # The name and the type of each attribute that the schemas have. They cannot spell a name that is not ASCII.
+    types: tuple[tuple[str, str], ...]
 
     @classmethod
     def of(cls, op: Op) -> "Schemas":
-        return cls(op, op.name.replace(".", "__"), tuple(attribute_types.type_of(op, each) for each in op.defaults))
+        types = tuple((name, attribute_types.type_of(op, name)) for name in op.defaults if name.isascii())
+        return cls(op, op.name.replace(".", "__"), types)
 
     def text(self, overload: str) -> str:
         op, is_default = self.op, overload == DEFAULT
         arguments = [_input_text(op, name, is_default) for name in op.inputs]
-        keywords = [attribute_types.declaration(op, name, may_be_absent=not is_default) for name in op.defaults]
-        results = [f"{_result_type(op, name)} {name}" for name in _returned_names(op, overload)]
+        keywords = [attribute_types.declaration(op, name, may_be_absent=not is_default) for name, _ in self.types]
+        results = [_result_text(op, name) for name in _returned_names(op, overload)]
         if not is_default:
             arguments.append("Tensor[] _structure")
             keywords += ["str? _attributes=None", "Scalar[]? _numbers=None"]
@@ -67,7 +68,7 @@ class Schemas(NamedTuple):
         op, count = self.op, len(self.op.inputs)
         operands = [*args[:count], *[None] * (count - len(args))]
         attrs = {}
-        for name, declared in zip(op.defaults, self.types, strict=True):
+        for name, declared in self.types:
             if kwargs.get(name) is not None:
                 attrs[name] = attribute_types.untyped(op, declared, name, kwargs[name])
             elif declared.endswith("?") and (name in kwargs or op.defaults[name] is REQUIRED):
@@ -109,9 +110,9 @@ def _is_list(op: Op, name: str) -> bool:
     return name in (op.annotations.list_outputs if name in op.outputs else op.annotations.list_inputs)
 
 
-def _result_type(op: Op, name: str) -> str:
+def _result_text(op: Op, name: str) -> str:
     """As in torch's own schemas, an output that a call does not produce is an undefined Tensor, which reads as None."""
-    return "Tensor[]" if _is_list(op, name) else "Tensor"
+    return f"{'Tensor[]' if _is_list(op, name) else 'Tensor'} {name if name.isidentifier() and name.isascii() else ''}"
 
 
 def _returned_names(op: Op, overload: str) -> Sequence[str]:
@@ -173,7 +174,7 @@ def call(
 
 def _keywords(schemas: Schemas, attrs: Attrs) -> Attrs:
     keywords, literal, numbers = {}, "", []  # type: ignore[var-annotated]
-    types = dict(zip(schemas.op.defaults, schemas.types, strict=True))
+    types = dict(schemas.types)
     for name, given in attrs.items():
         value = attribute_types.plain(given)
         declared = types.get(name)

@@ -99,6 +99,13 @@ def test_a_graph_break_inside_a_layer_changes_no_result():
     assert_close(*(with_gradients(each(x).dense(), layer.weight) for each in (broken, layer)))
 
 
+def test_a_compiled_step_may_call_the_backward_of_an_eager_forward():
+    (x, edges), step = graph(), torch.compile(lambda out: out.sum().backward(), backend="eager")
+    expected = torch.autograd.grad(attention(x, edges).sum() + pt.relu(pt.Ragged(x, [0, 8])).values.sum(), x)
+    step(attention(x, edges) + pt.relu(pt.Ragged(x, [0, 8])).values)
+    assert_close((x.grad,), expected)
+
+
 def test_a_compiled_call_still_checks_its_indexes():
     x, edges = graph()
     network = compiled(lambda x, edges: pt.graph_send_recv(x, edges[0], edges[1])[0])

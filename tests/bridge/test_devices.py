@@ -1,9 +1,11 @@
 """Streams, memory pools, TF32 and CUDA graphs. With no GPU, stand-ins for torch's streams show what a place gets."""
 
 import contextlib
+import ctypes
 import functools
 import types
 
+import numpy as np
 import pytest
 import torch
 from bridge.support import attention, graph, sparse_tensor, strided_network, voxels, with_gradients
@@ -13,7 +15,7 @@ import phikernels as phi
 import phikernels.torch as pt
 from phikernels.core.host import Host
 from phikernels.dispatcher import settings
-from phikernels.torch import devices, direct
+from phikernels.torch import crossing, devices, direct
 
 XPU = torch.device("xpu", 1)
 
@@ -74,9 +76,14 @@ def test_a_place_that_takes_no_stream_needs_no_handle(accelerator, scratch_regis
         assert accelerator.entered == [1]
 
 
-def test_an_allocation_is_a_storage_of_torchs():
-    address, storage = devices._allocate(torch.get_default_device(), 96)
-    assert (storage.data_ptr(), storage.nbytes()) == (address, 96)
+def test_a_result_in_lent_memory_is_a_tensor_on_torchs_own_storage(host_only):
+    address, storage = devices._allocate(devices.HOST, 12)
+    array = np.frombuffer((ctypes.c_char * 12).from_address(address), "bfloat16").reshape(2, 3)
+    array[...] = 7
+    result = crossing.to_torch(phi.tensor(array))
+    assert result.untyped_storage() is storage and result.tolist() == [[7] * 3] * 2
+    del storage, result
+    assert not devices._lent
 
 
 def test_a_cached_index_makes_another_stream_wait_and_never_the_host(accelerator):

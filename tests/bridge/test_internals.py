@@ -114,6 +114,18 @@ def test_assert_async_raises_its_message():
         internals.assert_async(torch.tensor(False), "fails")
 
 
+def test_torch_compile_leaves_alone_what_a_marked_function_calls():
+    def asks(x):
+        return x + torch.compiler.is_dynamo_compiling()
+
+    def skipped(marked):
+        return torch.compiler.disable(lambda x: marked(x), recursive=False)
+
+    for inner, expected in ((internals.never_compiled(lambda x: asks(x)), 0), (lambda x: asks(x), 1)):
+        torch.compiler.reset()
+        assert torch.compile(lambda x, inner=inner: skipped(inner)(x), backend="eager")(torch.zeros(())) == expected
+
+
 def test_nothing_is_recorded_below_autograd():
     x = torch.ones(1, requires_grad=True)
     with internals.below_autograd():

@@ -37,6 +37,18 @@ def test_a_plugin_may_take_the_name_of_a_newer_op(prepare):
     assert_close(prepare(lambda x: (pt.concat(x), built_in([x, x])))(x), (x + 1, torch.ones(4)))
 
 
+def test_a_plugins_op_keeps_a_name_that_the_bridge_has_since_given_to_a_function():
+    phi.define_op("scatter_add")(lambda x: x)
+    phi.register_kernel("scatter_add", backend="reference", dtypes=acme.FLOATS)(lambda ctx, x: x.data + 1)
+    assert pt.scatter_add(torch.ones(1)) == 2
+
+
+def test_attributes_and_outputs_may_have_any_name(prepare):
+    scaled = acme.op("scaled", outputs=("the result", "größe"))(lambda x, *, maß: (x, x))
+    scaled.kernel(lambda ctx, x, *, maß: (x.data * maß,) * 2)
+    assert prepare(lambda x: pt.acme.scaled(x, maß=3)[1])(torch.ones(1)) == 3
+
+
 def test_lists_go_in_and_come_out_with_gradients(prepare):
     x, y = torch.randn(2, 3, requires_grad=True), torch.randn(2, 3, requires_grad=True)
 
@@ -129,6 +141,7 @@ def test_an_in_place_op_keeps_its_argument_under_autocast_and_vmap():
         (lambda: pt.acme.stack(torch.ones(2, 2)), "xs must be a list of tensors"),
         (lambda: pt.acme.stack([torch.ones(2), None]), r"xs\[1\] must be a tensor"),
         (lambda: pt.acme.fill(shape=2, place="moon"), r"acme\.fill: place: unknown place"),
+        (lambda: pt.relu(torch.empty(2, dtype=torch.bits8)), "relu: x cannot be shared"),
         (lambda: pt.acme.fill(shape=[2.5]), "shape must be a sequence of integers"),
     ],
 )
@@ -144,14 +157,14 @@ def test_a_view_shares_memory_and_version_with_its_input(host_only):
     assert x.tolist() == [[0, 0], [1, 1]] and x._version > version
 
 
-def test_a_traced_op_never_returns_the_memory_of_its_input():
-    acme.op("same")(lambda x: x).kernel(lambda ctx, x: x)
+def test_a_traced_op_returns_no_memory_twice_and_none_of_its_inputs():
+    acme.op("same", outputs=("x", "new", "again"))(lambda x: (x,) * 3).kernel(lambda ctx, x: (x, *[x.data + 1] * 2))
     x = torch.ones(2, 2)
     with RecordOps():
-        outputs = [pt.acme.same(x), *pt.acme.unstack(x)]
+        *outputs, last = *pt.acme.unstack(x), *pt.acme.same(x)
     for out in outputs:
         out.zero_()
-    assert x.all()
+    assert x.all() and last.all()
 
 
 @pytest.mark.parametrize(
