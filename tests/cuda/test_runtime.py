@@ -1,5 +1,6 @@
 """Devices, streams, memory and DLPack, and what is said when there is no GPU."""
 
+import os
 import subprocess
 import sys
 from importlib import metadata
@@ -183,3 +184,12 @@ def test_arrays_come_and_go_by_dlpack_with_no_copy_unless_one_is_asked_for(cupy,
     assert phi.tensor(x.data).data is x.data
     assert (shared.place, shared.dtype, flat(shared), flat(copied)) == ("gpu:0", dtype, [1, 2], [1, 2])
     assert runtime.address(shared.data) == runtime.address(x.data) != runtime.address(copied.data)
+
+
+def test_stored_binaries_are_bounded_and_cupys_own_files_are_left(tmp_path, monkeypatch):
+    monkeypatch.setattr(compiler, "MAX_STORED_BYTES", 2500)
+    (tmp_path / "cupy.cubin").write_bytes(bytes(5000))
+    for age in range(4):
+        compiler._store(tmp_path / f"phikernels-{age}.kernels", bytes(1000))
+        os.utime(tmp_path / f"phikernels-{age}.kernels", (age, age))
+    assert sorted(path.stem for path in tmp_path.iterdir()) == ["cupy", "phikernels-2", "phikernels-3"]

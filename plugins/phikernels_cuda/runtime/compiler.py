@@ -13,6 +13,8 @@ from phikernels_cuda.runtime.devices import capability, cupy, current_device
 
 COMPILE_OPTIONS = ("--std=c++17",)
 CHECKSUM_BYTES = hashlib.sha256().digest_size
+# Upgrades and other GPUs leave files that nothing will read again. Past this size the oldest are deleted.
+MAX_STORED_BYTES = 256 * 2**20
 
 
 def compile_source(source: str, architecture: str | None = None) -> bytes:
@@ -43,6 +45,11 @@ def _store(path: Path, binary: bytes) -> None:
         with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
             Path(scratch, path.name).write_bytes(hashlib.sha256(binary).digest() + binary)
             Path(scratch, path.name).replace(path)
+        room = MAX_STORED_BYTES
+        for file in sorted(path.parent.glob("phikernels-*.kernels"), key=os.path.getmtime, reverse=True):
+            room -= file.stat().st_size
+            if room < 0:
+                file.unlink()
 
 
 def load(source: str) -> Callable[[str], Callable[[tuple[int], tuple[int], tuple[Any, ...]], None]]:
