@@ -5,6 +5,7 @@ out once for each signature, and kept as positions in a list. Any other call tak
 `autograd`, and gives the same results.
 """
 
+import copy
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -22,7 +23,7 @@ from phikernels.gradients import Blank, Recipe
 from phikernels.registry.links import Role, Source, link_of
 from phikernels.registry.schema import Attrs, Op
 from phikernels.registry.tables import registry
-from phikernels.tensors.base import Tensor, in_form
+from phikernels.tensors.base import Tensor, wrapped
 from phikernels.torch import autograd, devices, internals, kernel_calls, library, pullbacks
 from phikernels.torch.crossing import ORDINARY, to_phi, to_torch
 from phikernels.torch.indexes import FrozenIndex, frozen_tensor, is_worth_caching
@@ -103,10 +104,7 @@ def _use_cache(op: Op, arguments: Sequence[Any], tensors: list[Any], attrs: Attr
         if is_worth_caching(arguments[position]):
             tensors[position] = frozen_tensor(arguments[position])
         elif keep:
-            is_packed = tensor._form.packed
-            tensors[position] = (
-                in_form(tensor._data.copy(), tensor._form) if is_packed else tensor._copied(tensor.dtype)
-            )
+            tensors[position] = wrapped(tensor._data.copy())
 
 
 def _dispatch(op: Op, tensors: Sequence[Any], attrs: Attrs, options: Settings) -> Any:
@@ -184,7 +182,8 @@ def _new_scheme(
         schemes = registry.derived.setdefault(Scheme, {})
         if len(schemes) >= MAX_SCHEMES:
             schemes.clear()
-        scheme = schemes[signature] = _work_out(op, tensors, needs, given, options)
+        # The caller may edit a list attribute later.
+        scheme = schemes[signature] = _work_out(op, tensors, needs, copy.deepcopy(given), options)
     return scheme
 
 

@@ -4,6 +4,7 @@ import sys
 
 import pytest
 import torch
+from bridge import acme
 from bridge.support import graph, with_gradients
 from torch.testing import assert_close
 
@@ -50,6 +51,16 @@ def test_a_small_new_index_is_neither_frozen_nor_cached(monkeypatch):
     expected, (out, _) = with_gradients(expected, x), pt.graph_send_recv(x, *edges)
     edges.zero_()
     assert_close(with_gradients(out, x), expected)
+
+
+def test_editing_a_list_attribute_changes_no_later_gradient(scratch_registry):
+    acme.op("scaled", grad="acme.scaled_grad")(lambda x, *, by: x).kernel(lambda ctx, x, *, by: x.data * by[0])
+    gradient = acme.op("scaled_grad", outputs=("x_grad",))(lambda out_grad, *, by: out_grad)
+    gradient.kernel(lambda ctx, out_grad, *, by: out_grad.data * by[0])
+    x, factors = torch.ones(1, requires_grad=True), [2]
+    pt.acme.scaled(x, by=factors)
+    factors[0] = 5
+    assert torch.autograd.grad(pt.acme.scaled(x, by=[2]), x)[0] == 2
 
 
 def test_the_short_routes_schemes_are_bounded(acme_ops, monkeypatch):
