@@ -71,7 +71,7 @@ def is_in_dual_level() -> bool:
 
 
 def forward_mode_enabled() -> contextlib.AbstractContextManager[Any]:
-    """Turn forward mode on again inside a Function's `jvp`. Otherwise `jacfwd(jacfwd(f))` is silently zero."""
+    """Turn forward mode on again inside a Function's `jvp`. Otherwise an outer `jvp` silently gets zeros."""
     return forward_ad._set_fwd_grad_enabled(True)
 
 

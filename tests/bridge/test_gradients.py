@@ -83,6 +83,18 @@ def test_the_modes_nest_in_any_order(outer, inner):
     assert_close(outer(inner(grouped))(x, ids), outer(inner(grouped_by_torch))(x, ids))
 
 
+def test_an_outer_forward_mode_sees_the_tangent_of_a_gradient():
+    x = torch.randn(3)
+
+    def jacobian(sine):
+        def pulled(x, out_grad):
+            return func.vjp(sine, x)[1](out_grad)[0]
+
+        return func.jacfwd(lambda tangent: func.jvp(pulled, (x, x), (x, tangent))[1])(x)
+
+    assert_close(jacobian(lambda x: pt.acme.sincos(x)[0]), jacobian(torch.sin))
+
+
 def test_a_transform_can_be_compiled_or_call_torch_ops():
     x = torch.randn(3)
     compiled = torch.compile(func.grad(summed(ours)), backend="aot_eager", fullgraph=True)
