@@ -93,7 +93,7 @@ def _default_text(value: Any) -> str | None:
 def plain(value: Any) -> Any:
     """Replace NumPy's and torch's numbers and arrays by Python's, and a device by its name."""
     if isinstance(value, (np.generic, np.ndarray, torch.Tensor)):
-        return value.tolist()
+        return value.tolist() if value.ndim else value.item()
     if isinstance(value, range):
         return tuple(range(value.start, value.stop, value.step))
     if isinstance(value, (list, tuple)):

@@ -31,7 +31,6 @@ def function_for(op: Op) -> Callable[..., Any]:
     library.define(op)
     # `bind` reads these cached properties, and torch.compile cannot trace their first use.
     _ = op.inputs, op.defaults
-    are_lists = tuple(name in op.annotations.list_inputs for name in op.inputs)
     direct_count = len(op.inputs) if direct.may_serve(op) else None
 
     def function(*arguments: Any, **attrs: Any) -> Any:
@@ -39,29 +38,7 @@ def function_for(op: Op) -> Callable[..., Any]:
             returned = direct.call(op, arguments, attrs)
             if returned is not direct.NOT_DIRECT:
                 return returned
-        try:
-            arguments, attrs = op.bind(arguments, attrs)
-            inputs = list(map(parse, op.inputs, arguments, are_lists))
-            if op.mutates:
-                mutation.check_writable(op, arguments)
-        except InvalidArgumentError as error:
-            open_with(op.name, error)
-            raise
-        if internals.is_any_autocast_enabled() and not op.mutates:
-            inputs = _autocast(op, inputs)
-        leaves = leaves_of(inputs)
-        if is_recorded(leaves):
-            outputs, _ = schemas.call(schemas.Schemas(op, *_definition(op.name)), inputs, attrs, may_write=True)
-        else:
-            outputs = _call_eagerly(op, inputs, leaves, attrs)
-        if len(outputs) == 1 and not op.mutates:
-            return present(outputs[0], arguments, inputs)
-        named = zip(op.outputs, outputs, strict=True)
-        presented = [
-            arguments[op.inputs.index(name)] if name in op.mutates else present(output, arguments, inputs)
-            for name, output in named
-        ]
-        return presented[0] if len(presented) == 1 else tuple(presented)
+        return _call(op, arguments, attrs)
 
     function.__name__, function.__qualname__ = op.name.rpartition(".")[2], op.name
     function.__module__, function.__doc__ = "phikernels.torch", op.body.__doc__
@@ -69,6 +46,36 @@ def function_for(op: Op) -> Callable[..., Any]:
     parameters = [p.replace(annotation=p.empty) if p.name in op.inputs else p for p in op.signature.parameters.values()]
     function.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
     return function
+
+
+def _call(op: Op, arguments: Sequence[Any], attrs: Attrs, is_shielded: bool = False) -> Any:
+    # Where torch.compile gives up on this function, as it does for torch's sparse tensors, it would try its callees.
+    if not (is_shielded or torch.compiler.is_dynamo_compiling()):
+        return _call_uncompiled(op, arguments, attrs, True)
+    try:
+        arguments, attrs = op.bind(arguments, attrs)
+        named = zip(op.inputs, arguments, strict=True)
+        inputs = [parse(name, argument, name in op.annotations.list_inputs) for name, argument in named]
+        if op.mutates:
+            mutation.check_writable(op, arguments)
+    except InvalidArgumentError as error:
+        open_with(op.name, error)
+        raise
+    if internals.is_any_autocast_enabled() and not op.mutates:
+        inputs = _autocast(op, inputs)
+    leaves = leaves_of(inputs)
+    if is_recorded(leaves):
+        outputs, _ = schemas.call(schemas.Schemas(op, *_definition(op.name)), inputs, attrs, may_write=True)
+    else:
+        outputs = _call_eagerly(op, inputs, leaves, attrs)
+    presented = [
+        arguments[op.inputs.index(name)] if name in op.mutates else present(output, arguments, inputs)
+        for name, output in zip(op.outputs, outputs, strict=True)
+    ]
+    return presented[0] if len(presented) == 1 else tuple(presented)
+
+
+_call_uncompiled = uncompiled(_call)
 
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
@@ -82,7 +89,6 @@ def _define(name: str) -> tuple[str, tuple[tuple[str, str], ...]]:
     return library.define(find_op(name))[1:]
 
 
-@uncompiled
 def _call_eagerly(op: Op, inputs: Sequence[Operand], leaves: Sequence[Any], attrs: Attrs) -> list[Operand]:
     """Pass by torch's dispatcher, so that frozen indexes reach the kernels, and autograd keeps them as they are."""
     if not autograd.is_tracked(leaves):

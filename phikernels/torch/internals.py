@@ -9,7 +9,6 @@ from typing import Any, TypeVar
 
 import torch
 from torch._C._dynamo import eval_frame
-from torch._dynamo.types import FrameAction, FrameExecStrategy
 from torch.autograd import forward_ad
 from torch.jit._builtins import _register_builtin
 from torch.utils._python_dispatch import is_in_torch_dispatch_mode
@@ -55,7 +54,8 @@ def is_anything_watching() -> bool:
 
 def never_compiled(function: F) -> F:
     """Keep torch.compile out of a function and all that it calls. `torch.compiler.disable` adds a tenth to a call."""
-    eval_frame.set_code_exec_strategy(function.__code__, FrameExecStrategy(FrameAction.SKIP, FrameAction.SKIP))
+    skip = eval_frame._FrameAction.SKIP
+    eval_frame.set_code_exec_strategy(function.__code__, eval_frame._FrameExecStrategy(skip, skip))
     return function
 
 

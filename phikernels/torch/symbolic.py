@@ -22,6 +22,8 @@ from phikernels.torch.operands import Operand, Structured, values_of
 
 # What a size that depends on the data is taken for: neither degenerate nor past any limit.
 TYPICAL_SIZE = 2**14
+# The same for a real attribute, such as a learning rate that is kept in a tensor.
+TYPICAL_REAL = 0.5
 SYMBOLS = (torch.SymInt, torch.SymFloat)
 
 
@@ -134,7 +136,11 @@ def _example(value: Any) -> Any:
         return type(value)(map(_example, value))
     if isinstance(value, torch.SymInt):
         return TYPICAL_SIZE if value.node.hint is None else int(value.node.hint)
-    return _specialized(value)
+    return TYPICAL_REAL if _is_read_from_a_tensor(value) else _specialized(value)
+
+
+def _is_read_from_a_tensor(value: Any) -> bool:
+    return isinstance(value, torch.SymFloat) and value.node.hint is None
 
 
 def _restored(given: Any, normalized: Any) -> Any:
@@ -143,6 +149,8 @@ def _restored(given: Any, normalized: Any) -> Any:
         return type(normalized)(map(_restored, given, normalized))
     if isinstance(given, torch.SymInt) and type(normalized) is int and normalized == _example(given):
         return Extent(given)
+    if _is_read_from_a_tensor(given) and normalized == TYPICAL_REAL:
+        return given
     _specialized(given)
     return normalized
 

@@ -95,6 +95,13 @@ def test_an_in_place_op_returns_its_argument_and_serves_an_optimiser(prepare):
     assert param.tolist() == [-1, -1]
 
 
+def test_a_scalar_attribute_may_change_with_its_tensor(prepare):
+    param, step = torch.zeros(1), prepare(lambda param, rate: pt.acme.sgd_(param, torch.ones(1), rate=rate))
+    for rate in (0.25, 2.0):
+        step(param, torch.tensor(rate))
+    assert param == -2.25
+
+
 def test_an_in_place_op_writes_lists_sparse_values_and_lazily_negated_views(prepare):
     dense, sparse = torch.ones(2), pt.Sparse(torch.tensor([[3, 0]]), torch.ones(2, 1), (4, 1))
     prepare(lambda dense, sparse: pt.acme.halve_each_([dense, sparse]))(dense, sparse)
@@ -173,7 +180,7 @@ def test_a_traced_op_returns_no_memory_twice_and_none_of_its_inputs():
         {"shape": (2, 3), "value": 2, "dtype": torch.bfloat16, "place": torch.device("cpu")},
         {"shape": [2, 3], "value": 2.0, "dtype": "BFloat16", "place": "CPU"},
         {"shape": torch.Size([2, 3]), "value": np.int64(2), "dtype": "bfloat16"},
-        {"shape": range(2, 4), "value": torch.tensor(2), "dtype": "bfloat16"},
+        {"shape": range(2, 4), "value": torch.tensor(2.0), "dtype": "bfloat16"},
     ],
 )
 def test_an_op_with_no_tensor_takes_every_spelling_of_its_attributes(prepare, attrs):
@@ -247,11 +254,13 @@ def test_flop_counter_mode_applies_an_ops_rule_to_its_data():
 
 @pytest.mark.filterwarnings("ignore:Sparse CSR tensor support is in beta")
 @pytest.mark.parametrize("layout", [torch.sparse_coo, torch.sparse_csr])
-def test_torchs_sparse_matrices_have_gradients(layout):
+@pytest.mark.parametrize("compiled", [False, True])
+def test_torchs_sparse_matrices_have_gradients(layout, compiled):
     dense, y = torch.tensor([[0.0, 2, 0], [3, 0, -4]], requires_grad=True), torch.randn(3, 2, requires_grad=True)
     kept = pt.relu(dense.to_sparse(layout=layout))
     assert kept.layout == layout
-    assert_close(with_gradients(pt.sparse_matmul(kept, y), dense, y), with_gradients(dense.relu() @ y, dense, y))
+    product = torch.compile(lambda x, y: pt.sparse_matmul(x, y), backend="aot_eager", disable=not compiled)
+    assert_close(with_gradients(product(kept, y), dense, y), with_gradients(dense.relu() @ y, dense, y))
 
 
 def test_explain_takes_what_the_bridge_takes():
