@@ -8,8 +8,10 @@ from phikernels.core.devices import CPU, Place
 from phikernels.core.host import untouched_zeros
 from phikernels.core.metas import Meta
 from phikernels.dispatcher.analysis import analyse
+from phikernels.dispatcher.arguments import finish_writes
 from phikernels.dispatcher.calls import as_tuple, bind_to_run, dispatch
 from phikernels.dispatcher.candidates import Key
+from phikernels.dispatcher.mutation import separated
 from phikernels.dispatcher.resolution import resolve_key
 from phikernels.dispatcher.settings import current, using
 from phikernels.errors import InvalidArgumentError
@@ -94,12 +96,12 @@ def vjp(op: str, /, *tensors: Any, **attrs: Any) -> tuple[Any, Callable[..., tup
     """
     forward = find_op(op)
     link, settings = link_of(forward), current()
-    inputs, attrs, swapped = bind_to_run(forward, tensors, attrs)
+    inputs, attrs, written = bind_to_run(forward, tensors, attrs)
+    inputs = tuple(separated(forward, inputs)) if forward.mutates else inputs
     recipe = recipe_for(forward, analyse(forward, inputs, attrs).attrs)
     saved = _saved(recipe, Role.INPUT, dict(zip(forward.inputs, inputs, strict=True)), forward.mutates)
     outputs = dispatch(op, *inputs, **attrs)
-    for array, tensor in swapped:
-        array[...] = tensor.data
+    finish_writes(written)
     results = dict(zip(forward.outputs, as_tuple(outputs), strict=True))
     saved |= _saved(recipe, Role.OUTPUT, results, ())
     blanks = {name: lists.mapped(lambda out: Blank.of(out.values), results[name]) for name in link.differentiable}

@@ -1,10 +1,13 @@
 """The first step of a call: matches the arguments to the op's inputs, and makes Tensors of them."""
 
+import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
+from phikernels.core.devices import CPU
+from phikernels.core.dtypes import as_dtype
 from phikernels.core.metas import Meta
 from phikernels.errors import InvalidArgumentError, open_with
 from phikernels.registry.schema import Attrs, Op
@@ -33,9 +36,11 @@ def bind(
 
 
 def bind_to_inspect(op: Op, arguments: Sequence[Any], keywords: Attrs) -> tuple[Arguments, Attrs]:
-    """Bind for a call that will not run. Nothing is computed, so a torch tensor may require a gradient."""
+    """Bind for a call that will not run. Nothing is computed, so a torch tensor may require a gradient or be meta."""
 
     def convert(value: Any, name: str, label: str) -> Any:
+        if getattr(value, "is_meta", False) and str(value.layout) == "torch.strided":
+            return Meta(value.shape, as_dtype(value.dtype, label))
         return as_argument(op, value.detach() if getattr(value, "requires_grad", False) else value, name, label)
 
     return bind(op, arguments, keywords, convert)
@@ -68,8 +73,23 @@ def is_copied(value: Any, tensor: Tensor) -> bool:
     """Say whether making `tensor` of `value` copied it, so that a write to the tensor would not reach the caller."""
     if isinstance(value, np.ndarray):
         return not value.dtype.isnative
+    if isinstance(value, list | tuple):
+        return True
     if hasattr(value, "resolve_neg"):
         return bool(value.is_neg() or value.is_conj() or (value.is_sparse and value._nnz() != tensor.meta.nnz))
     if hasattr(value, "tocsr"):
         return tensor.data is not value.data
-    return isinstance(value, list | tuple | range | int | float | complex | np.generic)
+    if hasattr(value, "__dlpack__") or tensor.place is not CPU:
+        return False
+    # Anything else was read by NumPy. If reading it again gives other memory, each reading is a copy.
+    return tensor.data.size > 0 and not np.may_share_memory(np.asarray(value), tensor.data)
+
+
+def finish_writes(written: Sequence[tuple[Any, Tensor]]) -> None:
+    """Complete an in-place call for each mutated argument, given as the caller's object and the Tensor made of it."""
+    for value, tensor in written:
+        if isinstance(value, np.ndarray) and not value.dtype.isnative:
+            value[...] = tensor.data
+        elif hasattr(value, "resolve_neg"):
+            # Autograd may have saved this tensor, and would otherwise compute gradients from the new values.
+            sys.modules["torch"].autograd.graph.increment_version(value)

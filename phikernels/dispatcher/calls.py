@@ -11,7 +11,7 @@ import numpy as np
 from phikernels.core.devices import Place
 from phikernels.core.metas import Meta
 from phikernels.dispatcher.analysis import analyse
-from phikernels.dispatcher.arguments import Arguments, as_argument, bind, bind_to_inspect, is_copied
+from phikernels.dispatcher.arguments import Arguments, as_argument, bind, bind_to_inspect, finish_writes, is_copied
 from phikernels.dispatcher.execution import execute
 from phikernels.dispatcher.explanations import Explanation
 from phikernels.dispatcher.notices import announce
@@ -81,36 +81,35 @@ def _signature(op: str, tensors: Arguments, attrs: Attrs) -> tuple[Any, ...]:
 
 def _bind_and_run(name: str, arguments: Arguments, keywords: Attrs) -> Any:
     op = find_op(name)
-    tensors, attrs, swapped = bind_to_run(op, arguments, keywords)
+    tensors, attrs, written = bind_to_run(op, arguments, keywords)
     # Converted now, so that `torch.float32` or a tensor with no axes finds the plan of the plain value.
     for attribute in attrs.keys() & op.annotations.converters.keys():
         attrs[attribute] = op.annotations.converters[attribute](f"{op.name}: {attribute}", attrs[attribute])
     plan: Plan | None = plans.get(_signature(name, tensors, attrs))
     plan = _new_plan(name, tensors, attrs) if plan is None else _still_valid(plan, name, tensors, attrs)
     outputs = (execute_observed if plan.is_observed or open_traces.get() else execute)(plan, tensors)
-    for array, tensor in swapped:
-        array[...] = tensor.data
+    finish_writes(written)
     return outputs
 
 
 def bind_to_run(op: Op, arguments: Arguments, keywords: Attrs) -> tuple[Arguments, Attrs, list[tuple[Any, Tensor]]]:
-    """Bind, and also return each mutated array in foreign byte order with its copy, which must be written back."""
-    swapped = []
+    """Bind, and also return what `finish_writes` needs after the call."""
+    written = []
 
     def convert(value: Any, name: str, label: str) -> Tensor:
         tensor = as_argument(op, value, name, label)
         if isinstance(tensor, Meta):
             raise InvalidArgumentError(f"{label} is a Meta, which has no data; only `infer` and `explain` take one")
-        if name in op.mutates and is_copied(value, tensor):
-            if not isinstance(value, np.ndarray) or not value.flags.writeable:
+        if name in op.mutates:
+            if is_copied(value, tensor) and not (isinstance(value, np.ndarray) and value.flags.writeable):
                 raise InvalidArgumentError(
                     f"{label} is written in place, but this {type(value).__name__} has no memory that can be "
                     "written; pass a writable array"
                 )
-            swapped.append((value, tensor))
+            written.append((value, tensor))
         return tensor
 
-    return *bind(op, arguments, keywords, convert), swapped
+    return *bind(op, arguments, keywords, convert), written
 
 
 def _still_valid(plan: Plan, name: str, tensors: Arguments, attrs: Attrs) -> Plan:

@@ -23,9 +23,15 @@ def prepared(op: Op, given: Sequence[Any]) -> Sequence[Any]:
     for (first, a), (second, b) in itertools.combinations(written, 2):
         if _overlap(a, b):
             raise InvalidArgumentError(f"{first} and {second} are both written in place, but they share memory")
+    return separated(op, given)
+
+
+def separated(op: Op, given: Sequence[Any]) -> Sequence[Any]:
+    """Replace each argument that overlaps a mutated one, and is not mutated itself, by a copy."""
+    written = [each for name, _, each in lists.labelled(op.inputs, given) if name in op.mutates]
 
     def apart(tensor: Tensor) -> Tensor:
-        return tensor._copied(tensor.dtype) if any(_overlap(tensor, each) for _, each in written) else tensor
+        return tensor._copied(tensor.dtype) if any(_overlap(tensor, each) for each in written) else tensor
 
     named = zip(op.inputs, given, strict=True)
     return [value if name in op.mutates else lists.mapped(apart, value) for name, value in named]

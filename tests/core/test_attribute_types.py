@@ -151,3 +151,10 @@ def test_explain_and_infer_take_a_tensor_that_requires_a_gradient():
     torch = pytest.importorskip("torch")
     x = torch.ones(2, requires_grad=True)
     assert phi.explain("relu", x).kernel and phi.infer("relu", x).shape == (2,)
+
+
+def test_a_torch_tensor_on_the_meta_device_stands_for_a_meta():
+    torch = pytest.importorskip("torch")
+    x = torch.empty(2, 3, dtype=torch.bfloat16, device="meta", requires_grad=True)
+    assert phi.infer("concat", [x, x]) == phi.Meta((4, 3), "bfloat16")
+    assert phi.explain("relu", x).dtype == ml_dtypes.bfloat16

@@ -1,3 +1,5 @@
+import array
+
 import numpy as np
 import pytest
 from core.mocks import X, register
@@ -121,3 +123,34 @@ def test_verify_applies_the_step_once(sgd):
     with phi.options(verify=True):
         sgd(param, X, rate=2)
     assert param.tolist() == [-1, -2]
+
+
+def test_an_object_that_numpy_reads_by_copying_is_refused(sgd):
+    class Table:
+        def __array__(self, dtype=None, copy=None):
+            return np.ones(2, "f4")
+
+    with pytest.raises(phi.InvalidArgumentError, match="param is written in place, but this Table has no memory"):
+        sgd(Table(), X, rate=1)
+    buffer = array.array("f", [1, 1])
+    sgd(buffer, X, rate=1)
+    assert list(buffer) == [0, -1]
+
+
+def test_autograd_notices_a_write_to_a_torch_tensor_that_it_saved(sgd):
+    torch = pytest.importorskip("torch")
+    factor = torch.ones(2)
+    loss = (torch.ones(2, requires_grad=True) * factor).sum()
+    sgd(factor, X, rate=1)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
+
+
+def test_a_pullback_has_the_old_values_of_an_argument_that_overlaps_a_mutated_one():
+    phi.define_op("acme.mul_", outputs=("x",), mutates=("x",), grad="acme.mul_grad")(lambda x, y: x)
+    phi.define_op("acme.mul_grad", outputs=("x_grad", "y_grad"))(lambda x, y, out_grad: (x, y))
+    register(lambda ctx, x, y: x.data * y.data, op="acme.mul_")
+    register(lambda ctx, x, y, out_grad: (y.data * out_grad.data, x.data * out_grad.data), op="acme.mul_grad")
+    x = np.full(1, 3, "f4")
+    _, pullback = phi.vjp("acme.mul_", x, x)
+    assert [x[0], *(each.numpy()[0] for each in pullback(np.ones(1, "f4")))] == [9, 3, 3]
