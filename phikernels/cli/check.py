@@ -22,7 +22,7 @@ STYLES = {
     Status.DECLINED: "yellow",
     Status.NOT_REGISTERED: "dim",
 }
-# With more columns than this, a dash stands for "not registered".
+# With more columns than this, a dash stands for "not registered" or "no case".
 FEW_DTYPES = 6
 
 Results = dict[Check, Result]
@@ -120,7 +120,8 @@ def _print_matrix(backend: str, results: Results) -> None:
         row = "/".join(filter(None, (check.key.op, check.variant)))
         cells.setdefault((row, check.key.dtype.name), []).append(result)
     rows, dtypes = (sorted(set(names)) for names in zip(*cells, strict=True))
-    absent = _cell([]) if len(dtypes) <= FEW_DTYPES else ("-", "dim")
+    spelled = ("no case", "dim") if next(iter(results)).path else _cell([])
+    absent = spelled if len(dtypes) <= FEW_DTYPES else ("-", "dim")
     table = ([row, *(_cell(cells[row, each]) if (row, each) in cells else absent for each in dtypes)] for row in rows)
     print_table([backend, *dtypes], table)
 

@@ -43,6 +43,8 @@ class Target(NamedTuple):
     key: KernelKey | None = None
     # Whether a composite kernel's own calls go to `reference`, and not to the usual backends.
     over_reference: bool = False
+    # Whether `key` stands for the kernels that its newest one overrides.
+    overridden: bool = False
 
     @property
     def label(self) -> str:
@@ -58,7 +60,11 @@ class Target(NamedTuple):
         if self.key is None:
             return True
         # A kernel that it overrides must not pass in its name.
-        return kernel is next((each for each in registry.in_line(self.key) if each.variant == self.variant), None)
+        return kernel in (self.in_line()[1:] if self.overridden else self.in_line()[:1])
+
+    def in_line(self) -> list[Kernel]:
+        """Return the kernels of `key` and `variant`, the newest first."""
+        return [each for each in registry.in_line(self.key) if each.variant == self.variant] if self.key else []
 
     def settings(self, threads: int | None = None) -> Settings:
         return settings_of((self.backend, *[REFERENCE] * self.over_reference), "error", threads, False)

@@ -52,7 +52,7 @@ class Result:
 
 @dataclass(frozen=True)
 class Check:
-    """One kernel against its op's samples, or one backend and variant against a case file. Invocation it in a test."""
+    """One kernel against its op's samples, or one backend and variant against a case file. Call it in a test."""
 
     key: KernelKey
     path: Path | None = None
@@ -154,6 +154,8 @@ class Check:
             for case in some:
                 for each in labellings(case, self.key.layout):
                     trial = Attempt(each, target, is_backward=is_backward).make()
+                    if trial.status is Status.DECLINED:
+                        trial = _fault_of_overridden(each, target, is_backward) or trial
                     if trial.status is not Status.NOT_REGISTERED:
                         declined.extend([each] * (trial.status is Status.DECLINED))
                         yield trial
@@ -173,6 +175,16 @@ class Check:
             workloads = (case_of(op, sample) for _, sample in op.workload_calls(self.key.dtype) or ())
             yield from (trial for trial in reaching(workloads) if trial.status is not Status.DECLINED)
             yield from larger()
+
+
+def _fault_of_overridden(case: Case, target: Target, is_backward: bool) -> Trial | None:
+    """Put a declined case to the kernels that the target overrides, since they would serve it. Return a failure."""
+    overridden = target._replace(overridden=True)
+    if not any(map(overridden.includes, target.in_line())):
+        return None
+    trial = Attempt(case, overridden, is_backward=is_backward).make()
+    note = "the kernel declines this call, and the fault is in a kernel that it overrides"
+    return replace(trial, reason=f"{trial.reason}\n{note}") if trial.status is Status.FAILED else None
 
 
 def run_checks(checks: Sequence[Check], save_to: Folder, timeout: float | None) -> Iterator[Result]:

@@ -56,3 +56,22 @@ def test_strict_fails_on_what_stayed_unchecked(acme, cli):
     assert "  add (acme, any, float32), variant odd" in strict.stderr
     found = [(each["op"], each["variant"], each["status"]) for each in json.loads(strict.stdout)]
     assert found == [("add", "odd", "declined"), ("relu", None, "passed")]
+
+
+@pytest.mark.parametrize(("factor", "status"), [(1, "passed"), (0, "failed")])
+def test_an_overridden_kernel_is_checked_on_the_calls_that_fall_to_it(factor, status, acme):
+    acme("relu")(lambda ctx, x: np.maximum(x.data, 0) * np.float32(factor))
+
+    @acme("relu", override=True, supports=only(lambda x: x.ndim == 2))
+    def for_matrices(ctx, x):
+        return np.maximum(x.data, 0)
+
+    result = testing.checks("acme")[0].run()
+    assert (result.status, "in a kernel that it overrides" in result.reason) == (status, not factor)
+
+
+def test_a_kernel_with_no_case_file_is_not_shown_as_absent(cli):
+    np.savez("relu.npz", meta=json.dumps({"op": "relu"}), in_x=np.ones(2, "float32"))
+    np.savez("mode.npz", meta=json.dumps({"op": "mode"}), in_x=np.ones(2, "float64"))
+    output = cli("check", "--backend", "reference", "--cases", ".", "--timeout", 0).output
+    assert (output.count("no case"), output.count("not registered")) == (2, 0)
