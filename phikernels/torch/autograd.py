@@ -69,6 +69,14 @@ def is_tracked(leaves: Iterable[Any]) -> bool:
     )
 
 
+def has_batched_gradients(leaves: Iterable[Any]) -> bool:
+    """Say whether this is a call under `is_grads_batched`, where torch silently drops the graph of a Function.
+
+    Such a call goes to the torch op instead. torch loops over the batch there, and autograd sees each sample's call.
+    """
+    return any(isinstance(leaf, torch.Tensor) and internals.is_batched_gradient(leaf) for leaf in leaves)
+
+
 def call(step: Step, operands: Sequence[Operand]) -> list[Operand]:
     """Return the op's outputs, and write the inputs that it mutates."""
     results = call_on_copies(step, operands)
@@ -78,7 +86,7 @@ def call(step: Step, operands: Sequence[Operand]) -> list[Operand]:
 def call_on_copies(step: Step, operands: Sequence[Operand]) -> list[Operand]:
     """Return one operand for each of `mutation.result_names`."""
     leaves = leaves_of(operands)
-    if not is_tracked(leaves):
+    if not is_tracked(leaves) or (step.origin and has_batched_gradients(leaves)):
         return step.run(step.op, operands, step.attrs, step.options)[0]
     if step.op.mutates:
         # The backward may need the old values, which are about to be overwritten.

@@ -3,6 +3,7 @@
 To torch an op is opaque, so sorted indexes and rulebooks stay out of its graphs.
 """
 
+import contextlib
 import functools
 from collections.abc import Sequence
 from typing import Any
@@ -80,7 +81,7 @@ def run(
     if isinstance(given, settings.Settings) and not crossing.is_recorded(leaves):
         return implementations.run_on_copies(op, operands, attrs, given), given
     found = define(op)
-    with internals.below_autograd():
+    with contextlib.nullcontext() if autograd.has_batched_gradients(leaves) else internals.below_autograd():
         if isinstance(given, torch.Tensor):
             return schemas.call(found, operands, attrs, may_write=False, options=[given])
         if any(isinstance(leaf, torch.Tensor) and type(leaf) not in crossing.ORDINARY for leaf in leaves):

@@ -46,6 +46,12 @@ def summed(function):
     return lambda x: function(x).sum()
 
 
+def gradient_of_batched_gradients(function, x):
+    x = x.clone().requires_grad_()
+    jacobian = torch.autograd.functional.jacobian(lambda x: function(x * x), x, create_graph=True, vectorize=True)
+    return torch.autograd.grad(jacobian.square().sum(), x)
+
+
 TRANSFORMS = {
     "grad": lambda f, x: func.grad(summed(f))(x),
     "grad of grad": lambda f, x: func.grad(summed(func.grad(summed(f))))(x),
@@ -57,6 +63,7 @@ TRANSFORMS = {
     "jacrev": lambda f, x: func.jacrev(f)(x),
     "vjp with no graph": lambda f, x: torch.no_grad()(func.vjp(f, x)[1])(x),
     "batched gradients": lambda f, x: torch.autograd.functional.jacobian(f, x, vectorize=True),
+    "gradient of batched gradients": gradient_of_batched_gradients,
     "hessian": lambda f, x: func.hessian(lambda x: f(x).sin().sum())(x),
     "jacfwd": lambda f, x: func.jacfwd(f)(x),
 }
