@@ -1,6 +1,7 @@
 """Errors for the parts of a peer that are not here. Each says that phikernels stands in for the peer, and why."""
 
 import dis
+import importlib.util
 import sys
 from collections.abc import Callable, Mapping
 from typing import Any, NoReturn
@@ -42,7 +43,9 @@ class _MissingModules:
         self.package, self.reasons = package, reasons
 
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> None:
-        if name.startswith(f"{self.package}."):
+        # A program that only asks whether the module exists expects None.
+        is_question = sys._getframe(2).f_code is importlib.util.find_spec.__code__
+        if name.startswith(f"{self.package}.") and not is_question:
             raise ModuleNotFoundError(_message(name, self.reasons.get(name, UNKNOWN)))
 
 

@@ -1,6 +1,6 @@
 """`install` and `python -m phikernels.compat`. Most tests use the stand-in for cumm, which imports no torch."""
 
-import importlib
+import importlib.util
 import os
 import subprocess
 import sys
@@ -89,6 +89,12 @@ def test_a_program_that_is_not_there_is_named(python, program):
 def test_it_wins_over_a_library_that_was_imported_first_and_says_so(python):
     done = python("-c", f"import cumm, phikernels.compat as c; c.install(); {IS_OURS}")
     assert done.stdout == "True\n" and "cumm was already imported" in done.stderr
+
+
+def test_asking_whether_a_module_exists_is_no_error():
+    with standing_in():
+        assert importlib.util.find_spec("spconv.conv") is None
+        assert importlib.util.find_spec("spconv.pytorch.conv") is not None
 
 
 def test_installing_again_changes_nothing():

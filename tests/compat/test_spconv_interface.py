@@ -85,6 +85,18 @@ def test_the_constants_are_the_same(module):
     assert our_tree()["spconv"].__version__ == their_tree()["spconv"].__version__
 
 
+@pytest.mark.parametrize("module", ["conv", "functional", "modules", "pool", "tables"])
+def test_a_module_passes_on_the_common_names_that_it_imports(module):
+    common = {"SparseConvTensor", "SparseModule", "ConvAlgo", "HashTable", "SAVED_WEIGHT_LAYOUT"}
+    found, expected = (vars(tree[f"spconv.pytorch.{module}"]).keys() for tree in (our_tree(), their_tree()))
+    assert common & expected <= found
+
+
+def test_the_set_of_convolutions_is_the_same():
+    found, expected = (tree["spconv.pytorch.conv"].DEFAULT_SPARSE_CONV_TYPES for tree in (our_tree(), their_tree()))
+    assert {each.__name__ for each in found} == {each.__name__ for each in expected}
+
+
 def test_isinstance_gives_the_same_answers():
     classes = [
         (getattr(our_tree()[module], name), value)

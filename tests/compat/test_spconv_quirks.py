@@ -131,3 +131,14 @@ def test_the_hash_table_keeps_a_keys_first_value():
 def test_each_samples_rows_are_listed(ours):
     rows, counts = ours.ops.global_pool_rearrange(torch.tensor([[1, 0], [0, 0], [1, 1]]), 3)
     assert (counts.tolist(), rows[0, :1].tolist(), rows[1, :2].tolist()) == ([1, 2, 0], [1], [0, 2])
+
+
+def test_kernel_size_1_takes_a_grid_of_other_axes(ours):
+    layer, x = ours.SubMConv2d(1, 2, 1, bias=False), on_a_line([0, 3], [1, 2], ours)
+    assert_close(layer(x).features, x.features @ layer.weight.view(1, 2))
+
+
+def test_a_tensor_prints_with_features_of_more_axes(ours):
+    x = on_a_line([0, 3], [1, 2], ours)
+    x._features = torch.zeros(2, 3, 4)
+    assert "2 sites of 3 x 4 channels" in repr(x)

@@ -169,7 +169,8 @@ class SparseConvTensor:
     __radd__ = __add__
 
     def __repr__(self) -> str:
-        rows, channels = self.features.shape
+        # Some models keep features of more axes in `_features`.
+        rows, channels = self.features.shape[0], " x ".join(map(str, self.features.shape[1:]))
         return f"SparseConvTensor({rows} sites of {channels} channels in {self.batch_size} x {self.spatial_shape})"
 
 

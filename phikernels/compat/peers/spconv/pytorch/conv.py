@@ -11,10 +11,15 @@ from phikernels.core import attributes
 from phikernels.torch import nn
 from phikernels.torch.nn.convolution import LAYOUTS
 from phikernels.torch.nn.sites import Grid
+from phikernels.torch.nn.voxels import require_sparse
 from phikernels.torch.nn.windowed import VOXEL_COUNT
 
+from .. import SPCONV_VERSION_NUMBERS as SPCONV_VERSION_NUMBERS
 from .. import constants
+from ..constants import ALL_WEIGHT_IS_KRSC as ALL_WEIGHT_IS_KRSC
+from ..constants import SAVED_WEIGHT_LAYOUT as SAVED_WEIGHT_LAYOUT
 from ..core import ConvAlgo as ConvAlgo
+from ..cppconstants import CPU_ONLY_BUILD as CPU_ONLY_BUILD
 from ..left_out import QUANTISATION
 from . import functional, ops
 from .core import ImplicitGemmIndiceData as ImplicitGemmIndiceData
@@ -34,6 +39,13 @@ class SparseConvolutionBase(nn.SparseConvolution, Windowed):
 
     def is_inverseable(self) -> bool:
         return self.indice_key is not None and not self.subm
+
+    def _check_input(self, input: nn.SparseConvTensor) -> None:
+        """Let a convolution of kernel size 1 take a grid of any number of axes, since it reads only the features."""
+        if self.conv1x1:
+            require_sparse("a sparse layer's input", input)
+        else:
+            super()._check_input(input)
 
     def _transposed_shape(self, shape: Grid | list[int]) -> Grid:
         window = self.kernel_size, self.stride, self.padding, self.dilation, self.output_padding
@@ -204,5 +216,7 @@ class SubMConv3d(nn.SubMConv3d, SparseConvolution):
 class SubMConv4d(nn.SubMConv4d, SparseConvolution):
     pass
 
+
+DEFAULT_SPARSE_CONV_TYPES = set(SparseConvolution.__subclasses__())
 
 __getattr__ = missing_names(__name__)

@@ -11,6 +11,8 @@ from phikernels.torch.nn import sparse_add as sparse_add
 
 from ..left_out import IMPLICIT_GEMM
 from . import ops
+from .core import SparseConvTensor as SparseConvTensor
+from .hash import HashTable as HashTable
 
 T = TypeVar("T")
 

@@ -7,6 +7,9 @@ from phikernels.torch.nn.pooling import SparseGlobalAvgPool as SparseGlobalAvgPo
 from phikernels.torch.nn.pooling import SparseGlobalMaxOrAvgPool as SparseGlobalMaxOrAvgPool
 from phikernels.torch.nn.pooling import SparseGlobalMaxPool as SparseGlobalMaxPool
 
+from ..core import ConvAlgo as ConvAlgo
+from .core import SparseConvTensor as SparseConvTensor
+from .modules import SparseModule as SparseModule
 from .windowed import Windowed
 
 
@@ -15,7 +18,7 @@ class SparseMaxPool(pooling.SparseMaxPool, Windowed):
 
 
 class SparseAvgPool(pooling.SparseAvgPool, Windowed):
-    _usual_algo = nn.ConvAlgo.MaskImplicitGemm
+    _usual_algo = ConvAlgo.MaskImplicitGemm
 
 
 class SparseMaxPool1d(nn.SparseMaxPool1d, SparseMaxPool):

@@ -10,6 +10,9 @@ from phikernels.errors import InvalidArgumentError
 from phikernels.torch import nn
 from phikernels.torch.nn.sites import is_certain
 
+from .core import SparseConvTensor as SparseConvTensor
+from .modules import SparseModule as SparseModule
+
 
 class _KeepsSize:
     def input_spatial_size(self, out_size: Any) -> Any:
