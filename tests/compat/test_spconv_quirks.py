@@ -4,6 +4,7 @@ import copy
 import importlib
 import pickle
 
+import pytest
 import torch
 from bridge.support import BATCH, GRID, on_a_line, strided_network, voxels, with_gradients
 from compat.spconv_trees import our_tree, standing_in
@@ -142,3 +143,15 @@ def test_a_tensor_prints_with_features_of_more_axes(ours):
     x = on_a_line([0, 3], [1, 2], ours)
     x._features = torch.zeros(2, 3, 4)
     assert "2 sites of 3 x 4 channels" in repr(x)
+
+
+def test_torch_fx_is_refused_with_advice_that_works(ours):
+    class Tracer(torch.fx.Tracer):
+        def is_leaf_module(self, module, name):
+            return isinstance(module, ours.SparseModule)
+
+    model, x = torch.nn.Sequential(ours.SubMConv3d(1, 2, 1)), on_a_line([0, 3], [1, 2], ours)
+    for traced in (model, lambda features: ours.SparseConvTensor(features, x.indices, x.spatial_shape, 1)):
+        with pytest.raises(phi.InvalidArgumentError, match=r"torch\.fx.*on purpose.*is_leaf_module"):
+            torch.fx.symbolic_trace(traced)
+    assert_close(torch.fx.GraphModule(model, Tracer().trace(model))(x).features, model(x).features)

@@ -48,6 +48,7 @@ class SparseConvTensor:
         force_algo: Any = None,
     ) -> None:
         if not isinstance(features, torch.Tensor) or features.ndim != 2:
+            _refuse_fx(features)
             found = f"shape {tuple(features.shape)}" if isinstance(features, torch.Tensor) else type(features).__name__
             raise InvalidArgumentError(f"features must be a torch tensor of [sites, channels], got {found}")
         self.spatial_shape = _as_shape(spatial_shape)
@@ -190,8 +191,17 @@ def _as_shape(shape: Any) -> list[int]:
     return [_as_size("spatial_shape", extent) for extent in shape]
 
 
+def _refuse_fx(value: Any) -> None:
+    if isinstance(value, torch.fx.Proxy):
+        raise InvalidArgumentError(
+            "phikernels leaves out torch.fx's tracing of sparse tensors on purpose; have the Tracer's is_leaf_module "
+            "return True for the modules that make or take a SparseConvTensor"
+        )
+
+
 def require_sparse(name: str, value: Any) -> None:
     if not isinstance(value, SparseConvTensor):
+        _refuse_fx(value)
         raise InvalidArgumentError(f"{name} must be a SparseConvTensor, got {type(value).__name__}")
 
 
