@@ -1,4 +1,7 @@
-"""The conformance kit, and point clouds to try kernels on. Nothing here needs pytest."""
+"""The conformance kit, and point clouds to try kernels on. Nothing here needs pytest.
+
+It may import the framework and `opdefs`, but not `torch`, `compat` or `cli`.
+"""
 
 from phikernels.testing.cases import Nondifferentiable
 from phikernels.testing.conformance import checks
