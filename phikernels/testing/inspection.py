@@ -51,6 +51,10 @@ class Inspection:
     def any_fault(self, call: Invocation) -> Fault | None:
         return self._first_fault(self._schedules(call))
 
+    def fault_in_two_runs(self, call: Invocation) -> Fault | None:
+        """Find a wrong result, or one that changes or shares its memory from one call to the next."""
+        return self._first_fault([(call, [FIRST, AGAIN])])
+
     def wrong_result(self, call: Invocation) -> Fault | None:
         """Find a fault that one run shows. A kernel may take another path for frozen indices, so they get a run too."""
         conditions = [FIRST, AGAIN] if call.analysis.ranges else [FIRST]

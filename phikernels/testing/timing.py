@@ -17,6 +17,7 @@ from phikernels.dispatcher.settings import current
 from phikernels.dispatcher.tuning import Profile
 from phikernels.errors import InvalidArgumentError
 from phikernels.registry import listing
+from phikernels.registry.discovery import find_op
 from phikernels.registry.links import link_of
 from phikernels.registry.places import kind_of
 from phikernels.registry.tables import registry
@@ -121,6 +122,8 @@ def compare(
         trial = Attempt(case, target, is_backward=workload.is_backward, thorough=False, memo=memo).make()
         if trial.is_refused and isinstance(workload.source, Path):
             raise unusable(workload.source, trial.reason.splitlines()[1])
+        if trial.status is Status.PASSED and (trial.is_empty or find_op(workload.op).random):
+            return Timing(target, Status.UNCHECKED, "no values were compared")
         return Timing(target, trial.status, trial.reason)
 
     tasks = [functools.partial(checked, *pair) for pair in pairs]

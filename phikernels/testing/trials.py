@@ -59,7 +59,7 @@ Memo = dict[bool, Answers]
 class Attempt:
     """A case put to a kernel of the case's op, or with `is_backward` of its gradient op.
 
-    It remembers how far it came, for the report of a failure. Without `thorough`, only its values are compared.
+    It remembers how far it came, for the report of a failure. Without `thorough`, the kernel runs only twice.
     """
 
     def __init__(
@@ -140,7 +140,8 @@ class Attempt:
         first = self.call
         for call, inspection in self._inspections(Inspection(first, self.target, expected, self.omitted)):
             self.call = call
-            find = inspection.any_fault if self.thorough and call is first else inspection.wrong_result
+            find_in_first = inspection.any_fault if self.thorough else inspection.fault_in_two_runs
+            find = find_in_first if call is first else inspection.wrong_result
             if found := find(call):
                 self.call, fault = found
                 return self._failure(fault)

@@ -139,6 +139,27 @@ def test_a_full_disk_spoils_neither_the_script_nor_the_folder(record, monkeypatc
     assert [record(source).exit_code, record(source).exit_code, len(saved())] == [0, 0, 1]
 
 
+def test_tune_never_chooses_a_kernel_that_is_right_only_once(two_sizes, acme, cli):
+    buffers = {}
+    acme("relu")(slow_when(lambda x: True))
+    acme("relu", variant="reusing")(lambda ctx, x: buffers.setdefault(x.shape, relu(ctx, x)))
+    acme("relu", variant="racy")(lambda ctx, x: relu(ctx, x) + np.float32(1e-6 * ctx.threads))
+    result = cli("tune", "--cases", "calls", "-o", "kernels.json", "--backend", "acme")
+    assert "FAILED relu on acme/reusing" in result.output
+    assert "FAILED relu on acme/racy" in result.output
+    assert [each["variant"] for each in json.loads(Path("kernels.json").read_text())["choices"]] == [None, None]
+
+
+def test_tune_makes_no_choice_where_no_values_were_compared(record, acme, cli):
+    phi.define_op("acme.noise", random=True)(lambda x: x)
+    phi.register_kernel("acme.noise", backend="reference", dtypes="float32")(relu)
+    for op in ("relu", "acme.noise"):
+        acme(op)(lambda ctx, x: np.zeros(x.shape, x.dtype))
+    record("phi.ops.acme.noise(np.ones(3, 'float32'))\nphi.ops.relu(np.ones(0, 'float32'))")
+    result = cli("tune", "--cases", "calls", "-o", "kernels.json", "--backend", "acme")
+    assert (result.exit_code, result.output.count("none"), Path("kernels.json").exists()) == (1, 2, False)
+
+
 def test_tune_chooses_by_size_and_the_choices_hold_on_other_calls(two_sizes, acme, cli):
     acme("relu", variant="small")(slow_when(lambda x: x.shape[0] > 100))
     acme("relu", variant="large")(slow_when(lambda x: x.shape[0] <= 100))
