@@ -63,6 +63,8 @@ def torch_dtype(dtype: DType) -> torch.dtype:
     found = getattr(torch, dtype.name, None)
     if not isinstance(found, torch.dtype):
         raise InvalidArgumentError(f"torch has no dtype {dtype}")
+    if "int" in dtype.name and dtype.kind not in "iu":
+        raise InvalidArgumentError(f"torch names the dtype {dtype}, but cannot hold such values")
     return found
 
 

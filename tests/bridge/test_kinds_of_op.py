@@ -226,6 +226,12 @@ def test_every_dtype_of_torch_crosses(host_only, prepare, dtype):
     assert found.dtype == dtype and found.tolist() == [1, 1, 0]
 
 
+def test_an_output_of_a_dtype_that_torch_only_names_is_refused(host_only):
+    acme.op("nibbles")(lambda x: phi.Meta(x.shape, "int4")).kernel(lambda ctx, x: x.data.astype("int4"))
+    with pytest.raises(phi.InvalidArgumentError, match="torch names the dtype int4, but cannot hold"):
+        pt.acme.nibbles(torch.ones(2))
+
+
 def test_an_output_named_rulebook_is_a_tensor_unless_the_op_says_otherwise(prepare):
     acme.op("named", outputs=("out", "rulebook"))(lambda x: (x, x)).kernel(lambda ctx, x: (x.data + 1, x.data + 2))
     assert prepare(lambda x: pt.acme.named(x)[1])(torch.zeros(1)).item() == 2
