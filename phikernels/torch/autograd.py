@@ -193,7 +193,8 @@ def _backward(ctx: Any, *out_grads: torch.Tensor | None) -> tuple[torch.Tensor |
     if step.op.grad is None:
         name = step.op.name
         if step.origin:
-            raise KernelNotFoundError(f"{step.origin.name}: double backward is not supported; {name} has no gradient")
+            asked = "double backward" if step.origin.grad == name else "a derivative of this order"
+            raise KernelNotFoundError(f"{step.origin.name}: {asked} is not supported; {name} has no gradient")
         raise KernelNotFoundError(f"{name} has no gradient; detach its inputs, or run it under torch.no_grad()")
     gradients = pullbacks.by_leaf(step.inputs, _pull(ctx, ctx.saved_tensors, _values(step.results, out_grads)))
     return None, *[gradient if is_needed else None for gradient, is_needed in zip(gradients, needs[1:], strict=True)]

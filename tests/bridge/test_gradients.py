@@ -123,6 +123,15 @@ def test_vmap_takes_a_batch_of_indexes_and_of_sparse_values():
         assert_close(func.vmap(function)(features), torch.stack([function(each) for each in features]))
 
 
+def test_a_third_derivative_is_not_called_a_double_backward():
+    x = torch.ones(1, 1, requires_grad=True)
+    y = pt.sparse_conv3d(pt.Sparse(torch.zeros(4, 1, dtype=torch.int64), x, (1, 1, 1, 1, 1)), x[None, None, None])[0]
+    (first,) = torch.autograd.grad(y.values.square().sum(), x, create_graph=True)
+    (second,) = torch.autograd.grad(first.sum(), x, create_graph=True)
+    with pytest.raises(RuntimeError, match="sparse_conv3d: a derivative of this order is not supported"):
+        second.sum().backward()
+
+
 def test_an_order_that_the_ops_do_not_have_is_refused():
     x = torch.ones(2, requires_grad=True)
     (gradient,) = torch.autograd.grad(pt.acme.stack([x, x]).square().sum(), x, create_graph=True)
