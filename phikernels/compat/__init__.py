@@ -1,7 +1,8 @@
 """Stands in for spconv and torch_scatter, so that programs written for them run unedited.
 
 `peers/` is a folder of packages with those libraries' names, and is not a package itself. They arrange the layers and
-functions of `phikernels.torch` in the peers' module trees, and hold the peers' quirks.
+functions of `phikernels.torch` in the peers' module trees, and hold the peers' quirks. This package may import the
+bridge and everything below it.
 """
 
 import os

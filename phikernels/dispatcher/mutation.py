@@ -43,8 +43,18 @@ def _why_unwritable(tensor: Tensor) -> str | None:
         return "frozen"
     if tensor.place is CPU and not data.flags.writeable:
         return "read-only"
-    is_broadcast = any(step == 0 and n > 1 for step, n in zip(getattr(data, "strides", ()), data.shape, strict=False))
-    return "a broadcast view, whose elements share memory" if is_broadcast and 0 not in data.shape else None
+    return "a broadcast or sliding view, whose elements share memory" if _overlaps_itself(data) else None
+
+
+def _overlaps_itself(array: Any) -> bool:
+    """Say whether some axis steps by less than the span of the axes with smaller steps. No slice or transpose does."""
+    axes = sorted(zip(map(abs, getattr(array, "strides", ())), array.shape, strict=False))
+    span = array.dtype.itemsize
+    for step, extent in axes if 0 not in array.shape else ():
+        if extent > 1 and step < span:
+            return True
+        span += step * (extent - 1)
+    return False
 
 
 def _overlap(first: Tensor, second: Tensor) -> bool:

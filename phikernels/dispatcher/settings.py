@@ -88,13 +88,18 @@ def _backends(name: str, value: Any) -> tuple[str, ...]:
 def _preferences(given: Any) -> tuple[tuple[str, str, str | None], ...]:
     if not isinstance(given, Mapping) or not all(isinstance(text, str) for pair in given.items() for text in pair):
         raise InvalidArgumentError(f"prefer must map ops or globs to 'backend' or 'backend/variant', got {given!r}")
+    names = [pattern for pattern in given if not any(mark in pattern for mark in "*?[")]
+    discovery.plugins()
+    for name in names:
+        # An op in a namespace may belong to a plugin that is not installed here.
+        if "." not in name and name not in registry.ops:
+            raise InvalidArgumentError(f"prefer: unknown op {name!r}; {suggest(name, registry.ops)}")
     # An op's own name goes before any glob that also matches it.
-    ordered = sorted(given.items(), key=lambda pair: any(mark in pair[0] for mark in "*?["))
-    return tuple((pattern, *_backend_and_variant(label)) for pattern, label in ordered)
+    ordered = sorted(given, key=lambda pattern: pattern not in names)
+    return tuple((pattern, *_backend_and_variant(given[pattern])) for pattern in ordered)
 
 
 def _backend_and_variant(label: str) -> tuple[str, str | None]:
-    discovery.plugins()
     backend, _, variant = (label, "", "") if label in registry.backends or "/" not in label else label.rpartition("/")
     _backends("prefer", [backend])
     known = {each.variant for each in registry.active_kernels() if each.key.backend == backend and each.variant}

@@ -92,7 +92,12 @@ def test_a_preferred_backend_on_another_place_is_not_a_fallback(device):
 
 @pytest.mark.parametrize(
     ("prefer", "message"),
-    [({"scale": "acne"}, "did you mean acme"), ({"scale": "acme/wide"}, "no variant 'wide'"), ("acme", "must map")],
+    [
+        ({"scale": "acne"}, "did you mean acme"),
+        ({"scale": "acme/wide"}, "no variant 'wide'"),
+        ("acme", "must map"),
+        ({"scael": "acme"}, "did you mean scale"),
+    ],
 )
 def test_a_bad_preference_is_refused(prefer, message):
     with pytest.raises(phi.InvalidArgumentError, match=f"prefer.*{message}"), phi.options(prefer=prefer):
