@@ -96,6 +96,53 @@ def sparse_conv3d(
     return out, windows.RULEBOOK
 
 
+def _normalize_fused(*metas: Any, relu: Any, **rest: Any) -> dict[str, Any]:
+    return _normalize(*metas, **rest) | {"relu": attributes.flag("relu", relu)}
+
+
+def _fused_geometry(*metas: Any, relu: bool, **attrs: Any) -> Geometry:
+    return _geometry(*metas, **attrs)
+
+
+def _fused_flops(*tensors: Any, relu: bool, **attrs: Any) -> int:
+    return _flops(1, *tensors, **attrs)
+
+
+@define_op(
+    "sparse_conv3d_fused",
+    normalize=_normalize_fused,
+    geometry=_fused_geometry,
+    flops=_fused_flops,
+    samples="phikernels.testing.samples.conv:sparse_conv3d_fused",
+)
+def sparse_conv3d_fused(
+    x: Meta,
+    kernel: Meta,
+    bias: Meta,
+    residual: Meta | None = None,
+    *,
+    paddings: PerAxis = 0,
+    dilations: PerAxis = 1,
+    strides: PerAxis = 1,
+    groups: int = 1,
+    subm: bool = False,
+    relu: bool = False,
+) -> Meta:
+    """Convolve as `sparse_conv3d` does, add an `[OC]` bias and any `residual`, and then apply ReLU if `relu` is set.
+
+    `residual` is a dense `[nnz, OC]` with a row for each site of `x`, and needs `subm`. The op is for inference, and
+    has no gradient. Freeze the kernel, and a backend rearranges it only once.
+    """
+    grid = windows.output_grid("x", x, kernel.shape[:3], paddings, dilations, strides, subm=subm)
+    channels = weights.out_channels(x, kernel, groups)
+    require_values("bias", bias, (channels,), x)
+    if residual is not None:
+        if not subm:
+            raise InvalidArgumentError("residual needs subm=True, since otherwise the output has new sites")
+        require_values("residual", residual, (x.nnz, channels), x)
+    return Meta((*grid, channels), x.dtype, Layout.SPARSE_COO, nnz=x.nnz if subm else None)
+
+
 def _table_range(x: Meta, kernel: Meta, rulebook: Meta | None, *others: Meta, **attrs: Any) -> dict[str, range]:
     return narrowed("rulebook", rulebook)
 

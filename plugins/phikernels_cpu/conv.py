@@ -3,44 +3,46 @@
 import math
 from typing import Any
 
-from phikernels import Context, Layout, Rulebook, Tensor
+from phikernels import Arg, Context, Layout, Rulebook, Tensor
 from phikernels_cpu.primitives import products, tables, windows
 from phikernels_cpu.primitives.elementwise import cast
+from phikernels_cpu.primitives.weights import Weights
 from phikernels_cpu.runtime import registration
-from phikernels_cpu.runtime.arrays import Array, accumulator
+from phikernels_cpu.runtime.arrays import Array
 from phikernels_cpu.runtime.pairs import Pairs, Routes
 
-
-def _widened(ctx: Context, value: Tensor) -> Array:
-    """Widen the half types once, since each element is then used for every tap and output."""
-    return cast(ctx, value.data, accumulator(value.dtype))
-
-
-def _by_group(ctx: Context, kernel: Tensor, groups: int) -> Array:
-    """View the kernel as `[taps, groups, inputs, outputs]`."""
-    *sizes, inputs, outputs = kernel.shape
-    return _widened(ctx, kernel).reshape(math.prod(sizes), inputs, groups, outputs // groups).swapaxes(1, 2)
+# A layer passes a view of its weight, which is read once to make the panels.
+ANY_KERNEL = {"kernel": Arg(strided=True)}
 
 
 def _forward(ctx: Context, x: Tensor, kernel: Tensor, groups: int, pairs: Pairs) -> Array:
-    return products.convolve(ctx, _widened(ctx, x), _by_group(ctx, kernel, groups), pairs, x.dtype)
+    return products.convolve(ctx, x.data, Weights(kernel, groups), pairs)
 
 
 def _gradients(
     ctx: Context, x: Tensor, kernel: Tensor, out_grad: Tensor, groups: int, routes: Routes
 ) -> tuple[Array, Array]:
-    weights, grad = _by_group(ctx, kernel, groups), _widened(ctx, out_grad)
-    kernel_grad = products.weight_gradient(ctx, _widened(ctx, x), grad, weights, routes.forward).reshape(kernel.shape)
-    return products.convolve(ctx, grad, weights.mT, routes.backward, x.dtype), cast(ctx, kernel_grad, x.dtype)
+    kernel_grad = products.weight_gradient(ctx, x.data, out_grad.data, Weights(kernel, groups), routes.forward)
+    x_grad = products.convolve(ctx, out_grad.data, Weights(kernel, groups, transposed=True), routes.backward)
+    return x_grad, cast(ctx, kernel_grad.reshape(kernel.shape), x.dtype)
 
 
-@registration.kernel("sparse_conv3d", Layout.SPARSE_COO)
+@registration.kernel("sparse_conv3d", Layout.SPARSE_COO, inputs=ANY_KERNEL)
 def sparse_conv3d(ctx: Context, x: Tensor, kernel: Tensor, *, groups: int, **window: Any) -> tuple[Tensor, Rulebook]:
     routes, rulebook = windows.find(ctx, x)
     return rulebook.on_outputs(_forward(ctx, x, kernel, groups, routes.forward)), rulebook
 
 
-@registration.kernel("sparse_conv3d_grad", Layout.SPARSE_COO)
+@registration.kernel("sparse_conv3d_fused", Layout.SPARSE_COO, inputs=ANY_KERNEL)
+def sparse_conv3d_fused(
+    ctx: Context, x: Tensor, kernel: Tensor, bias: Tensor, residual: Tensor | None, *, groups: int, relu: bool, **_: Any
+) -> Tensor:
+    routes, rulebook = windows.find(ctx, x)
+    epilogue = products.Epilogue(bias.data, None if residual is None else residual.data, relu)
+    return rulebook.on_outputs(products.convolve(ctx, x.data, Weights(kernel, groups), routes.forward, epilogue))
+
+
+@registration.kernel("sparse_conv3d_grad", Layout.SPARSE_COO, inputs=ANY_KERNEL)
 def sparse_conv3d_grad(
     ctx: Context, x: Tensor, kernel: Tensor, rulebook: Tensor | None, out_grad: Tensor, *, groups: int, **window: Any
 ) -> tuple[Array, Array]:
@@ -53,14 +55,14 @@ def _inverse_routes(ctx: Context, x: Tensor, target: Tensor) -> Routes:
     return Routes(routes.backward, routes.forward)
 
 
-@registration.kernel("sparse_conv3d_inverse", Layout.SPARSE_COO)
+@registration.kernel("sparse_conv3d_inverse", Layout.SPARSE_COO, inputs=ANY_KERNEL)
 def sparse_conv3d_inverse(
     ctx: Context, x: Tensor, kernel: Tensor, target: Tensor, *, groups: int, **window: Any
 ) -> Array:
     return _forward(ctx, x, kernel, groups, _inverse_routes(ctx, x, target).forward)
 
 
-@registration.kernel("sparse_conv3d_inverse_grad", Layout.SPARSE_COO)
+@registration.kernel("sparse_conv3d_inverse_grad", Layout.SPARSE_COO, inputs=ANY_KERNEL)
 def sparse_conv3d_inverse_grad(
     ctx: Context, x: Tensor, kernel: Tensor, target: Tensor, out_grad: Tensor, *, groups: int, **window: Any
 ) -> tuple[Array, Array]:
@@ -72,12 +74,12 @@ def _routes_in(table: Tensor, x: Tensor, kernel: Tensor, out_rows: int) -> Route
     return table.cached((_routes_in, sizes), lambda: tables.routes_of(table.data, *sizes), evictable=True)
 
 
-@registration.kernel("table_conv")
+@registration.kernel("table_conv", inputs=ANY_KERNEL)
 def table_conv(ctx: Context, x: Tensor, kernel: Tensor, table: Tensor, *, out_size: int, groups: int) -> Array:
     return _forward(ctx, x, kernel, groups, _routes_in(table, x, kernel, out_size).forward)
 
 
-@registration.kernel("table_conv_grad")
+@registration.kernel("table_conv_grad", inputs=ANY_KERNEL)
 def table_conv_grad(
     ctx: Context, x: Tensor, kernel: Tensor, table: Tensor, out_grad: Tensor, *, groups: int
 ) -> tuple[Array, Array]:

@@ -31,7 +31,7 @@ def test_a_fence_stops_a_read_one_element_too_far():
 
 
 @needs_mprotect
-@pytest.mark.parametrize("dtype", ["float16", "float32", "float64"])
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16", "float32", "float64"])
 def test_no_loop_touches_memory_outside_its_arrays(python, dtype):
     assert python(GUARDED_RUN, dtype).stdout.split() == every_loop()
 

@@ -8,6 +8,8 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
+import phikernels as phi
+
 ROOT = Path(__file__).parents[2]
 races = SimpleNamespace(**runpy.run_path(str(ROOT / "tools" / "benchmark" / "races.py")))
 
@@ -76,7 +78,17 @@ def test_our_own_failure_ends_the_run():
         races.line_up(races.Race("One", [refusing(races.OURS)]))
 
 
-@pytest.mark.parametrize("row", [["--models", "--only", "*u-net"], ["--only", "small scatter, 100*"]], ids=str)
+def test_only_jobs_that_threads_would_share_count_as_parallel():
+    small, large = np.ones(10, np.float32), np.ones(4_000_000, np.float32)
+    with phi.options(backends=["cpu"], threads=1):
+        assert races.serial_share(lambda: phi.ops.relu(small)) == 1
+        assert 0 < races.serial_share(lambda: phi.ops.relu(large)) < 1
+
+
+ROWS = [["--models", "--only", "*u-net"], ["--models", "--only", "*folded"], ["--only", "small scatter, 100*"]]
+
+
+@pytest.mark.parametrize("row", ROWS, ids=str)
 def test_a_row_through_pytorch_agrees_with_its_peer(row, monkeypatch):
     pytest.importorskip("torch")
     monkeypatch.delenv("PHIKERNELS_DATA", raising=False)

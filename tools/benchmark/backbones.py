@@ -1,4 +1,4 @@
-"""Training steps of published backbones, and their voxelizer, on a KITTI scan. Every step builds all its rulebooks."""
+"""Published backbones and their voxelizer, on a KITTI scan. Every step builds all its rulebooks."""
 
 import functools
 import importlib
@@ -89,6 +89,16 @@ def _training(inputs: Inputs, name: str, entrant: str) -> Runs:
     return {"step": Run(step, by_site)}
 
 
+def _inference(inputs: Inputs, name: str, entrant: str) -> Runs:
+    import torch
+
+    from phikernels.torch.nn import fold
+
+    model, forward = prepare(inputs, name, entrant)
+    model = fold(model.eval()) if entrant == OURS else model.eval()
+    return {"step": Run(torch.no_grad()(lambda: forward(model)), by_site)}
+
+
 def _voxelizer(inputs: Inputs, entrant: str) -> Runs:
     points = _scan(inputs)
     scan = to_torch(np.column_stack([points, normal(points.shape[:1], np.float32)]), "cpu")
@@ -105,6 +115,10 @@ def _entrants(runs: Callable[..., Runs], *arguments: Any) -> list[Entrant]:
 
 def training(title: str, inputs: Inputs, targets: dict[str, float], *, network: str) -> Race:
     return Race(title, _entrants(_training, inputs, network), targets, agreement=AGREEMENT)
+
+
+def inference(title: str, inputs: Inputs, targets: dict[str, float], *, network: str) -> Race:
+    return Race(title, _entrants(_inference, inputs, network), targets, agreement=AGREEMENT[:2])
 
 
 def voxelizer(title: str, inputs: Inputs, targets: dict[str, float]) -> Race:

@@ -14,6 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 import phikernels as phi
+from tools.benchmark.serial import serial_share
 
 Array: TypeAlias = NDArray[Any]
 
@@ -75,6 +76,7 @@ class Result:
     target: float | None
     share_of_limit: float | None
     peak_bytes: int
+    serial_share: float | None
     disagreeing: list[str]
 
     @property
@@ -199,7 +201,8 @@ def run_race(race: Race, entrants: dict[str, Runs], place: str, limits: Limits, 
         flops = race.flops * (2 if phase == "backward" else 1)
         floor = max(flops / limits.flops_per_second, race.traffic / limits.bytes_per_second)
         share, peak = floor / seconds[OURS] or None, _peak_bytes(ours.call, place)
-        yield Result(race.title, phase, seconds, race.targets.get(phase), share, peak, disagreeing)
+        serial = serial_share(ours.call) if place == "cpu" else None
+        yield Result(race.title, phase, seconds, race.targets.get(phase), share, peak, serial, disagreeing)
 
 
 def our_runs(op: str, fresh: Callable[[], Sequence[Any]], kept: Sequence[Any], grad: Any, **attrs: Any) -> Runs:

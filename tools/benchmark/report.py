@@ -9,8 +9,8 @@ from phikernels.core.drafts import drafted
 from tools.benchmark.races import OURS, Result
 
 HEADER = (
-    "| Workload | Phase | phikernels | Fastest peer | Its time | Ratio | Target | Share of limit | Peak MB |\n"
-    "|---|---|--:|---|--:|--:|--:|--:|--:|"
+    "| Workload | Phase | phikernels | Fastest peer | Its time | Ratio | Target | Share of limit | Serial | Peak MB |\n"
+    "|---|---|--:|---|--:|--:|--:|--:|--:|--:|"
 )
 PHASE_COLOURS = {"cold": "#3b7dd8", "warm": "#e08a2e", "backward": "#4a9d6b", "step": "#8a56b8"}
 
@@ -31,6 +31,7 @@ def line(result: Result) -> str:
         f"{ratio:.2f}" if ratio else "",
         f"{result.target:g}{', missed' if missed else ''}" if result.target else "",
         f"{result.share_of_limit:.0%}" if result.share_of_limit else "",
+        "" if result.serial_share is None else f"{result.serial_share:.0%}",
         f"{result.peak_bytes / 1e6:.0f}",
     ]
     return f"| {' | '.join(cells)} |"

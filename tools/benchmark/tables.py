@@ -58,6 +58,7 @@ def models() -> Iterator[Row]:
     yield _row("Training step, MMDetection3D's encoder", backbones.training, step=1.7, network="MMDetectionEncoder")
     yield _row("Training step, SpUNet", backbones.training, step=1.4, network="SpUNet")
     yield _row("Training step, PillarNet", backbones.training, step=1.1, network="PillarNet")
+    yield _row("Inference, CenterPoint, folded", backbones.inference, step=2.2, network="CenterPoint")
     yield _row("PointToVoxel", backbones.voxelizer, 1)
 
 

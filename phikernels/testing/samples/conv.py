@@ -125,6 +125,28 @@ def sparse_conv3d_workloads(dtype: DType, scale: float = 1) -> Iterator[tuple[st
     yield "depthwise, 32", ((x, _kernel(draws, (3, 3, 3), (32, 32, 32))), {"subm": True, "groups": 32})
 
 
+def _fused(draws: Draws, sample: Sample, has_residual: bool, relu: bool) -> Sample:
+    """Turn a call of `sparse_conv3d` into one of `sparse_conv3d_fused`."""
+    (x, kernel), attrs = sample
+    residual = draws.values(len(x.data), kernel.shape[4]) if has_residual and attrs.get("subm") else None
+    return (x, kernel, draws.values(kernel.shape[4]), residual), {**attrs, "relu": relu}
+
+
+def sparse_conv3d_fused(dtype: DType) -> Iterator[Sample]:
+    draws = Draws(dtype)
+    for number, sample in enumerate(sparse_conv3d(dtype)):
+        yield _fused(draws, sample, number % 4 != 3, number % 3 != 1)
+
+
+def sparse_conv3d_fused_at_random(draws: RandomDraws) -> Sample:
+    return _fused(draws, sparse_conv3d_at_random(draws), draws.flag(), draws.flag())
+
+
+def sparse_conv3d_fused_workloads(dtype: DType, scale: float = 1) -> Iterator[tuple[str, Sample]]:
+    name, sample = next(sparse_conv3d_workloads(dtype, scale))
+    yield name, _fused(Draws(dtype), sample, True, True)
+
+
 def sparse_conv3d_inverse_workloads(dtype: DType, scale: float = 1) -> Iterator[tuple[str, Sample]]:
     draws, target = Draws(dtype), street_voxels(dtype, 1, scale)
     yield "stride 2, 64 to 32", _inverse_sample(draws, target, (2, 2, 2), (64, 32, 1), {"strides": 2})

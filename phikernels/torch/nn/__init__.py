@@ -2,6 +2,7 @@
 
 from phikernels.torch.nn.containers import SparseModule, SparseSequential
 from phikernels.torch.nn.convolution import SparseConvolution, convert_checkpoint
+from phikernels.torch.nn.folding import fold
 from phikernels.torch.nn.layers import (
     ConvAlgo,
     SparseAvgPool1d,
@@ -84,6 +85,7 @@ __all__ = [
     "SubMConv4d",
     "ToDense",
     "convert_checkpoint",
+    "fold",
     "scatter",
     "segment_csr",
     "sparse_add",

@@ -15,6 +15,7 @@ from phikernels.torch.nn.windows import Windows, pairs_of
 from phikernels.torch.operands import Sparse
 
 _conv = function_for(find_op("sparse_conv3d"))
+_fused_conv = function_for(find_op("phi.sparse_conv3d_fused"))
 _inverse_conv = function_for(find_op("sparse_conv3d_inverse"))
 _table_conv = function_for(find_op("phi.table_conv"))
 _pools = {"MAX": function_for(find_op("sparse_maxpool")), "MEAN": function_for(find_op("phi.sparse_avgpool"))}
@@ -31,11 +32,28 @@ def convolve(
         sites, grid, windows = _spread(sites, grid, windows)
     if _suits_3d_ops(windows):
         x, attrs = _in_3d(features, sites, grid), _attributes(windows)
-        out, _ = _conv(x, _kernel_in_3d(kernel), groups=groups, subm=windows.subm, **attrs)
+        out, _ = _conv(x, kernel_in_3d(kernel), groups=groups, subm=windows.subm, **attrs)
         return out.values, sites if windows.subm else _from_3d(out.indices, grid)
     table, new_sites = pairs_of(sites, grid, windows)
     out_sites = sites if new_sites is None else new_sites
     return convolve_table(features, kernel, table, out_sites.shape[1], groups), out_sites
+
+
+def convolve_fused(
+    features: torch.Tensor,
+    sites: FrozenIndex,
+    grid: Grid,
+    kernel: FrozenIndex,
+    windows: Windows,
+    groups: int,
+    bias: torch.Tensor,
+    residual: torch.Tensor | None,
+    relu: bool,
+) -> Output:
+    """Convolve, add and rectify in one op. The windows suit the 3-D ops, and `kernel` is in 3-D already."""
+    x, attrs = _in_3d(features, sites, grid), _attributes(windows)
+    out = _fused_conv(x, kernel, bias, residual, groups=groups, subm=windows.subm, relu=relu, **attrs)
+    return out.values, sites if windows.subm else _from_3d(out.indices, grid)
 
 
 def convolve_back(
@@ -53,7 +71,7 @@ def convolve_back(
         return convolve_table(features, kernel, table, sites.shape[1], groups)
     x = _in_3d(features, out_sites, windows.out_grid(grid))
     target = _in_3d(features.new_empty((sites.shape[1], 0)), sites, grid)
-    out: torch.Tensor = _inverse_conv(x, _kernel_in_3d(kernel), target, groups=groups, **_attributes(windows)).values
+    out: torch.Tensor = _inverse_conv(x, kernel_in_3d(kernel), target, groups=groups, **_attributes(windows)).values
     return out
 
 
@@ -90,8 +108,10 @@ def _attributes(windows: Windows) -> dict[str, Any]:
     return {"strides": strides, "paddings": _padded(windows.paddings, 0), "dilations": dilations}
 
 
-def _kernel_in_3d(kernel: torch.Tensor) -> torch.Tensor:
-    return (kernel if kernel.ndim == 5 else kernel[(None,) * (5 - kernel.ndim)]).contiguous()
+def kernel_in_3d(kernel: torch.Tensor) -> torch.Tensor:
+    """On the host it stays a view, since a backend there rearranges the weights itself."""
+    kernel = kernel if kernel.ndim == 5 else kernel[(None,) * (5 - kernel.ndim)]
+    return kernel if kernel.is_cpu else kernel.contiguous()
 
 
 def _in_3d(features: torch.Tensor, sites: FrozenIndex, grid: Grid) -> Sparse:

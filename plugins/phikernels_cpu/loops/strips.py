@@ -58,7 +58,21 @@ def for_products(dtype: np.dtype[Any], width: int) -> Strip:
 
 
 @functools.cache
+def for_panels(dtype: np.dtype[Any]) -> Strip:
+    """Choose for rearranging weights, whose padding needs masks at any width."""
+    return _strip("any width", dtype, 1, 1, None)
+
+
+@functools.cache
+def for_matrix_unit(dtype: np.dtype[Any]) -> Strip | None:
+    """Choose for a matrix product of this dtype, if the processor has a unit that multiplies it."""
+    return _strip("any width", dtype, 2, 1, None) if dtype.name == "bfloat16" and target.has_matrix_unit() else None
+
+
+@functools.cache
 def _alternatives(strip: Strip) -> set[Strip]:
+    if strip.purpose == "any width":
+        return {strip}
     choose = {"rows": for_rows, "elements": for_elements, "products": for_products}[strip.purpose]
     # Past 16 vectors, the choices only repeat.
     return {choose(as_dtype(strip.dtype), width) for width in range(1, 16 * target.VECTOR_BYTES // 4 + 1)}

@@ -25,3 +25,8 @@ def combine(
 def cast(ctx: Context, x: Array, dtype: Any) -> Array:
     """Convert between a half type and float32, several times as fast as NumPy."""
     return x if x.dtype == dtype else combine(ctx, "COPY", x, x, dtype)
+
+
+def widened(ctx: Context, x: Array, dtype: Any) -> Array:
+    """Convert to a floating dtype that is at least as wide."""
+    return x if x.dtype == dtype else cast(ctx, x, accumulator(x.dtype)).astype(dtype, copy=False)

@@ -2,16 +2,17 @@
 
 import itertools
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from phikernels import Context
 from phikernels_cpu import loops
-from phikernels_cpu.primitives.elementwise import cast
+from phikernels_cpu.primitives.elementwise import cast, widened
 from phikernels_cpu.primitives.folds import fold
+from phikernels_cpu.primitives.weights import Weights
 from phikernels_cpu.runtime import threads
-from phikernels_cpu.runtime.arrays import LONG_SUM, Array, rounded, zeros
+from phikernels_cpu.runtime.arrays import LONG_SUM, Array, accumulator, rounded, zeros
 from phikernels_cpu.runtime.pairs import Pairs
 
 # Targets are taken in blocks whose rows stay in the second-level cache while every tap visits them.
@@ -23,12 +24,13 @@ PARTS = 16
 PART_ROWS = 1 << 16
 # This many multiply-adds take about as long as streaming one element.
 PRODUCTS_PER_ELEMENT = 8
+# With fewer inputs or outputs than this, the matrix unit would multiply mostly padding.
+MATRIX_CHANNELS = 16
 
 
-def _channels(weights: Array) -> tuple[Any, Any]:
+def _channels(weights: Weights, strip: Any) -> Any:
     _, groups, inputs, outputs = weights.shape
-    strip = loops.strips.for_products(weights.dtype, outputs)
-    return loops.conv.Channels(groups, inputs, outputs, -(-outputs // strip.lanes) * strip.lanes), strip
+    return loops.conv.Channels(groups, inputs, outputs, -(-outputs // strip.lanes) * strip.lanes)
 
 
 def _block_rows(row_bytes: int) -> int:
@@ -39,44 +41,72 @@ def _work(pairs: Pairs, channels: Any) -> int:
     return int(pairs.size * channels.groups * channels.padded * (1 + channels.inputs // PRODUCTS_PER_ELEMENT))
 
 
-def _panels(ctx: Context, weights: Array, lanes: int) -> Array:
-    """Rearrange the weights to `[taps, groups, strips, inputs, lanes]`, so that the loop reads them in order."""
-    taps, groups, inputs, outputs = weights.shape
-    starts = range(0, outputs, lanes)
-    panels: Array = ctx.empty((taps, groups, len(starts), inputs, lanes), weights.dtype)
+class Epilogue(NamedTuple):
+    """What follows the sum: a bias, a residual with the output's rows, and ReLU."""
 
-    def job(first: int, last: int) -> None:
-        for number, start in enumerate(starts):
-            used = min(lanes, outputs - start)
-            panels[first:last, :, number, :, :used] = weights[first:last, ..., start : start + used]
-            panels[first:last, :, number, :, used:] = 0
+    bias: Array | None = None
+    residual: Array | None = None
+    relu: bool = False
 
-    threads.run_range(ctx, job, taps, 2 * panels.size)
-    return panels
+    def for_loop(self, ctx: Context, out: Array) -> Any:
+        # An array that is not read still needs a type to compile.
+        arrays = [out if each is None else widened(ctx, each, out.dtype) for each in (self.bias, self.residual)]
+        return loops.conv.Epilogue(*arrays, int(self.bias is not None), int(self.residual is not None), int(self.relu))
+
+    def applied(self, out: Array) -> Array:
+        with np.errstate(all="ignore"):
+            for term in (self.bias, self.residual):
+                if term is not None:
+                    out += term.astype(out.dtype, copy=False)
+            return np.maximum(out, 0, out=out) if self.relu else out
 
 
-def convolve(ctx: Context, x: Array, weights: Array, pairs: Pairs, dtype: Any) -> Array:
-    """Give each target the sum of `x[source] @ weights[tap]`. `weights` is `[taps, groups, inputs, outputs]`."""
+NO_EPILOGUE = Epilogue()
+
+
+def convolve(ctx: Context, x: Array, weights: Weights, pairs: Pairs, epilogue: Epilogue = NO_EPILOGUE) -> Array:
+    """Give each target the sum of `x[source] @ weights[tap]`, and then apply the epilogue."""
     if max(pairs.taps, weights.shape[2]) > LONG_SUM and x.dtype != np.float64:
-        return rounded(convolve(ctx, x.astype(np.float64), weights.astype(np.float64), pairs, np.float64), dtype)
+        return rounded(convolve(ctx, x.astype(np.float64), weights, pairs, epilogue), x.dtype)
+    if min(weights.shape[2:]) >= MATRIX_CHANNELS and (strip := loops.strips.for_matrix_unit(x.dtype)):
+        return _multiply(ctx, x, weights, pairs, epilogue, strip)
+    # The half types are widened once, since each element is then used for every tap and output.
+    wide = cast(ctx, x, accumulator(x.dtype))
     if weights.shape[2:] == (1, 1):
-        return cast(ctx, fold(ctx, "WEIGHTED", pairs, x, by_tap=np.ascontiguousarray(weights)), dtype)
-    (channels, strip), count = _channels(weights), len(pairs.order)
-    out, panels = ctx.empty((count, channels.groups * channels.outputs), x.dtype), _panels(ctx, weights, strip.lanes)
+        by_tap = np.ascontiguousarray(weights.array(ctx, wide.dtype))
+        return cast(ctx, epilogue.applied(fold(ctx, "WEIGHTED", pairs, wide, by_tap=by_tap)), x.dtype)
+    strip = loops.strips.for_products(wide.dtype, weights.shape[3])
+    return cast(ctx, _multiply(ctx, wide, weights, pairs, epilogue, strip), x.dtype)
+
+
+def _multiply(ctx: Context, x: Array, weights: Weights, pairs: Pairs, epilogue: Epilogue, strip: Any) -> Array:
+    channels, count, wide = _channels(weights, strip), len(pairs.order), accumulator(x.dtype)
+    out: Array = ctx.empty((count, channels.groups * channels.outputs), x.dtype)
+    panels, after = weights.panels(ctx, x.dtype, strip.lanes), epilogue.for_loop(ctx, out)
     sums_width = channels.groups * channels.padded
-    block = _block_rows(sums_width * x.itemsize)
+    block = _block_rows(sums_width * wide.itemsize)
 
     def job(first: int, last: int) -> None:
-        sums = zeros(ctx, (min(block, last - first), sums_width), x.dtype)
-        loops.conv.convolve(x, panels, out, pairs, pairs.new_cursors(), channels, sums, block, strip, first, last)
+        sums = zeros(ctx, (min(block, last - first), sums_width), wide)
+        factors = (panels, None) if x.dtype == wide else (None, _staging(ctx, x, panels, channels))
+        walk = pairs, pairs.new_cursors()
+        loops.conv.convolve(x, *factors, after, out, *walk, channels, sums, block, strip, first, last)
 
     threads.run_range(ctx, job, count, _work(pairs, channels))
-    return cast(ctx, out, dtype)
+    return out
 
 
-def weight_gradient(ctx: Context, x: Array, out_grad: Array, weights: Array, pairs: Pairs) -> Array:
+def _staging(ctx: Context, x: Array, panels: Array, channels: Any) -> Any:
+    depth, side = 2 * panels.shape[3], panels.shape[4]
+    rows, products = zeros(ctx, (side, depth), x.dtype), ctx.empty((side, channels.padded), panels.dtype)
+    return loops.conv.Staging(panels, rows, depth, products)
+
+
+def weight_gradient(ctx: Context, x: Array, out_grad: Array, weights: Weights, pairs: Pairs) -> Array:
     """Sum `outer(x[source], out_grad[target])` over each tap's pairs, into `[taps, inputs, groups, outputs]`."""
-    (channels, strip), count, is_depthwise = _channels(weights), len(pairs.order), weights.shape[2:] == (1, 1)
+    x, out_grad = (cast(ctx, each, accumulator(each.dtype)) for each in (x, out_grad))
+    strip = loops.strips.for_products(x.dtype, weights.shape[3])
+    channels, count, is_depthwise = _channels(weights, strip), len(pairs.order), weights.shape[2:] == (1, 1)
     thread_count = threads.thread_count(ctx, _work(pairs, channels))
     if is_depthwise:
         channels, strip = channels._replace(padded=1), loops.strips.for_rows(x.dtype, channels.groups)

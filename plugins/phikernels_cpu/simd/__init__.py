@@ -30,5 +30,6 @@ index. With these types a loop says itself which values stay in vector registers
 - `load` gives a *vector*, which has `+ - * /` and comparisons. It widens float16 to float32, and `store` rounds back.
 
 `kinds` defines those types, `vectors`, `conversions` and `builtins` their operations, and `tiles` the block of a matrix
-product. `target` describes the processor. `compiler`, `pipeline`, `entry` and `fingerprints` compile and cache loops.
+product. `matrices` drives the matrix unit, and `target` describes the processor. `compiler`, `pipeline`, `entry` and
+`fingerprints` compile and cache loops.
 """

@@ -50,7 +50,7 @@ def piece_of(builder: Any, vector: Any, start: int, lanes: int) -> Any:
     return builder.shuffle_vector(vector, vector, ir.VectorType(I32, lanes)(list(range(start, start + lanes))))
 
 
-def _call(builder: Any, name: str, result: Any, *arguments: Any) -> Any:
+def call(builder: Any, name: str, result: Any, *arguments: Any) -> Any:
     signature = ir.FunctionType(result, [argument.type for argument in arguments])
     return builder.call(cgutils.get_or_insert_function(builder.module, signature, name), arguments)
 
@@ -62,7 +62,7 @@ def address(builder: Any, pointer: Any, at: Any, lanes: int, element: Any) -> An
 def _masked_load(context: Any, builder: Any, dtype: Any, pointer: Any, at: Any, mask: Any) -> Any:
     element, lanes = context.get_value_type(dtype), mask.type.count
     kind, name = ir.VectorType(element, lanes), f"llvm.masked.load.v{lanes}{element.intrinsic_name}.p0"
-    return _call(builder, name, kind, address(builder, pointer, at, lanes, element), I32(1), mask, kind(None))
+    return call(builder, name, kind, address(builder, pointer, at, lanes, element), I32(1), mask, kind(None))
 
 
 @instruction
@@ -112,8 +112,24 @@ def load(array: Any, at: Any, columns: Any) -> Any:
 
 
 @instruction
+def load_spaced(array: Any, at: Any, step: Any, columns: Any) -> Any:
+    """Like `load`, for elements that are `step` apart and need no widening."""
+
+    def emit(context: Any, builder: Any, pointer: Any, index: Any, gap: Any, mask: Any) -> Any:
+        element, lanes = context.get_value_type(array.dtype), columns.lanes
+        gap = builder.mul(gap, gap.type(context.get_abi_sizeof(element)))
+        offsets = builder.mul(broadcast(builder, gap, lanes), ir.VectorType(gap.type, lanes)(list(range(lanes))))
+        start = broadcast(builder, builder.ptrtoint(builder.gep(pointer, [index]), gap.type), lanes)
+        places = builder.inttoptr(builder.add(start, offsets), ir.VectorType(pointer.type, lanes))
+        kind, name = ir.VectorType(element, lanes), f"llvm.masked.gather.v{lanes}{element.intrinsic_name}.v{lanes}p0"
+        return call(builder, name, kind, places, I32(1), mask, kind(None))
+
+    return Vector(array.dtype, columns.lanes), emit
+
+
+@instruction
 def load_indices(array: Any, at: Any, columns: Any) -> Any:
-    """Like `load`, for integers that ride along with the values and keep their own type."""
+    """Like `load`, for indices or bit patterns, which keep their own type."""
     return Vector(array.dtype, columns.lanes), lambda context, b, *values: _masked_load(
         context, b, array.dtype, *values
     )
@@ -138,7 +154,7 @@ def store(array: Any, at: Any, vector: Any, columns: Any) -> Any:
         stored = convert(context, builder, value, vector.dtype, array.dtype)
         element = stored.type.element
         name = f"llvm.masked.store.v{vector.lanes}{element.intrinsic_name}.p0"
-        _call(
+        call(
             builder, name, ir.VoidType(), stored, address(builder, pointer, index, vector.lanes, element), I32(1), mask
         )
         return context.get_dummy_value()
@@ -149,7 +165,7 @@ def store(array: Any, at: Any, vector: Any, columns: Any) -> Any:
 def _prefetch(builder: Any, start: Any, byte_offsets: list[int]) -> None:
     for offset in byte_offsets:
         line = builder.gep(builder.bitcast(start, cgutils.voidptr_t), [I32(offset)])
-        _call(builder, "llvm.prefetch.p0", ir.VoidType(), line, I32(0), I32(3), I32(1))
+        call(builder, "llvm.prefetch.p0", ir.VoidType(), line, I32(0), I32(3), I32(1))
 
 
 @instruction
