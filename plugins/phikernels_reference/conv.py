@@ -26,16 +26,12 @@ def _by_tap(kernel: Tensor) -> Array:
     return wide(kernel).reshape(depth * height * width, *channels)
 
 
-def _sums(x: Tensor, kernel: Tensor, table: Array, rows: int, groups: int) -> Array:
+def _convolve(x: Tensor, kernel: Tensor, table: Array, rows: int, groups: int) -> Array:
     features, weights = wide(x), _by_tap(kernel)
     out = np.zeros((rows, kernel.shape[4]))
     for tap, sources, targets in windows.by_tap(table):
         out[targets] += _joined(_grouped(features[sources], groups) @ _grouped(weights[tap], groups))
-    return out
-
-
-def _convolve(x: Tensor, kernel: Tensor, table: Array, rows: int, groups: int) -> Array:
-    return _sums(x, kernel, table, rows, groups).astype(x.dtype)
+    return out.astype(x.dtype)
 
 
 def _gradients(x: Tensor, kernel: Tensor, table: Array, out_grad: Tensor, groups: int) -> tuple[Array, Array]:
@@ -53,17 +49,6 @@ def sparse_conv3d(ctx: Context, x: Tensor, kernel: Tensor, *, groups: int, **win
     rulebook = windows.rulebook_for(x, ctx.geometry)
     out = _convolve(x, kernel, rulebook.data, rulebook.out_sites.shape[1], groups)
     return rulebook.on_outputs(out), rulebook
-
-
-@common.kernel("sparse_conv3d_fused", Layout.SPARSE_COO)
-def sparse_conv3d_fused(
-    ctx: Context, x: Tensor, kernel: Tensor, bias: Tensor, residual: Tensor | None, *, groups: int, relu: bool, **_: Any
-) -> Tensor:
-    rulebook = windows.rulebook_for(x, ctx.geometry)
-    out = _sums(x, kernel, rulebook.data, rulebook.out_sites.shape[1], groups) + wide(bias)
-    if residual is not None:
-        out += wide(residual)
-    return rulebook.on_outputs((np.maximum(out, 0) if relu else out).astype(x.dtype))
 
 
 @common.kernel("sparse_conv3d_grad", Layout.SPARSE_COO)

@@ -1,6 +1,5 @@
 """Makes a copy of a model for inference, in which each convolution does the work of the layers that follow it."""
 
-import copy
 from typing import Any
 
 import torch
@@ -27,7 +26,7 @@ def fold(model: torch.nn.Module) -> torch.nn.Module:
         if module.training:
             raise InvalidArgumentError(f"fold: {name or 'model'} is in training mode; call model.eval() first")
     with torch.inference_mode(False):
-        folded = copy.deepcopy(model).requires_grad_(False)
+        folded = tracing.copied(model).requires_grad_(False)
     for module in folded.modules():
         if "forward" not in vars(module) and any(isinstance(each, SparseConvolution) for each in module.modules()):
             module.forward = FoldedForward(module)

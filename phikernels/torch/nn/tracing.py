@@ -7,7 +7,7 @@ asks of a stand-in ends the trace, and the module is then left as it is.
 
 import copy
 import functools
-import itertools
+import sys
 import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -154,13 +154,18 @@ def _record_calls(twin: Any, module: torch.nn.Module) -> None:
     dense_forward: Any = super(OnFeatures, twin).forward if takes_sparse else twin.forward
     is_norm = getattr(dense_forward, "__func__", None) in [kind.forward for kind in NORMS]
     if is_norm and isinstance(twin, NORMS) and twin.running_mean is not None:
-        twin.forward = dense_forward = lambda x: x.then(Normalize(module))
+        vars(twin)["forward"] = dense_forward = lambda x: x.then(Normalize(module))
     if takes_sparse:
         twin.forward = functools.partial(_on_features, dense_forward)
     if isinstance(module, SparseConvolution):
         twin._apply_weights = functools.partial(_convolve, module)
     if isinstance(module, SparseSequential):
         twin._run_dense = _on_features
+
+
+def copied(module: torch.nn.Module, *shared: Any) -> torch.nn.Module:
+    """Copy all but `shared`, and any Python modules that it refers to, which `deepcopy` would refuse."""
+    return copy.deepcopy(module, {id(each): each for each in (*shared, *sys.modules.values())})
 
 
 def trace(module: torch.nn.Module, kind: type, left_out: list[Any]) -> Chain | None:
@@ -171,12 +176,11 @@ def trace(module: torch.nn.Module, kind: type, left_out: list[Any]) -> Chain | N
     modules, family = list(module.modules()), weakref.WeakValueDictionary[int, _Features]()
     if any(each.training for each in modules) or any(map(internals.has_forward_hooks, modules[1:])):
         return None
-    shared = {id(each): each for each in itertools.chain(module.parameters(), module.buffers(), left_out)}
     try:
         # A copy takes whatever else the `forward` does.
-        twin = copy.deepcopy(module, dict(shared))
+        twin = copied(module, *module.parameters(), *module.buffers(), *left_out)
         for each, original in zip(twin.modules(), modules, strict=True):
-            if id(each.forward) in shared:
+            if each.forward in left_out:
                 del vars(each)["forward"]
             _record_calls(each, original)
         before = _attributes(twin)
