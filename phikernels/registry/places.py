@@ -1,5 +1,6 @@
 """From names and arrays to places, and from places to the plugins that manage their memory."""
 
+import contextlib
 from typing import Any
 
 import numpy as np
@@ -43,10 +44,12 @@ def as_place(value: Any) -> Place:
 
 
 def _device_count(kind: PlaceKind) -> int:
-    """Return 0 for a kind that does not list its devices."""
+    """Return 0 for a kind that does not list its devices, or cannot here. The first use of the place then says why."""
     key = _device_count, kind.name
     if (count := registry.derived.get(key)) is None:
-        count = registry.derived[key] = len(kind.device_names())
+        count = 0
+        with contextlib.suppress(Exception):
+            count = registry.derived[key] = len(kind.device_names())
     return count
 
 

@@ -29,6 +29,9 @@ MAX_ORPHANS = 4
 # The cache holds this many bytes, or this multiple of its largest entry if that is more: one step of any size fits.
 LEAST_BUDGET = 16 * 2**20
 BUDGET_MULTIPLE = 4
+# A full cache always keeps this many of the latest entries, and drops first those unused for this many look-ups.
+LATEST = 4
+STALE_AFTER = 4 * MAX_ENTRIES
 # Backends add to an entry after it is looked up, so it is measured later: at the next miss, or once this many wait.
 MAX_UNMEASURED = 8
 # A look-up compares a sample of this many elements with every entry, and the whole index with this many entries.
@@ -151,6 +154,7 @@ class _Entry:
     storages: weakref.WeakSet[torch.UntypedStorage] = field(default_factory=weakref.WeakSet)
     last_used: int = 0
     size: int = 0
+    is_reused: bool = False
 
 
 _entries: dict[tuple[Tensor | None, torch.dtype], _Entry] = {}
@@ -217,7 +221,7 @@ def _note(index: FrozenIndex, tensor: torch.Tensor, fingerprint: Hashable = None
     known = _entries.get(key)
     entry = known or _Entry(index, fingerprint or _fingerprint(index._tensor))
     entry.storages.add(tensor.untyped_storage())
-    entry.last_used = next(_clock)
+    entry.last_used, entry.is_reused = next(_clock), bool(known)
     _entries[key] = entry
     if not known or len(_unmeasured) >= MAX_UNMEASURED:
         _evict()
@@ -230,13 +234,25 @@ def _evict() -> None:
         entry.size = bytes_of(entry.index._frozen)
     newest_first = sorted(_entries.copy().items(), key=lambda item: item[1].last_used, reverse=True)
     room = max([LEAST_BUDGET, *(BUDGET_MULTIPLE * entry.size for _, entry in newest_first)])
-    kept = orphans = 0
-    for key, entry in newest_first:
-        is_orphan = not entry.storages
-        if kept == MAX_ENTRIES or entry.size > room or (is_orphan and orphans == MAX_ORPHANS):
+    kept, old_orphans = 0, [entry for _, entry in newest_first if not entry.storages][MAX_ORPHANS:]
+    for key, entry in _by_worth(newest_first):
+        if kept == MAX_ENTRIES or entry.size > room or entry in old_orphans:
             _entries.pop(key, None)
         else:
-            kept, orphans, room = kept + 1, orphans + is_orphan, room - entry.size
+            kept, room = kept + 1, room - entry.size
+
+
+def _by_worth(newest_first: list[tuple[Any, _Entry]]) -> list[tuple[Any, _Entry]]:
+    """Order the entries from the last to be dropped to the first.
+
+    Of those that were never reused, the oldest stay. A program that cycles through more indexes than fit then still
+    finds some of them, and its misses reuse a little memory that is in the processor's cache.
+    """
+    latest, others = newest_first[:LATEST], newest_first[LATEST:]
+    recent = [item for item in others if latest[0][1].last_used - item[1].last_used <= STALE_AFTER]
+    reused = [item for item in recent if item[1].is_reused]
+    never_reused = [item for item in reversed(recent) if not item[1].is_reused]
+    return [*latest, *reused, *never_reused, *others[len(recent) :]]
 
 
 def clear_cache() -> None:

@@ -238,9 +238,23 @@ def bytes_compared(monkeypatch):
 
 def test_a_miss_compares_nothing_with_other_graphs_of_its_size(host_only, bytes_compared):
     graphs = [graph(100, 1000) for _ in range(70)]
-    for x, edges in graphs * 2:
+    for x, edges in graphs:
         pt.graph_send_recv(x, *edges)
     assert sum(bytes_compared) == 0
+
+
+def test_a_cycle_through_more_indexes_than_fit_finds_most_of_those_that_fit(host_only, bytes_compared):
+    cycle = [torch.randint(100, (1000,)) for _ in range(2 * indexes.MAX_ENTRIES)]
+    first, second = ([indexes.look_up(index) for index in cycle] for _ in range(2))
+    hits = sum(old is new for old, new in zip(first, second, strict=True))
+    assert len(bytes_compared) == hits == indexes.MAX_ENTRIES - indexes.LATEST
+
+
+def test_a_full_cache_makes_room_for_a_new_set_of_indexes_in_time():
+    old, new = ([torch.randint(100, (1000,)) for _ in range(count)] for count in (indexes.MAX_ENTRIES, 20))
+    for index in old * 2 + new * (indexes.STALE_AFTER // len(new) + 1):
+        indexes.look_up(index)
+    assert [indexes.look_up(index) for index in new] == [indexes.look_up(index) for index in new]
 
 
 def test_indexes_that_differ_in_one_place_cost_two_comparisons_at_most(bytes_compared):

@@ -15,14 +15,15 @@ import phikernels as phi
 import phikernels.torch as pt
 from phikernels.dispatcher import settings
 from phikernels.registry.tables import registry
-from phikernels.torch import options
+from phikernels.torch import library, options
 
 ops = torch.ops.phikernels
 
 
 def test_the_schemas_do_not_change():
     """An exported program names them. New ops may be added."""
-    built_in = [getattr(ops, name) for name, op in registry.ops.items() if op.is_built_in]
+    # Another test may have given a built-in op's name to its own op, and torch keeps the last definition.
+    built_in = [getattr(ops, library.define(op).name) for op in registry.ops.values() if op.is_built_in]
     found = {str(packet.default._schema) for packet in built_in} | {str(ops.sparse_maxpool.general._schema)}
     assert set((Path(__file__).parent / "schemas.txt").read_text().splitlines()) <= found
 
