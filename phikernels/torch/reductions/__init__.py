@@ -2,6 +2,7 @@
 
 Their reductions are the ops `segment_reduce` and `segment_prod`. TorchScript compiles the functions in this file, so
 each is one call of a function that is marked `scriptable`. An `index` or `indptr` may be a FrozenIndex.
+This package may import the rest of the bridge, except `nn`.
 """
 
 from torch import Tensor
