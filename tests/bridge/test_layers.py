@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from bridge.support import BATCH, GRID, sparse_tensor, strided_network, voxels, with_gradients
+from bridge.support import BATCH, GRID, random_sites, sparse_tensor, strided_network, voxels, with_gradients
 from torch.testing import assert_close
 
 import phikernels as phi
@@ -171,3 +171,15 @@ def pooled(x):
 def test_bad_input_is_a_clear_error(call, message):
     with pytest.raises(phi.InvalidArgumentError, match=message):
         call(sparse_tensor(*voxels()))
+
+
+@pytest.mark.parametrize("create_graph", [False, True])
+def test_a_large_weight_gets_the_gradient_of_the_op(create_graph):
+    layer, indices = sparse_nn.SubMConv3d(48, 56, 3, bias=False), random_sites(20, [3, 3, 3])
+    features = torch.randn(20, 48)
+    out = layer(sparse_nn.SparseConvTensor(features, indices, [3, 3, 3], BATCH)).features
+    (found,) = torch.autograd.grad(out.square().sum(), layer.weight, create_graph=create_graph)
+    kernel = layer.weight.detach().movedim(0, -1).contiguous().requires_grad_()
+    plain, _ = pt.sparse_conv3d(pt.Sparse(indices.T, features, (BATCH, 3, 3, 3, 48)), kernel, subm=True)
+    assert torch.equal(found, torch.autograd.grad(plain.values.square().sum(), kernel)[0].movedim(-1, 0))
+    assert found.is_contiguous() == (found.is_cpu and not create_graph)

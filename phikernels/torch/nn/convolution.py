@@ -125,9 +125,9 @@ class SparseConvolution(Windowed):
             if self.transposed:
                 out.spatial_shape = list(self._transposed_shape(out.spatial_shape))
         elif self.inverse:
-            out = self._convolve_back(input, weight.movedim(0, -1))
+            out = self._convolve_back(input, sliding.kernel_of(weight))
         else:
-            out = self._convolve(input, weight.movedim(0, -1))
+            out = self._convolve(input, sliding.kernel_of(weight))
         if bias is not None:
             out.features.add_(bias)
         return out

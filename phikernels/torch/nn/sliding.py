@@ -8,9 +8,10 @@ from typing import Any
 import torch
 
 from phikernels.registry.discovery import find_op
+from phikernels.torch import internals
 from phikernels.torch.functions import function_for
 from phikernels.torch.indexes import FrozenIndex, derived, freeze
-from phikernels.torch.nn.sites import Grid, send_rows
+from phikernels.torch.nn.sites import Grid, has_data, send_rows
 from phikernels.torch.nn.windows import Windows, pairs_of
 from phikernels.torch.operands import Sparse
 
@@ -20,7 +21,28 @@ _inverse_conv = function_for(find_op("sparse_conv3d_inverse"))
 _table_conv = function_for(find_op("phi.table_conv"))
 _pools = {"MAX": function_for(find_op("sparse_maxpool")), "MEAN": function_for(find_op("phi.sparse_avgpool"))}
 
+# From this many elements on, a hook on a weight's gradient saves more time than it takes.
+LARGE_WEIGHT = 1 << 16
+
 Output = tuple[torch.Tensor, FrozenIndex]
+
+
+def kernel_of(weight: torch.Tensor) -> torch.Tensor:
+    """View a layer's `[OC, *kernel_size, C / groups]` weight as the ops' kernel."""
+    kernel = weight.movedim(0, -1)
+    if has_data(kernel) and kernel.requires_grad and kernel.is_cpu and kernel.numel() >= LARGE_WEIGHT:
+        kernel.register_hook(_laid_out_as_weight)
+    return kernel
+
+
+def _laid_out_as_weight(grad: torch.Tensor | None) -> torch.Tensor | None:
+    """Return the same gradient with the weight's strides, to which autograd would copy it several times as slowly."""
+    if grad is None or not has_data(grad) or torch.is_grad_enabled() or internals.is_batched_gradient(grad):
+        return grad
+    *others, outputs = grad.shape
+    # Shuffling the channels of one channels-last pixel is torch's only vectorised transposition.
+    shuffled = torch.channel_shuffle(grad.reshape(1, 1, 1, -1).permute(0, 3, 1, 2), grad.numel() // outputs)
+    return shuffled.view(outputs, *others).movedim(0, -1)
 
 
 def convolve(

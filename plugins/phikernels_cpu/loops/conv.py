@@ -8,7 +8,15 @@ from phikernels_cpu.runtime.pairs import Pairs
 from phikernels_cpu.simd.compiler import Loop, inlined
 from phikernels_cpu.simd.kinds import Strip
 from phikernels_cpu.simd.matrices import SIDE, add_product, claim_matrix_unit, release_matrix_unit, take_square
-from phikernels_cpu.simd.tiles import accumulate, add_outer, listed_offsets, row_offsets, rows_of, zero_tile
+from phikernels_cpu.simd.tiles import (
+    accumulate,
+    add_outer,
+    listed_offsets,
+    prefetch_rows,
+    row_offsets,
+    rows_of,
+    zero_tile,
+)
 from phikernels_cpu.simd.vectors import (
     filled,
     keep_rolled,
@@ -27,6 +35,8 @@ from phikernels_cpu.simd.vectors import (
 RUN = 48
 # How many tiles ahead the product asks for its rows.
 TILES_AHEAD = 2
+# A cache line holds this many float32 values.
+LINE = 16
 
 
 class Channels(NamedTuple):
@@ -101,11 +111,12 @@ def _add_by_vectors(
         panel, group_start = (tap * sums_width + column) * inputs, column // padded * inputs
         starts_group = column % padded == 0
         for pair in range(begin, end, rows_of(strip)):
-            for each in range(pair, pair + rows_of(strip) * starts_group):
-                coming = source_ahead(pairs, tap, each + TILES_AHEAD * rows_of(strip)) * in_width
-                for channel in range(0, inputs, lanes):
+            if starts_group:
+                ahead = sources + pair + TILES_AHEAD * rows_of(strip)
+                coming = listed_offsets(strip, pairs.rows, ahead, sources + pairs.counts[tap], in_width)
+                for channel in range(0, inputs, LINE):
                     keep_rolled()
-                    prefetch(x, coming + group_start + channel, whole)
+                    prefetch_rows(x, coming, group_start + channel)
             rows = listed_offsets(strip, pairs.rows, sources + pair, sources + end, in_width)
             tile = zero_tile(strip)
             for channel in range(inputs):

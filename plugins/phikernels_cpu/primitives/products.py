@@ -16,8 +16,11 @@ from phikernels_cpu.runtime.arrays import LONG_SUM, Array, accumulator, rounded,
 from phikernels_cpu.runtime.pairs import Pairs
 
 # Targets are taken in blocks whose rows stay in the second-level cache while every tap visits them.
-BLOCK_ROWS = 512
-BLOCK_BYTES = 256 * 1024
+# Each block reads all the weights once, so even wide rows come in large blocks.
+BLOCK_ROWS = 1024
+BLOCK_BYTES = 1 << 20
+# A job reads all the weights too, so it gets at least this many targets, unless a thread would be left idle.
+JOB_ROWS = 256
 # The weight gradient is summed in up to `PARTS` parts, or in more if they would be longer than `PART_ROWS` and lose
 # precision. Their number depends on the sizes alone, never on the number of threads.
 PARTS = 16
@@ -25,7 +28,7 @@ PART_ROWS = 1 << 16
 # This many multiply-adds take about as long as streaming one element.
 PRODUCTS_PER_ELEMENT = 8
 # With fewer inputs or outputs than this, the matrix unit would multiply mostly padding.
-MATRIX_CHANNELS = 16
+MATRIX_CHANNELS = 32
 
 
 def _channels(weights: Weights, strip: Any) -> Any:
@@ -34,7 +37,7 @@ def _channels(weights: Weights, strip: Any) -> Any:
 
 
 def _block_rows(row_bytes: int) -> int:
-    return min(max(BLOCK_BYTES // max(row_bytes, 1), BLOCK_ROWS // 4), BLOCK_ROWS)
+    return min(max(BLOCK_BYTES // max(row_bytes, 1), BLOCK_ROWS // 8), BLOCK_ROWS)
 
 
 def _work(pairs: Pairs, channels: Any) -> int:
@@ -92,8 +95,17 @@ def _multiply(ctx: Context, x: Array, weights: Weights, pairs: Pairs, epilogue: 
         walk = pairs, pairs.new_cursors()
         loops.conv.convolve(x, *factors, after, out, *walk, channels, sums, block, strip, first, last)
 
-    threads.run_range(ctx, job, count, _work(pairs, channels))
+    thread_count = threads.thread_count(ctx, _work(pairs, channels))
+    threads.run_jobs(ctx, thread_count, job, itertools.pairwise(_job_cuts(count, thread_count)))
     return out
+
+
+def _job_cuts(count: int, thread_count: int) -> list[int]:
+    jobs = threads.job_count(thread_count)
+    # The last of the tapering jobs has `count / jobs**2` targets.
+    if count >= JOB_ROWS * jobs**2:
+        return threads.tapering_cuts(count, jobs)
+    return threads.even_cuts(count, min(jobs, thread_count * max(count // (thread_count * JOB_ROWS), 1)))
 
 
 def _staging(ctx: Context, x: Array, panels: Array, channels: Any) -> Any:
@@ -111,7 +123,7 @@ def weight_gradient(ctx: Context, x: Array, out_grad: Array, weights: Weights, p
     if is_depthwise:
         channels, strip = channels._replace(padded=1), loops.strips.for_rows(x.dtype, channels.groups)
     shape = (pairs.taps, channels.inputs, channels.groups, channels.padded)
-    wanted = max(min(PARTS, count // (4 * BLOCK_ROWS)), count // PART_ROWS)
+    wanted = max(min(PARTS, count // (2 * BLOCK_ROWS)), count // PART_ROWS)
     # Together the parts take no more memory than the rulebook's table would.
     parts = max(min(wanted, 3 * pairs.size // max(math.prod(shape), 1)), 1)
     sums, cuts = ctx.empty((parts, *shape), x.dtype), threads.even_cuts(count, parts)

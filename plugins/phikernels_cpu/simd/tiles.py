@@ -12,7 +12,7 @@ from numba.core import cgutils
 
 from phikernels_cpu.simd import target
 from phikernels_cpu.simd.kinds import Tile, Vector
-from phikernels_cpu.simd.vectors import FUSE, address, broadcast, instruction, piece_of
+from phikernels_cpu.simd.vectors import FUSE, address, broadcast, fetch_lines, instruction, piece_of
 
 I64 = ir.IntType(64)
 
@@ -47,6 +47,18 @@ def listed_offsets(strip: Any, listed: Any, first: Any, stop: Any, stride: Any) 
         return cgutils.pack_array(builder, [builder.mul(builder.sext(row, I64), step) for row in rows])
 
     return types.UniTuple(types.int64, strip.rows), emit
+
+
+@instruction
+def prefetch_rows(array: Any, offsets: Any, at: Any) -> Any:
+    """Ask for the cache line at `offsets[r] + at`, for each row `r`."""
+
+    def emit(context: Any, builder: Any, pointer: Any, starts: Any, index: Any) -> Any:
+        for start in cgutils.unpack_tuple(builder, starts):
+            fetch_lines(builder, builder.gep(pointer, [builder.add(start, index)]), [0])
+        return context.get_dummy_value()
+
+    return types.none, emit
 
 
 @instruction

@@ -162,7 +162,7 @@ def store(array: Any, at: Any, vector: Any, columns: Any) -> Any:
     return types.none, emit
 
 
-def _prefetch(builder: Any, start: Any, byte_offsets: list[int]) -> None:
+def fetch_lines(builder: Any, start: Any, byte_offsets: list[int]) -> None:
     for offset in byte_offsets:
         line = builder.gep(builder.bitcast(start, cgutils.voidptr_t), [I32(offset)])
         call(builder, "llvm.prefetch.p0", ir.VoidType(), line, I32(0), I32(3), I32(1))
@@ -175,7 +175,7 @@ def prefetch(array: Any, at: Any, columns: Any) -> Any:
     def emit(context: Any, builder: Any, pointer: Any, index: Any, _: Any) -> Any:
         size = columns.lanes * context.get_abi_sizeof(context.get_value_type(array.dtype))
         # The last byte too, because a row that does not start a line ends on one more.
-        _prefetch(builder, builder.gep(pointer, [index]), [*range(0, size, 64), size - 1])
+        fetch_lines(builder, builder.gep(pointer, [index]), [*range(0, size, 64), size - 1])
         return context.get_dummy_value()
 
     return types.none, emit
@@ -184,7 +184,7 @@ def prefetch(array: Any, at: Any, columns: Any) -> Any:
 @instruction
 def prefetch_line(array: Any, at: Any) -> Any:
     def emit(context: Any, builder: Any, pointer: Any, index: Any) -> Any:
-        _prefetch(builder, builder.gep(pointer, [index]), [0])
+        fetch_lines(builder, builder.gep(pointer, [index]), [0])
         return context.get_dummy_value()
 
     return types.none, emit
