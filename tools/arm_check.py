@@ -19,6 +19,8 @@ from phikernels_cpu.simd import compiler
 from phikernels_cpu.simd.kinds import Strip
 
 ARITHMETIC = r"^\s+f(?:add|sub|mul|div|mla|madd|cm\w+)\s+"
+# These loops have no arithmetic to count.
+ONLY_COPY = {"fill_panels"}
 
 
 class EnoughVariantsError(Exception):
@@ -73,7 +75,7 @@ def check_vectors() -> bool:
         if any(isinstance(kind, Strip) for kind in signature):
             vector, scalar = count_arithmetic(compiler.assembly(loop, tuple(map(_unmasked, signature))))
             # A dot product ends by adding up one vector's lanes, so a few scalar instructions are right.
-            is_neon = vector > scalar
+            is_neon = scalar == 0 if loop.function.__name__ in ONLY_COPY else vector > scalar
             print(
                 f"{loop.function.__name__}: {vector} NEON, {scalar} scalar{'' if is_neon else '  FAILED'}", flush=True
             )

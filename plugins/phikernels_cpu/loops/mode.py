@@ -45,6 +45,26 @@ def _key(lanes: Lanes, bits: int) -> int:
 
 
 @inlined
+def _best_position(scratch: Scratch, base: int, length: int, greatest: int) -> int:
+    """Find where the least of the keys with the highest count reaches it, or 0 if no key was counted.
+
+    These three passes are vectorised, which makes them quicker than keeping track while counting.
+    """
+    keys, counts = scratch.keys, scratch.counts
+    # Read back from the spare entry, it has the keys' own width.
+    keys[base] = greatest
+    best_count, best_key, best = counts[0], keys[base], 0
+    for at in range(length):
+        best_count = max(best_count, counts[1 + at])
+    for at in range(length):
+        key, loser = keys[base + 1 + at], keys[base]
+        best_key = min(best_key, key if counts[1 + at] == best_count else loser)
+    for at in range(length):
+        best = max(best, at * ((keys[base + 1 + at] == best_key) & (counts[1 + at] == best_count)))
+    return best
+
+
+@inlined
 def _most_frequent(scratch: Scratch, base: int, length: int, greatest: int, spread: Any, budget: int) -> int:
     """Find the last position, from 0, of the mode of the keys up to `greatest` in the lane that follows `base`.
 
@@ -56,10 +76,10 @@ def _most_frequent(scratch: Scratch, base: int, length: int, greatest: int, spre
     for at in range(size):
         slots[at] = 0
     counts[0] = 0
-    best_count, best_key, best_position = 0, 0, 1
     for position in range(1, length + 1):
         key = keys[base + position]
         if key > greatest:
+            counts[position] = 0
             continue
         # A slot holds its key's latest position. An empty one holds 0, the spare entry, which is made to match
         # so that one test ends the search either way.
@@ -70,11 +90,8 @@ def _most_frequent(scratch: Scratch, base: int, length: int, greatest: int, spre
             budget -= 1
             if budget < 0:
                 return -1
-        count = counts[slots[slot]] + 1
-        counts[position], slots[slot] = count, position
-        if (count > best_count) | ((count == best_count) & (key < best_key)):
-            best_count, best_key, best_position = count, key, position
-    return best_position - 1
+        counts[position], slots[slot] = counts[slots[slot]] + 1, position
+    return _best_position(scratch, base, length, greatest)
 
 
 @Loop

@@ -39,6 +39,15 @@ def for_rows(dtype: np.dtype[Any], width: int) -> Strip:
 
 
 @functools.lru_cache(maxsize=1024)
+def for_segments(dtype: np.dtype[Any], width: int) -> Strip:
+    """Choose as `for_rows`, but take eight AVX2 vectors where they fit, so that a segment is read in fewer passes."""
+    if target.VECTOR_BYTES == 32 and dtype.kind != "i" and width % (8 * _vector_lanes(dtype)) == 0:
+        return _strip("segments", dtype, 8, 1, width)
+    strip = for_rows(dtype, width)
+    return Strip(strip.dtype, strip.lanes, strip.rows, strip.masked, "segments")
+
+
+@functools.lru_cache(maxsize=1024)
 def for_elements(dtype: np.dtype[Any], width: int) -> Strip:
     """Choose for a loop that keeps nothing from one vector to the next."""
     return _strip("elements", dtype, 1, 1, width)
@@ -73,7 +82,8 @@ def for_matrix_unit(dtype: np.dtype[Any]) -> Strip | None:
 def _alternatives(strip: Strip) -> set[Strip]:
     if strip.purpose == "any width":
         return {strip}
-    choose = {"rows": for_rows, "elements": for_elements, "products": for_products}[strip.purpose]
+    rules = {"rows": for_rows, "segments": for_segments, "elements": for_elements, "products": for_products}
+    choose = rules[strip.purpose]
     # Past 16 vectors, the choices only repeat.
     return {choose(as_dtype(strip.dtype), width) for width in range(1, 16 * target.VECTOR_BYTES // 4 + 1)}
 

@@ -122,7 +122,7 @@ def reduce(
     out: Array = ctx.empty((len(segments.offsets) - 1, *x.shape[1:]), x.dtype)
     values, edges = weights or (None, None)
     heads, head_width = split_heads(x, values)
-    strip = loops.strips.for_rows(x.dtype, head_width)
+    strip = loops.strips.for_segments(x.dtype, head_width)
     number = int(loops.segments.Reduction[reduction])
     kind = (None, number) if reduction in ("MIN", "MAX") else (number, None)
     job = loops.segments.reduce_segments.over_range(
