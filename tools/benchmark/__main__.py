@@ -41,7 +41,7 @@ def configure_libraries(threads: int, avx2: bool) -> None:
     help="A folder with street_scan.npy, kitti_000008.bin and github_edges.csv. Without one, inputs are generated.",
 )
 @click.option("--place", type=click.Choice(["cpu", "gpu"]), default="cpu", help="Which table to run.")
-@click.option("--variants", is_flag=True, help="Run shuffled sites, odd widths and float64 instead of the main table.")
+@click.option("--variants", is_flag=True, help="Run shuffled sites, odd widths and other dtypes instead.")
 @click.option("--models", is_flag=True, help="Run published backbones instead of the main table. Use one thread.")
 @click.option("--only", default="*", help="A glob for the workloads' titles, in any letter case.")
 @click.option("--threads", type=click.IntRange(1), default=2, show_default=True)

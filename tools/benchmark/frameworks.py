@@ -9,7 +9,9 @@ from tools.benchmark.races import Array, Run, Runs
 def to_torch(array: Array, place: str, leaf: bool = False) -> Any:
     import torch
 
-    return torch.from_numpy(array).to("cpu" if place == "cpu" else "cuda").requires_grad_(leaf)
+    is_bfloat16 = array.dtype.name == "bfloat16"
+    shared = torch.from_numpy(array.view("int16")).view(torch.bfloat16) if is_bfloat16 else torch.from_numpy(array)
+    return shared.to("cpu" if place == "cpu" else "cuda").requires_grad_(leaf)
 
 
 def torch_runs(forward: Callable[[], Any], leaves: list[Any], grad: Any, phases: Iterable[str]) -> Runs:

@@ -33,6 +33,8 @@ def on_host(result: Any) -> list[Array]:
         return [array for part in result for array in on_host(part)]
     if isinstance(result, phi.Tensor):
         return [result.values.numpy()]
+    if str(getattr(result, "dtype", None)) == "torch.bfloat16":
+        result = result.float()
     return [np.asarray(result.detach().cpu() if hasattr(result, "detach") else result)]
 
 

@@ -16,7 +16,7 @@ PHASE_COLOURS = {"cold": "#3b7dd8", "warm": "#e08a2e", "backward": "#4a9d6b", "s
 
 
 def _duration(seconds: float) -> str:
-    return f"{seconds * 1e6:.2f} us" if seconds < 1e-5 else f"{seconds * 1e3:.{2 if seconds < 0.01 else 1}f} ms"
+    return f"{seconds * 1e6:.3g} us" if seconds < 5e-4 else f"{seconds * 1e3:.{2 if seconds < 0.01 else 1}f} ms"
 
 
 def line(result: Result) -> str:

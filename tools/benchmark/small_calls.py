@@ -1,5 +1,6 @@
 """Calls from PyTorch that are so small that the time around the kernel counts. Each gets an index that is new to it."""
 
+import collections
 import functools
 import itertools
 from collections.abc import Callable, Sequence
@@ -19,7 +20,8 @@ MOLECULES, FEWEST_ATOMS, MOST_ATOMS, WIDTH = 128, 12, 35, 64
 
 
 def _each(call: Callable[..., Any], batches: Sequence[Any]) -> Run:
-    return Run(lambda: [call(batch) for batch in batches][-1])
+    """Drop each result as a training loop would. Holding them all would time the mapping of new memory."""
+    return Run(lambda: collections.deque(map(call, batches), maxlen=1).pop())
 
 
 def _doubled(array: Array) -> Array:

@@ -241,7 +241,7 @@ def race(
         inputs, sites, np.abs(x) if pool else x, None if pool else normal((3, 3, 3, width, width), dtype), stride
     )
     peers: list[tuple[str, str, Callable[[Layer], Runs]]] = []
-    peers += [("spconv", "spconv", _spconv)] if dtype != "float64" or pool else []
+    peers += [("spconv", "spconv", _spconv)] if dtype not in ("float64", "bfloat16") or pool else []
     peers += [] if pool else [("torch gather-GEMM-scatter", "torch", _gather_gemm_scatter)]
     if inputs.place != "cpu" and not pool:
         peers += [(f"{each} layer", each, functools.partial(_spconv_layer, each)) for each in GPU_PEERS]

@@ -73,6 +73,7 @@ def variants() -> Iterator[Row]:
         yield _row(f"Max-pool, {name}", sparse.race, stride=2, pool=True, **change)
         yield _row(f"Graph SUM, {name}", graphs.race, reduce="sum", **change)
         yield _row(f"Sequence SUM, {name}", sequences.race, reduce="sum", **change)
+    yield _row("Submanifold conv, bfloat16", sparse.race, dtype="bfloat16")
     yield _row("Mode, float64", modes.race, axis=1, choices=256, dtype="float64")
 
 
