@@ -121,7 +121,9 @@ def test_a_call_does_not_wait_for_a_helper_that_is_busy_elsewhere():
     assert done == [0, 1, 2]
 
 
-@pytest.mark.parametrize("failing", [{"caller"}, {"helper"}, {"caller", "helper"}], ids=str)
+@pytest.mark.parametrize(
+    "failing", [{"caller"}, {"helper"}, {"caller", "helper"}], ids=lambda failing: "+".join(sorted(failing))
+)
 def test_an_error_on_any_thread_reaches_the_caller_and_frees_the_arrays_with_no_collection(failing):
     both_started, arrays = threading.Barrier(2, timeout=60), []
 
