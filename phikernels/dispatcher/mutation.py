@@ -43,7 +43,7 @@ def _why_unwritable(tensor: Tensor) -> str | None:
         return "frozen"
     if tensor.place is CPU and not data.flags.writeable:
         return "read-only"
-    return "a broadcast or sliding view, whose elements share memory" if _overlaps_itself(data) else None
+    return "a sliding or broadcast view, whose elements share memory" if _overlaps_itself(data) else None
 
 
 def _overlaps_itself(array: Any) -> bool:

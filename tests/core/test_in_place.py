@@ -87,8 +87,8 @@ def read_only():
     [
         (phi.tensor(X).freeze(), "frozen"),
         (read_only(), "read-only"),
-        (np.lib.stride_tricks.as_strided(X.copy(), (2,), (0,)), "a broadcast or sliding view"),
-        (np.lib.stride_tricks.sliding_window_view(np.ones(3, "f4"), 2, writeable=True), "sliding view"),
+        (np.lib.stride_tricks.as_strided(X.copy(), (2,), (0,)), "a sliding or broadcast view"),
+        (np.lib.stride_tricks.sliding_window_view(np.ones(3, "f4"), 2, writeable=True), "a sliding"),
         (list(X), "list has no memory"),
     ],
 )
