@@ -26,11 +26,13 @@ def frozen(*arrays):
 
 
 @pytest.mark.parametrize("pool_type", ["SUM", "MEAN", "MIN", "MAX"])
-@pytest.mark.parametrize("dtype", ["float16", "float32"])
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16", "float32"])
 @pytest.mark.parametrize("edges", [300, 30_000], ids=["short sums", "long sums"])
-def test_a_new_index_and_a_frozen_one_give_the_same_bits(pool_type, dtype, edges):
+# A difference in the last bit of a sum seldom outlasts rounding to 16 bits, so it takes many columns to show one.
+@pytest.mark.parametrize("width", [5, 1001])
+def test_a_new_index_and_a_frozen_one_give_the_same_bits(pool_type, dtype, edges, width):
     random = np.random.default_rng(0)
-    x, weight = random.standard_normal((20, 2, 5)).astype(dtype), random.standard_normal((edges, 2)).astype(dtype)
+    x, weight = random.standard_normal((20, 2, width)).astype(dtype), random.standard_normal((edges, 2)).astype(dtype)
     x[3, 0], x[4, 1, 0] = -0.0, np.inf
     ends = random.integers(0, 18, (2, edges))
     for op, values in (("graph_send_recv", [x]), ("graph_send_ue_recv", [x, weight])):

@@ -39,18 +39,16 @@ def scatter_rows(
                 value, result = load(x, row * width + column, columns), load(out, key * width + column, columns)
                 if divisors is not None:
                     value = value / filled(max(divisors[row], 1), columns)
-                weight = (
-                    filled(1, columns) if weights is None else load_repeated(weights, position * heads + head, columns)
-                )
-                # The product is written in each branch so that it fuses with the addition, as in `reduce_segments`.
+                if weights is not None:
+                    value = value * load_repeated(weights, position * heads + head, columns)
                 if reduction < Reduction.MIN:
-                    result += value * weight
+                    result += value
                 elif is_first:
-                    result = value * weight
+                    result = value
                 elif reduction == Reduction.MAX:
-                    result = propagating_max(result, value * weight)
+                    result = propagating_max(result, value)
                 else:
-                    result = propagating_min(result, value * weight)
+                    result = propagating_min(result, value)
                 store(out, key * width + column, result, columns)
     if Reduction.SUM < reduction < Reduction.MIN:
         for key in range(segments):

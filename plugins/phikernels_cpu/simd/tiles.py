@@ -12,7 +12,7 @@ from numba.core import cgutils
 
 from phikernels_cpu.simd import target
 from phikernels_cpu.simd.kinds import Tile, Vector
-from phikernels_cpu.simd.vectors import FUSE, address, broadcast, fetch_lines, instruction, piece_of
+from phikernels_cpu.simd.vectors import address, broadcast, call, fetch_lines, instruction, piece_of
 
 I64 = ir.IntType(64)
 
@@ -70,17 +70,16 @@ def zero_tile(strip: Any) -> Any:
 
 @instruction
 def add_outer(tile: Any, array: Any, offsets: Any, at: Any, vector: Any) -> Any:
-    """`tile[r] + array[offsets[r] + at] * vector`, for each row `r`."""
+    """`tile[r] + array[offsets[r] + at] * vector`, for each row `r`, rounded once where the processor can."""
     lanes = tile.vector.lanes
+    name = f"llvm.fmuladd.v{lanes}f{tile.vector.dtype.bitwidth}"
 
     def emit(context: Any, builder: Any, sums: Any, pointer: Any, starts: Any, index: Any, factors: Any) -> Any:
         pieces = [piece_of(builder, factors, piece * lanes, lanes) for piece in range(tile.pieces)]
         for row, start in enumerate(cgutils.unpack_tuple(builder, starts)):
             scalar = broadcast(builder, builder.load(builder.gep(builder.gep(pointer, [start]), [index])), lanes)
             for slot, piece in enumerate(pieces, row * tile.pieces):
-                added = builder.fadd(
-                    builder.extract_value(sums, slot), builder.fmul(scalar, piece, flags=FUSE), flags=FUSE
-                )
+                added = call(builder, name, piece.type, scalar, piece, builder.extract_value(sums, slot))
                 sums = builder.insert_value(sums, added, slot)
         return sums
 

@@ -1,6 +1,9 @@
 """Loads, stores and arithmetic on vectors, for use inside compiled loops.
 
 A masked-off lane is neither read nor written, so no access strays past a row's end. It loads as zero.
+
+Each operator rounds its own result. If LLVM were allowed to fuse a product with a sum, it would do so in some loops
+and not in others, and two loops that must give the same bits would differ.
 """
 
 import operator
@@ -15,9 +18,6 @@ from numba.extending import intrinsic, lower_builtin, type_callable
 from phikernels_cpu.simd import target
 from phikernels_cpu.simd.conversions import I32, convert
 from phikernels_cpu.simd.kinds import Half, Mask, Vector
-
-# Lets a multiplication and an addition fuse. Nothing is ever reordered.
-FUSE = ["contract"]
 
 
 def instruction(define: Callable[..., Any]) -> Any:
@@ -266,7 +266,7 @@ def _operator(function: Any, kind: type, emit: Callable[..., Any], gives_mask: b
 
 def _arithmetic(on_floats: str, on_integers: str) -> Callable[..., Any]:
     def emit(builder: Any, is_float: bool, *values: Any) -> Any:
-        return getattr(builder, on_floats)(*values, flags=FUSE) if is_float else getattr(builder, on_integers)(*values)
+        return getattr(builder, on_floats if is_float else on_integers)(*values)
 
     return emit
 
