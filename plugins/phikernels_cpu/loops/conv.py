@@ -13,7 +13,6 @@ from phikernels_cpu.simd.tiles import (
     add_outer,
     listed_offsets,
     prefetch_rows,
-    row_offsets,
     rows_of,
     zero_tile,
 )
@@ -25,14 +24,11 @@ from phikernels_cpu.simd.vectors import (
     load,
     load_indices,
     load_spaced,
-    prefetch,
     prefetch_line,
     store,
     where,
 )
 
-# The weight gradient sweeps this many pairs for each tile of weights, so their rows stay in the first-level cache.
-RUN = 48
 # How many tiles ahead the product asks for its rows.
 TILES_AHEAD = 2
 # A cache line holds this many float32 values.
@@ -56,6 +52,13 @@ class Epilogue(NamedTuple):
     has_bias: int
     has_residual: int
     relu: int
+
+
+class Offsets(NamedTuple):
+    """Room to list where the two rows of each pair start, for one tap and one block. Every strip then reads that."""
+
+    sources: Array
+    targets: Array
 
 
 class Staging(NamedTuple):
@@ -100,30 +103,41 @@ def fill_panels(
 
 @inlined
 def _add_by_vectors(
-    x: Array, panels: Array, pairs: Pairs, channels: Channels, sums: Array, strip: Strip, share: tuple[int, ...]
+    x: Array,
+    panels: Array,
+    pairs: Pairs,
+    offsets: Offsets,
+    channels: Channels,
+    sums: Array,
+    strip: Strip,
+    share: tuple[int, ...],
 ) -> None:
     """Add the products of a tap's pairs from `begin` to `end`, to the sums of the block whose first rank is `start`."""
     (groups, inputs, _, padded), (tap, begin, end, start) = channels, share
     lanes, whole = lanes_of(strip), leading(strip, lanes_of(strip))
-    in_width, sums_width = groups * inputs, groups * padded
+    in_width, sums_width, count = groups * inputs, groups * padded, end - begin
     sources, targets = pairs.source_starts[tap], pairs.target_starts[tap]
+    # The last pair is repeated, to fill the last tile and those that are prefetched after it.
+    for at in range(count + (TILES_AHEAD + 1) * rows_of(strip) if count else 0):
+        keep_rolled()
+        pair = min(begin + at, end - 1)
+        offsets.sources[at] = pairs.rows[sources + pair] * in_width
+        offsets.targets[at] = (pairs.ranks[targets + pair] - start) * sums_width
     for column in range(0, sums_width, lanes):
         panel, group_start = (tap * sums_width + column) * inputs, column // padded * inputs
         starts_group = column % padded == 0
-        for pair in range(begin, end, rows_of(strip)):
+        for at in range(0, count, rows_of(strip)):
             if starts_group:
-                ahead = sources + pair + TILES_AHEAD * rows_of(strip)
-                coming = listed_offsets(strip, pairs.rows, ahead, sources + pairs.counts[tap], in_width)
+                coming = listed_offsets(strip, offsets.sources, at + TILES_AHEAD * rows_of(strip))
                 for channel in range(0, inputs, LINE):
                     keep_rolled()
                     prefetch_rows(x, coming, group_start + channel)
-            rows = listed_offsets(strip, pairs.rows, sources + pair, sources + end, in_width)
-            tile = zero_tile(strip)
+            prefetch_rows(sums, listed_offsets(strip, offsets.targets, at), column)
+            rows, tile = listed_offsets(strip, offsets.sources, at), zero_tile(strip)
             for channel in range(inputs):
                 factors = load(panels, panel + channel * lanes, whole)
                 tile = add_outer(tile, x, rows, group_start + channel, factors)
-            ranks = listed_offsets(strip, pairs.ranks, targets + pair, targets + end, sums_width)
-            accumulate(sums, ranks, column - start * sums_width, tile)
+            accumulate(sums, listed_offsets(strip, offsets.targets, at), column, tile)
 
 
 @inlined
@@ -167,6 +181,7 @@ def convolve(
     out: Array,
     pairs: Pairs,
     cursors: Array,
+    offsets: Offsets,
     channels: Channels,
     sums: Array,
     block: int,
@@ -190,7 +205,7 @@ def convolve(
         for tap in range(pairs.taps):
             begin, end = take_block(pairs, cursors, tap, start, stop)
             if panels is not None:
-                _add_by_vectors(x, panels, pairs, channels, sums, strip, (tap, begin, end, start))
+                _add_by_vectors(x, panels, pairs, offsets, channels, sums, strip, (tap, begin, end, start))
             if staging is not None:
                 _add_by_matrices(x, staging, pairs, channels, sums, strip, (tap, begin, end, start))
 
@@ -210,84 +225,3 @@ def convolve(
                     store(sums, done + column, zero, whole)
     if staging is not None:
         release_matrix_unit()
-
-
-@Loop
-def sum_outer_products(
-    x: Array,
-    out_grad: Array,
-    sums: Array,
-    pairs: Pairs,
-    cursors: Array,
-    channels: Channels,
-    block: int,
-    strip: Strip,
-    run_sources: Array,
-    run_grads: Array,
-    first_tap: int,
-    last_tap: int,
-    first: int,
-    last: int,
-) -> None:
-    """Add `outer(x[source], out_grad[target])` to `sums[tap]`, which is `[inputs, groups, padded]`.
-
-    For each run of pairs, `run_sources` gets their offsets in `x` and `run_grads` a strip of their gradients, so
-    that the sweeps read aligned vectors and follow no index.
-    """
-    groups, inputs, outputs, padded = channels
-    lanes, whole = lanes_of(strip), leading(strip, lanes_of(strip))
-    in_width, out_width, sums_width = groups * inputs, groups * outputs, groups * padded
-    start_walk(pairs, cursors, first)
-    for start in range(first, last, block):
-        for tap in range(first_tap, last_tap):
-            begin, end = take_block(pairs, cursors, tap, start, min(start + block, last))
-            sources, targets = pairs.source_starts[tap], pairs.target_starts[tap]
-            for run in range(begin, end, RUN):
-                length = min(RUN, end - run)
-                for column in range(0, sums_width, lanes):
-                    group, within = divmod(column, padded)
-                    columns = leading(strip, outputs - within)
-                    for at in range(length):
-                        target = pairs.order[pairs.ranks[targets + run + at]] * out_width + group * outputs
-                        store(run_grads, at * lanes, load(out_grad, target + within, columns), whole)
-                        run_sources[at] = pairs.rows[sources + run + at] * in_width + group * inputs
-                        prefetch(x, run_sources[at] + within, whole)
-                    for channel in range(0, inputs, rows_of(strip)):
-                        picked, tile = row_offsets(strip, channel, inputs, 1), zero_tile(strip)
-                        for at in range(length):
-                            tile = add_outer(tile, x, picked, run_sources[at], load(run_grads, at * lanes, whole))
-                        rows = row_offsets(strip, channel, inputs, sums_width)
-                        accumulate(sums, rows, tap * inputs * sums_width + column, tile)
-
-
-@Loop
-def sum_products(
-    x: Array,
-    out_grad: Array,
-    sums: Array,
-    pairs: Pairs,
-    cursors: Array,
-    channels: Channels,
-    block: int,
-    strip: Strip,
-    first_tap: int,
-    last_tap: int,
-    first: int,
-    last: int,
-) -> None:
-    """For a depthwise kernel: add `x[source] * out_grad[target]` to `sums[tap]`."""
-    width = channels.groups
-    start_walk(pairs, cursors, first)
-    for start in range(first, last, block):
-        for tap in range(first_tap, last_tap):
-            begin, end = take_block(pairs, cursors, tap, start, min(start + block, last))
-            sources, targets = pairs.source_starts[tap], pairs.target_starts[tap]
-            for column in range(0, width, lanes_of(strip)):
-                columns, at = leading(strip, width - column), tap * width + column
-                total = filled(0, columns)
-                for pair in range(begin, end):
-                    source, target = pairs.rows[sources + pair], pairs.order[pairs.ranks[targets + pair]]
-                    total += load(x, source * width + column, columns) * load(
-                        out_grad, target * width + column, columns
-                    )
-                store(sums, at, load(sums, at, columns) + total, columns)

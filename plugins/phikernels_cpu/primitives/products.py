@@ -40,6 +40,10 @@ def _block_rows(row_bytes: int) -> int:
     return min(max(BLOCK_BYTES // max(row_bytes, 1), BLOCK_ROWS // 8), BLOCK_ROWS)
 
 
+def _new_offsets(count: int) -> Any:
+    return loops.conv.Offsets(np.empty(count, np.int64), np.empty(count, np.int64))
+
+
 def _work(pairs: Pairs, channels: Any) -> int:
     return int(pairs.size * channels.groups * channels.padded * (1 + channels.inputs // PRODUCTS_PER_ELEMENT))
 
@@ -92,7 +96,7 @@ def _multiply(ctx: Context, x: Array, weights: Weights, pairs: Pairs, epilogue: 
     def job(first: int, last: int) -> None:
         sums = zeros(ctx, (min(block, last - first), sums_width), wide)
         factors = (panels, None) if x.dtype == wide else (None, _staging(ctx, x, panels, channels))
-        walk = pairs, pairs.new_cursors()
+        walk = pairs, pairs.new_cursors(), _new_offsets(block + (loops.conv.TILES_AHEAD + 1) * strip.rows)
         loops.conv.convolve(x, *factors, after, out, *walk, channels, sums, block, strip, first, last)
 
     thread_count = threads.thread_count(ctx, _work(pairs, channels))
@@ -134,10 +138,10 @@ def weight_gradient(ctx: Context, x: Array, out_grad: Array, weights: Weights, p
         operands = (x, out_grad, sums[part], pairs, pairs.new_cursors(), channels, block, strip)
         share = (*taps, cuts[part], cuts[part + 1])
         if is_depthwise:
-            loops.conv.sum_products(*operands, *share)
+            loops.conv_weights.sum_products(*operands, *share)
         else:
-            run = np.empty(loops.conv.RUN, np.int64), ctx.empty((loops.conv.RUN, strip.lanes), x.dtype)
-            loops.conv.sum_outer_products(*operands, *run, *share)
+            run_grads = ctx.empty((loops.conv_weights.RUN, strip.lanes), x.dtype)
+            loops.conv_weights.sum_outer_products(*operands, _new_offsets(block), run_grads, *share)
 
     # Taps have sums of their own, so sharing them out among threads changes no bit.
     tap_ranges = itertools.pairwise(threads.even_cuts(pairs.taps, -(-threads.job_count(thread_count) // parts)))

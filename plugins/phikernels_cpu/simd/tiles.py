@@ -39,12 +39,12 @@ def row_offsets(strip: Any, first: Any, stop: Any, stride: Any) -> Any:
 
 
 @instruction
-def listed_offsets(strip: Any, listed: Any, first: Any, stop: Any, stride: Any) -> Any:
-    """Where the rows `listed[first]`, `listed[first + 1]`, ... start."""
+def listed_offsets(strip: Any, listed: Any, first: Any) -> Any:
+    """The offsets `listed[first]`, `listed[first + 1]`, ..., one for each row of a tile."""
 
-    def emit(context: Any, builder: Any, _: Any, pointer: Any, start: Any, end: Any, step: Any) -> Any:
-        rows = (builder.load(builder.gep(pointer, [p])) for p in _positions(builder, strip.rows, start, end))
-        return cgutils.pack_array(builder, [builder.mul(builder.sext(row, I64), step) for row in rows])
+    def emit(context: Any, builder: Any, _: Any, pointer: Any, start: Any) -> Any:
+        places = (builder.gep(pointer, [builder.add(start, I64(row))]) for row in range(strip.rows))
+        return cgutils.pack_array(builder, list(map(builder.load, places)))
 
     return types.UniTuple(types.int64, strip.rows), emit
 
