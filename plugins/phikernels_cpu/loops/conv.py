@@ -18,7 +18,6 @@ from phikernels_cpu.simd.tiles import (
 )
 from phikernels_cpu.simd.vectors import (
     filled,
-    keep_rolled,
     lanes_of,
     leading,
     load,
@@ -92,7 +91,6 @@ def fill_panels(
             within = column % panel_lanes
             panel = (matrix * padded + column - within) * depth + within
             for channel in range(depth):
-                keep_rolled()
                 at = start + channel * input_step + column * output_step
                 columns = leading(strip, max(outputs - column, 0) * (channel < inputs))
                 vector = (
@@ -119,7 +117,6 @@ def _add_by_vectors(
     sources, targets = pairs.source_starts[tap], pairs.target_starts[tap]
     # The last pair is repeated, to fill the last tile and those that are prefetched after it.
     for at in range(count + (TILES_AHEAD + 1) * rows_of(strip) if count else 0):
-        keep_rolled()
         pair = min(begin + at, end - 1)
         offsets.sources[at] = pairs.rows[sources + pair] * in_width
         offsets.targets[at] = (pairs.ranks[targets + pair] - start) * sums_width
@@ -130,7 +127,6 @@ def _add_by_vectors(
             if starts_group:
                 coming = listed_offsets(strip, offsets.sources, at + TILES_AHEAD * rows_of(strip))
                 for channel in range(0, inputs, LINE):
-                    keep_rolled()
                     prefetch_rows(x, coming, group_start + channel)
             prefetch_rows(sums, listed_offsets(strip, offsets.targets, at), column)
             rows, tile = listed_offsets(strip, offsets.sources, at), zero_tile(strip)
@@ -155,7 +151,6 @@ def _add_by_matrices(
                 source = (pairs.rows[sources + pair + row] * groups + group) * inputs
                 coming = (source_ahead(pairs, tap, pair + row + SIDE) * groups + group) * inputs
                 for channel in range(0, depth, SIDE):
-                    keep_rolled()
                     prefetch_line(x, coming + channel)
                     bits = load_indices(x, source + channel, leading(strip, inputs - channel))
                     store(rows, row * depth + channel, bits, whole)
@@ -167,7 +162,6 @@ def _add_by_matrices(
             for row in range(count):
                 target = ((pairs.ranks[targets + pair + row] - start) * groups + group) * padded
                 for column in range(0, padded, SIDE):
-                    keep_rolled()
                     total = load(sums, target + column, whole) + load(products, row * padded + column, whole)
                     store(sums, target + column, total, whole)
 

@@ -7,7 +7,7 @@ from phikernels_cpu.runtime.pairs import Pairs
 from phikernels_cpu.simd.compiler import Loop, inlined
 from phikernels_cpu.simd.kinds import Strip
 from phikernels_cpu.simd.tiles import accumulate, add_outer, row_offsets, rows_of, zero_tile
-from phikernels_cpu.simd.vectors import filled, keep_rolled, lanes_of, leading, load, prefetch_line, store
+from phikernels_cpu.simd.vectors import filled, lanes_of, leading, load, prefetch_line, store
 
 # Each tile of weights sweeps this many pairs, so their rows stay in the first-level cache from one tile to the next.
 RUN = 48
@@ -18,7 +18,6 @@ FEW_TILES = 4
 @inlined
 def _prefetch_row(array: Array, start: int, width: int) -> None:
     for at in range(start, start + width, LINE):
-        keep_rolled()
         prefetch_line(array, at)
 
 
@@ -55,7 +54,6 @@ def sum_outer_products(
             begin, end = take_block(pairs, cursors, tap, start, min(start + block, last))
             sources, targets, count = pairs.source_starts[tap] + begin, pairs.target_starts[tap] + begin, end - begin
             for at in range(count):
-                keep_rolled()
                 offsets.sources[at] = pairs.rows[sources + at] * in_width
                 offsets.targets[at] = pairs.order[pairs.ranks[targets + at]] * out_width
             for run in range(0, count, RUN):
@@ -64,7 +62,6 @@ def sum_outer_products(
                     group, within = divmod(column, padded)
                     columns = leading(strip, outputs - within)
                     for at in range(length):
-                        keep_rolled()
                         grads = load(out_grad, offsets.targets[run + at] + group * outputs + within, columns)
                         store(run_grads, at * lanes, grads, whole)
                         if not ahead:

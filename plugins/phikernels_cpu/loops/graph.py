@@ -11,7 +11,6 @@ from phikernels_cpu.simd.vectors import (
     as_stored,
     filled,
     first_column,
-    keep_rolled,
     lanes_of,
     leading,
     load,
@@ -88,7 +87,6 @@ def scatter_wins(
         for head in range(heads):
             for offset in range(0, head_width, lanes_of(strip)):
                 columns, column = leading(strip, head_width - offset), head * head_width + offset
-                keep_rolled()
                 source, target = sources[edge] * width + column, targets[edge] * width + column
                 won = _winnings(load(x, source, columns), out, out_grad, target, weights, edge * heads + head, columns)
                 store(sums, source, load(sums, source, columns) + won, columns)

@@ -4,7 +4,7 @@ from phikernels_cpu.loops.segments import Reduction, propagating_max, propagatin
 from phikernels_cpu.runtime.arrays import Array
 from phikernels_cpu.simd.compiler import Loop
 from phikernels_cpu.simd.kinds import Strip
-from phikernels_cpu.simd.vectors import filled, keep_rolled, lanes_of, leading, load, load_repeated, store
+from phikernels_cpu.simd.vectors import filled, lanes_of, leading, load, load_repeated, store
 
 
 @Loop
@@ -34,7 +34,6 @@ def scatter_rows(
         is_first = counts[key] == 1
         for head in range(1 if weights is None else heads):
             for offset in range(0, head_width, lanes_of(strip)):
-                keep_rolled()
                 columns, column = leading(strip, head_width - offset), head * head_width + offset
                 value, result = load(x, row * width + column, columns), load(out, key * width + column, columns)
                 if divisors is not None:
@@ -53,6 +52,5 @@ def scatter_rows(
     if Reduction.SUM < reduction < Reduction.MIN:
         for key in range(segments):
             for at in range(key * width, (key + 1) * width, lanes_of(strip)):
-                keep_rolled()
                 columns = leading(strip, (key + 1) * width - at)
                 store(out, at, scaled(reduction, load(out, at, columns), counts[key], columns), columns)

@@ -10,7 +10,6 @@ from phikernels_cpu.simd.compiler import Loop, inlined
 from phikernels_cpu.simd.kinds import Strip
 from phikernels_cpu.simd.vectors import (
     filled,
-    keep_rolled,
     lanes_of,
     leading,
     load,
@@ -103,7 +102,6 @@ def scaled(reduction: int, total: Any, length: int, columns: Any) -> Any:
 def _message(terms: Any, rows: Array | None, weights: Any, divisors: Array | None, at: int, spot: Any) -> Any:
     x, width, edges, heads = terms
     head, column, columns = spot
-    keep_rolled()
     row = at
     if rows is not None:
         row = rows[at]

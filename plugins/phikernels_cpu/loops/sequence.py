@@ -7,7 +7,6 @@ from phikernels_cpu.simd.kinds import Strip
 from phikernels_cpu.simd.vectors import (
     filled,
     filled_indices,
-    keep_rolled,
     lanes_of,
     leading,
     load,
@@ -31,7 +30,6 @@ def find_maxima(
             if start < stop:
                 best, best_rows = load(x, start * width + column, columns), filled_indices(start, columns)
             for row in range(start + 1, stop):
-                keep_rolled()
                 prefetch(x, (row + LOOKAHEAD) * width + column, columns)
                 value = load(x, row * width + column, columns)
                 wins = ((value > best) | (value != value)) & (best == best)
@@ -60,7 +58,6 @@ def spread_gradients(
             grad = scaled(reduction, load(out_grad, at, columns), stop - start, columns)
             chosen = filled_indices(0, columns) if max_index is None else load_indices(max_index, at, columns)
             for row in range(start, stop):
-                keep_rolled()
                 share = grad
                 if max_index is not None:
                     share = where(chosen == filled_indices(row, columns), grad, filled(0, columns))

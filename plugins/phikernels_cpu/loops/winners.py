@@ -10,7 +10,6 @@ from phikernels_cpu.simd.kinds import Strip
 from phikernels_cpu.simd.vectors import (
     filled,
     filled_indices,
-    keep_rolled,
     lanes_of,
     leading,
     load,
@@ -59,7 +58,6 @@ def find_winners(
             columns = leading(strip, width - column)
             held = filled(0, columns), filled_indices(absent, columns)
             for at in range(start, stop):
-                keep_rolled()
                 row, upcoming = at, at + LOOKAHEAD
                 if rows is not None:
                     row, upcoming = rows[row], rows[upcoming]

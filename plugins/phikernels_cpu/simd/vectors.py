@@ -190,17 +190,6 @@ def prefetch_line(array: Any, at: Any) -> Any:
     return types.none, emit
 
 
-@instruction
-def keep_rolled() -> Any:
-    """Stop LLVM from unrolling the loop around it. Over short segments, the extra branches would mispredict."""
-
-    def emit(context: Any, builder: Any) -> Any:
-        builder.asm(ir.FunctionType(ir.VoidType(), []), "", "", [], side_effect=True)
-        return context.get_dummy_value()
-
-    return types.none, emit
-
-
 def _filled(dtype: Any, number: Any, lanes: int) -> Any:
     def emit(context: Any, builder: Any, value: Any, _: Any) -> Any:
         return broadcast(builder, context.cast(builder, value, number, dtype), lanes)
