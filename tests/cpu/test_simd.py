@@ -1,4 +1,5 @@
 import doctest
+import platform
 
 import numba
 import numpy as np
@@ -45,3 +46,26 @@ def test_a_name_that_is_no_file_of_loops_is_an_absent_attribute():
 def test_the_users_own_numba_functions_compile_as_usual():
     list_steps(np.empty(1, np.int64), 0, 1, 1)
     assert numba.njit(lambda count: (np.arange(count) * 2).sum() + len(range(count)))(4) == 16
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="compiles for AVX2")
+@pytest.mark.parametrize("dtype", ["float32", "float64", "int64"])
+def test_keeping_some_lanes_is_not_compiled_to_a_masked_store(python, dtype):
+    script = f"""
+import numpy as np
+from phikernels_cpu.loops import strips
+from phikernels_cpu.simd.compiler import Loop, assembly
+from phikernels_cpu.simd.kinds import Pointer, element_type
+from phikernels_cpu.simd.vectors import leading, load, store, where
+
+def keep_greater(x, out, strip):
+    columns = leading(strip, 8)
+    new, old = load(x, 0, columns), load(out, 0, columns)
+    store(out, 0, where((new > old) | (new == old + old), new, old), columns)
+
+dtype = np.dtype("{dtype}")
+print(assembly(Loop(keep_greater), (*[Pointer(element_type(dtype))] * 2, strips.for_elements(dtype, 8))))
+"""
+    code = python("-c", script, NUMBA_CPU_NAME="znver3", NUMBA_CPU_FEATURES="+avx,+avx2,+fma").stdout
+    assert "blendv" in code
+    assert "maskmov" not in code

@@ -53,24 +53,21 @@ def fold_pairs(
         for tap in range(pairs.taps):
             begin, end = take_block(pairs, cursors, tap, start, stop)
             sources, targets = pairs.source_starts[tap], pairs.target_starts[tap]
-            for column in range(0, width, lanes):
-                columns = leading(strip, width - column)
-                weights = load(by_tap, tap * width + column, columns) if fold == Fold.WEIGHTED else zero
-                for pair in range(begin, end):
-                    coming = source_ahead(pairs, tap, pair + LOOKAHEAD) * width + column
-                    prefetch(x, coming, columns)
-                    if fold == Fold.WHERE_EQUAL:
-                        prefetch(by_source, coming, columns)
-                    source, rank = pairs.rows[sources + pair] * width + column, pairs.ranks[targets + pair]
-                    at = (rank - start) * padded + column
-                    result, value = load(partial, at, whole), load(x, source, columns)
+            for pair in range(begin, end):
+                source, rank = pairs.rows[sources + pair] * width, pairs.ranks[targets + pair]
+                coming = source_ahead(pairs, tap, pair + LOOKAHEAD) * width
+                for column in range(0, width, lanes):
+                    columns, at = leading(strip, width - column), (rank - start) * padded + column
+                    prefetch(x, coming + column, columns)
+                    result, value = load(partial, at, whole), load(x, source + column, columns)
                     if fold == Fold.MAX:
                         result = propagating_max(result, value)
                     elif fold == Fold.WEIGHTED:
-                        result += value * weights
+                        result += value * load(by_tap, tap * width + column, columns)
                     else:
+                        prefetch(by_source, coming + column, columns)
                         own = load(by_target, pairs.order[rank] * width + column, columns)
-                        result += where(load(by_source, source, columns) == own, value, zero)
+                        result += where(load(by_source, source + column, columns) == own, value, zero)
                     store(partial, at, result, whole)
         for rank in range(start, stop):
             for column in range(0, width, lanes):

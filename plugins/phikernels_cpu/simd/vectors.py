@@ -146,12 +146,26 @@ def load_repeated(array: Any, at: Any, columns: Any) -> Any:
     return Vector(columns.dtype, columns.lanes), emit
 
 
+def _opaque(builder: Any, value: Any, vector: Any) -> Any:
+    """Hide where a value came from. LLVM turns a store of `where(mask, new, old)` into a masked store of `new`.
+
+    With AVX2 on AMD's processors, that takes several times as long as the plain store.
+    """
+    if target.VECTOR_BYTES != 32:
+        return value
+    bits = vector.dtype.bitwidth
+    floats = builder.bitcast(value, ir.VectorType(ir.FloatType() if bits == 32 else ir.DoubleType(), vector.lanes))
+    return builder.bitcast(
+        call(builder, f"llvm.arithmetic.fence.v{vector.lanes}f{bits}", floats.type, floats), value.type
+    )
+
+
 @instruction
 def store(array: Any, at: Any, vector: Any, columns: Any) -> Any:
     """Write from `at` on, rounding to the array's dtype."""
 
     def emit(context: Any, builder: Any, pointer: Any, index: Any, value: Any, mask: Any) -> Any:
-        stored = convert(context, builder, value, vector.dtype, array.dtype)
+        stored = convert(context, builder, _opaque(builder, value, vector), vector.dtype, array.dtype)
         element = stored.type.element
         name = f"llvm.masked.store.v{vector.lanes}{element.intrinsic_name}.p0"
         call(
