@@ -14,9 +14,12 @@ from phikernels.core.dtypes import DType
 
 CACHE_LINE = 64
 # Below this many bytes, finding the address costs more than an aligned start saves.
-ALIGN_FROM = 4 * 1024
+ALIGN_FROM = 8 * 1024
 # From this many bytes, mapping new pages is quicker than clearing old ones.
 MAP_FROM = 256 * 1024
+# `argmax` starts sooner than `max`, but copies a read-only array first.
+FEW_ELEMENTS = 16 * 1024
+UNSIGNED = {size: np.dtype(f"u{size}") for size in (1, 2, 4, 8)}
 
 
 class Host(PlaceKind):
@@ -54,7 +57,8 @@ class Host(PlaceKind):
 
     def extremes(self, array: NDArray[Any]) -> tuple[int, int]:
         # Read as unsigned, a negative number is greater than any other, so one pass usually gives both bounds.
-        greatest = int(array.view(f"u{array.itemsize}").max())
+        unsigned = array.view(UNSIGNED[array.itemsize])
+        greatest = int(unsigned.item(unsigned.argmax()) if array.size <= FEW_ELEMENTS else unsigned.max())
         return (0, greatest) if greatest >> (8 * array.itemsize - 1) == 0 else super().extremes(array)
 
     def from_dlpack(self, source: Any) -> NDArray[Any]:

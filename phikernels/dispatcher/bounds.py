@@ -13,12 +13,13 @@ EXTREMES = object()
 
 def check_range(name: str, index: Tensor, valid: range) -> None:
     """Raise unless every element is in `valid`. A frozen index is read only once, whatever ranges it meets later."""
-    shape = index.data.shape
-    if not can_index(index.dtype, shape):
+    data, form = index._data, index._form
+    if not can_index(form.meta.dtype, data.shape):
         raise InvalidArgumentError(f"{name} must be integers, got {index.dtype}")
-    if 0 in shape:
+    if 0 in data.shape:
         return
-    least, greatest = index.cached(EXTREMES, lambda: kind_of(index.place).extremes(index.data))
+    extremes = kind_of(form.place).extremes
+    least, greatest = extremes(data) if index._cache is None else index.cached(EXTREMES, lambda: extremes(data))
     if least < valid.start or greatest >= valid.stop:
         values = index.values.numpy()
         # There may be none, if the place gave looser bounds than the true extremes.

@@ -7,6 +7,7 @@ is made once for each signature, and kept until the registry changes or a kernel
 from typing import Any
 
 import numpy as np
+from numpy import ndarray
 
 from phikernels.core.devices import Place
 from phikernels.core.metas import Meta
@@ -37,6 +38,8 @@ SCALARS: frozenset[type] = frozenset(
     | {dtype.type for dtype in NUMPY_DTYPES}
     | {type(dtype) for dtype in NUMPY_DTYPES}
 )
+# Of those, the types whose values are the same if they are equal.
+EXACT: frozenset[type] = frozenset({bool, int, str, type(None)} | {np.dtype(code).type for code in "?bhilqBHILQ"})
 IMMUTABLE = SCALARS | {tuple}
 PLAIN = IMMUTABLE | {list}
 
@@ -48,35 +51,50 @@ def dispatch(op: str, /, *tensors: Any, **attrs: Any) -> Any:
 
     An op with one output returns a Tensor, or a list of them, and any other op returns a tuple.
     """
+    # This repeats `_signature`, so that the same pass wraps the arrays. A function call is a tenth of a dispatch.
+    signature: tuple[Any, ...] = (op, chosen.get())
+    arguments = []
     for tensor in tensors:
-        if type(tensor) is np.ndarray:
-            tensors = tuple(map(wrapped, tensors))
-            break
+        if type(tensor) is ndarray:
+            tensor = wrapped(tensor)
+        arguments.append(tensor)
+        signature += (tensor._form if type(tensor) is Tensor else _form_of(tensor),)
     try:
-        plan = plans[_signature(op, tensors, attrs)]
-    except (KeyError, AttributeError, TypeError):
+        plan = plans[signature + _described(attrs) if attrs else signature]
+    except (KeyError, TypeError):
         plan = None
     if plan is None:
-        return _bind_and_run(op, tensors, attrs)
+        return _bind_and_run(op, tuple(arguments), attrs)
     if plan.answers:
-        plan = _still_valid(plan, op, tensors, attrs)
+        plan = _still_valid(plan, op, tuple(arguments), attrs)
     if plan.is_observed or open_traces.get():
-        return execute_observed(plan, tensors)
-    return execute(plan, tensors)
+        return execute_observed(plan, arguments)
+    return execute(plan, arguments)
 
 
 def _signature(op: str, tensors: Arguments, attrs: Attrs) -> tuple[Any, ...]:
-    """Raises AttributeError for an argument, or a list member, that is not yet a Tensor."""
-    signature: tuple[Any, ...] = (op, chosen.get())
-    for tensor in tensors:
-        if type(tensor) is list:
-            signature += (tuple([member._form for member in tensor]),)
-        else:
-            signature += (None if tensor is None else tensor._form,)
-    if attrs:
-        # As text, because 1, 1.0 and True are equal as keys, and so are 0.0 and -0.0.
-        signature += (repr(attrs) if PLAIN.issuperset(map(type, attrs.values())) else object(),)
-    return signature
+    return op, chosen.get(), *map(_form_of, tensors), *_described(attrs)
+
+
+def _form_of(argument: Any) -> Any:
+    """Return what a plan depends on. For an argument that has yet to be converted, that equals nothing else."""
+    if argument is None:
+        return None
+    if type(argument) is list:
+        try:
+            return tuple([member._form for member in argument])
+        except AttributeError:
+            return object()
+    return argument._form if isinstance(argument, Tensor) else object()
+
+
+def _described(attrs: Attrs) -> tuple[Any, ...]:
+    """Describe the attributes so that 1, 1.0 and True differ, and so do 0.0 and -0.0, although they are equal."""
+    described: tuple[Any, ...] = ()
+    for name, value in attrs.items():
+        kind = type(value)
+        described += (name, kind, value if kind in EXACT else repr(value) if kind in PLAIN else object())
+    return described
 
 
 def _bind_and_run(name: str, arguments: Arguments, keywords: Attrs) -> Any:

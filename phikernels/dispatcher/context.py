@@ -14,6 +14,8 @@ from phikernels.registry.places import kind_of
 from phikernels.registry.schema import Metas
 from phikernels.tensors.base import Tensor, assemble, sealed
 
+INTEGERS = (int, np.integer)
+
 
 class Context:
     """Where a kernel runs, what it may use there, and what the op has worked out about the call.
@@ -68,4 +70,6 @@ class Context:
 
 
 def _as_shape(shape: int | Sequence[int]) -> tuple[int, ...]:
-    return (int(shape),) if isinstance(shape, int | np.integer) else tuple(shape)
+    if type(shape) is tuple:
+        return shape
+    return (int(shape),) if isinstance(shape, INTEGERS) else tuple(shape)

@@ -8,8 +8,9 @@ from phikernels.dispatcher import mutation, reordering, transforms
 from phikernels.dispatcher.analysis import blame_missing
 from phikernels.dispatcher.bounds import check_range
 from phikernels.dispatcher.planning import Plan
-from phikernels.dispatcher.results import as_expected, collect
+from phikernels.dispatcher.results import collect
 from phikernels.errors import InvalidArgumentError, open_with
+from phikernels.tensors.base import as_expected
 
 
 def execute(plan: Plan, given: Sequence[Any]) -> Any:
@@ -22,8 +23,8 @@ def execute(plan: Plan, given: Sequence[Any]) -> Any:
         error.add_note(f"raised in the kernel {plan.kernel}")
         blame_missing(plan.analysis.op, tensors, error)
         raise
-    if len(forms := plan.simple_outputs) == 1:
-        return as_expected(returned, forms[0]) or collect(plan, returned, given, tensors)
+    if plan.sole_output is not None and (output := as_expected(returned, plan.sole_output)) is not None:
+        return output
     return collect(plan, returned, given, tensors)
 
 

@@ -37,6 +37,8 @@ class Plan:
     is_observed: bool
     # The form of each output that is expected to be a bare host array, with nothing to convert.
     simple_outputs: tuple[Form | None, ...]
+    # That form, if the op has no other output.
+    sole_output: Form | None
 
 
 def make_plan(
@@ -65,6 +67,7 @@ def make_plan(
         call = functools.partial(_under, changed(settings, backends=others or None), call)
     elif decision.runs_on is not CPU:
         call = functools.partial(_on_device, decision.runs_on, call)
+    forms = tuple([_simple_form(meta, analysis, decision) for meta in analysis.outputs])
     return Plan(
         analysis,
         settings,
@@ -74,7 +77,8 @@ def make_plan(
         answers=tuple(answers.values()),
         needs_preparing=bool(analysis.ranges or op.validate or op.mutates or decision.transforms),
         is_observed=settings.verify or bool(watchers),
-        simple_outputs=tuple([_simple_form(meta, analysis, decision) for meta in analysis.outputs]),
+        simple_outputs=forms,
+        sole_output=forms[0] if len(forms) == 1 else None,
     )
 
 

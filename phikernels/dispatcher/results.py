@@ -1,9 +1,8 @@
 """The last step of a call: turns what the kernel returned into Tensors, and checks them against the inferred Metas."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
-
-import numpy as np
+from dataclasses import dataclass
+from typing import Any
 
 from phikernels.core import lists
 from phikernels.core.layouts import SPARSE, STRUCTURED, Layout, can_label
@@ -11,9 +10,8 @@ from phikernels.core.metas import Meta, fits
 from phikernels.dispatcher import mutation, reordering
 from phikernels.dispatcher.planning import Plan
 from phikernels.errors import InvalidArgumentError, VerificationError
-from phikernels.tensors.base import Tensor, assemble, in_form, in_layout
+from phikernels.tensors.base import Tensor, as_expected, assemble, in_layout
 from phikernels.tensors.conversion import converted
-from phikernels.tensors.forms import Form
 from phikernels.tensors.matrices import in_sparse_layout
 
 
@@ -28,26 +26,17 @@ def collect(plan: Plan, returned: Any, given: Sequence[Any], tensors: Sequence[A
         found = f"{len(returned)} outputs" if isinstance(returned, tuple | list) else type(returned).__name__
         raise run.contradiction(found, f"({', '.join(names)})")
     each = zip(names, returned, plan.analysis.outputs, plan.simple_outputs, strict=True)
-    outputs = [as_expected(value, form) or run.output(name, value, meta) for name, value, meta, form in each]
+    outputs = []
+    for name, value, meta, form in each:
+        is_absent = value is None and meta is None
+        outputs.append(None if is_absent else (form and as_expected(value, form)) or run.output(name, value, meta))
     if op.mutates:
         run.finish_writing(outputs)
     return outputs[0] if len(names) == 1 else tuple(outputs)
 
 
-def as_expected(value: Any, form: Form | None) -> Tensor | None:
-    """Wrap a host array that has exactly the form that the plan foresaw, with no further checks."""
-    if (
-        form is not None
-        and type(value) is np.ndarray
-        and value.shape == form.meta.shape
-        and value.dtype is form.meta.dtype
-        and value.flags.carray
-    ):
-        return in_form(value, form)
-    return None
-
-
-class _Run(NamedTuple):
+@dataclass(slots=True)
+class _Run:
     """One run of a kernel."""
 
     plan: Plan

@@ -1,10 +1,12 @@
 """The Tensor: a place's own array, with the structure that makes it dense, sparse or ragged."""
 
+import functools
 import weakref
 from collections.abc import Callable, Hashable
 from typing import Any, TypeVar
 
 import numpy as np
+from numpy import ndarray
 from numpy.typing import NDArray
 
 from phikernels.core.devices import CPU, Place
@@ -268,7 +270,7 @@ def as_tensor(value: Any, name: str) -> Tensor:
 
 def wrapped(value: Any) -> Any:
     """Make a Tensor of a NumPy array that needs no conversion, quickly. Return anything else as it is."""
-    if type(value) is not np.ndarray:
+    if type(value) is not ndarray:
         return value
     flags = value.flags
     form = form_of_array(value.shape, value.dtype, flags.c_contiguous and flags.aligned)
@@ -302,10 +304,30 @@ def assemble(
     return in_form(data, form, structure)
 
 
+_blank_tensor = functools.partial(object.__new__, Tensor)
+
+
 def in_form(data: Any, form: Form, structure: tuple[Tensor, ...] = ()) -> Tensor:
-    new = object.__new__(Tensor)
-    new._data, new._form, new._structure, new._cache = data, form, structure, None
+    new: Tensor = _blank_tensor()
+    new._data = data
+    new._form = form
+    new._structure = structure
+    new._cache = None
     return new
+
+
+def as_expected(value: Any, form: Form) -> Tensor | None:
+    """Wrap a value if it is a host array in exactly this form, which must be packed."""
+    meta = form.meta
+    if type(value) is ndarray and value.shape == meta.shape and value.dtype is meta.dtype and value.flags.carray:
+        # This is `in_form`, without the cost of calling it.
+        new: Tensor = _blank_tensor()
+        new._data = value
+        new._form = form
+        new._structure = ()
+        new._cache = None
+        return new
+    return None
 
 
 def sealed(owned: Tensor) -> Tensor:

@@ -10,12 +10,12 @@ from types import FunctionType
 from typing import Any, TypeVar, cast
 
 import numba
-import numpy as np
 from numba import types
 from numba.core import serialize
 from numba.core.compiler import CompileResult
 from numba.core.registry import cpu_target
 from numba.misc.appdirs import AppDirs
+from numpy import ndarray
 
 from phikernels_cpu.runtime.cache import DiskCache
 from phikernels_cpu.runtime.compiling import announcing, compiling
@@ -65,33 +65,35 @@ class Loop:
         return variants[self, signature]
 
     def _for(self, arguments: tuple[Any, ...]) -> Callable[..., Any]:
-        key = tuple(map(_variant, arguments))
-        if key not in self._compiled:
-            self._compiled[key] = self.compiled_for(tuple(map(_numba_type, arguments)))
-        return self._compiled[key]
+        key = _variant(arguments)
+        if (compiled := self._compiled.get(key)) is None:
+            compiled = self._compiled[key] = self.compiled_for(tuple(map(_numba_type, arguments)))
+        return compiled
 
 
 # Every variant that this process has used. Dtypes, Nones and strips bound their number; sizes play no part.
 variants: dict[tuple[Loop, tuple[Any, ...]], Callable[..., Any]] = {}
 
 
-def _variant(argument: Any) -> Any:
-    """Return what `_numba_type` depends on, in a form that is quick to compare."""
-    kind = type(argument)
-    if kind is np.ndarray:
-        assert argument.flags.c_contiguous
-        return argument.dtype.num
-    if kind is int or argument is None:
-        return kind
-    if kind is Strip:
-        return argument.name
-    if isinstance(argument, tuple):
-        return (kind, *map(_variant, argument))
-    return argument.name if isinstance(argument, enum.Enum) else kind
+def _variant(arguments: tuple[Any, ...]) -> Hashable:
+    """Return what the arguments' `_numba_type` depends on, in a form that is quick to compare."""
+    parts: list[Hashable] = [type(arguments)]
+    for argument in arguments:
+        kind = type(argument)
+        if kind is int or argument is None:
+            parts.append(kind)
+        elif kind is ndarray:
+            assert argument.flags.c_contiguous
+            parts.append(argument.dtype.num)
+        elif isinstance(argument, tuple):
+            parts.append(_variant(argument))
+        else:
+            parts.append(argument.name if kind is Strip or isinstance(argument, enum.Enum) else kind)
+    return tuple(parts)
 
 
 def _numba_type(argument: Any) -> Any:
-    if isinstance(argument, np.ndarray):
+    if isinstance(argument, ndarray):
         return Pointer(element_type(argument.dtype))
     if isinstance(argument, tuple):
         return types.BaseTuple.from_types(list(map(_numba_type, argument)), type(argument))
