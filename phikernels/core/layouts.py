@@ -34,6 +34,8 @@ OTHER_SPARSE = {Layout.SPARSE_COO: Layout.SPARSE_CSR, Layout.SPARSE_CSR: Layout.
 
 
 def as_layout(value: Layout | str) -> Layout:
+    if type(value) is Layout:
+        return value
     try:
         return Layout(str(value).lower())
     except ValueError:

@@ -103,11 +103,16 @@ def _bind_and_run(name: str, arguments: Arguments, keywords: Attrs) -> Any:
     # Converted now, so that `torch.float32` or a tensor with no axes finds the plan of the plain value.
     for attribute in attrs.keys() & op.annotations.converters.keys():
         attrs[attribute] = op.annotations.converters[attribute](f"{op.name}: {attribute}", attrs[attribute])
-    plan: Plan | None = plans.get(_signature(name, tensors, attrs))
-    plan = _new_plan(name, tensors, attrs) if plan is None else _still_valid(plan, name, tensors, attrs)
+    plan = plan_for(name, tensors, attrs)
     outputs = (execute_observed if plan.is_observed or open_traces.get() else execute)(plan, tensors)
     finish_writes(written)
     return outputs
+
+
+def plan_for(name: str, tensors: Arguments, attrs: Attrs) -> Plan:
+    """Find or make the plan of a call whose arguments are bound."""
+    plan: Plan | None = plans.get(_signature(name, tensors, attrs))
+    return _new_plan(name, tensors, attrs) if plan is None else _still_valid(plan, name, tensors, attrs)
 
 
 def bind_to_run(op: Op, arguments: Arguments, keywords: Attrs) -> tuple[Arguments, Attrs, list[tuple[Any, Tensor]]]:

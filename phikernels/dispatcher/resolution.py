@@ -1,12 +1,13 @@
 """The third step of a call: decides which kernel serves it, and records why the others do not. It runs no kernel."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from dataclasses import replace
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
+from phikernels.core import lists
 from phikernels.dispatcher import transforms
 from phikernels.dispatcher.analysis import Analysis
 from phikernels.dispatcher.candidates import Candidate, Favourite, Key, order_for, preferred, unusable
@@ -15,6 +16,7 @@ from phikernels.dispatcher.settings import Settings
 from phikernels.errors import InvalidArgumentError
 from phikernels.registry import discovery
 from phikernels.registry.entries import COMPOSITE, Kernel
+from phikernels.registry.schema import Op
 from phikernels.registry.signatures import accepted_by, attributes_of
 from phikernels.registry.tables import registry
 
@@ -45,9 +47,34 @@ def resolve(
     key, favourites = Key(op, analysis.place, analysis.key.layout, analysis.key.dtype), preferred(op, settings)
     if settings.tuned and (choice := settings.tuned.choice_for(analysis)):
         favourites += (Favourite(choice.backend, choice.variant, f"it is tuned in {settings.tuned.path}", True),)
-    decision = _decide(key, settings, favourites, lambda kernel: _declined(analysis, kernel, known), among)
-    needed = transforms.needed(analysis, decision.kernel, decision.runs_on) if decision.kernel else ()
-    return replace(decision, key_argument=analysis.key_argument, transforms=needed)
+    # A batch of another size needs a plan of its own, but it is seldom decided differently.
+    situation = None if among else (resolve, key, settings, favourites, _without_sizes(analysis))
+    with registry.lock:
+        decision: Explanation | None = registry.derived.get(situation)
+        if decision is None:
+            decision = _decide(key, settings, favourites, lambda kernel: _declined(analysis, kernel, known), among)
+            needed = transforms.needed(analysis, decision.kernel, decision.runs_on) if decision.kernel else ()
+            decision = replace(decision, key_argument=analysis.key_argument, transforms=needed)
+            if situation and _holds_for_any_size(decision, op):
+                registry.derived[situation] = decision
+    return decision
+
+
+def _without_sizes(analysis: Analysis) -> Hashable:
+    """Return all that `transforms` reads of a call."""
+    arguments = [
+        (label, form.meta.layout, form.meta.dtype, form.meta.ndim, form.meta.sparse_dims, form.place, form.packed)
+        for _, label, form in lists.labelled(analysis.op.inputs, analysis.forms)
+    ]
+    return analysis.key_argument, *analysis.ranges, *arguments
+
+
+def _holds_for_any_size(decision: Explanation, op: Op) -> bool:
+    """Say whether the decision was made without looking at a size or at an attribute's value."""
+    kernel, has_declined = decision.kernel, any(each.cause is Cause.DECLINED for each in decision.rejected)
+    if kernel is None or kernel.supports or has_declined or not decision.repeatable:
+        return False
+    return len(attributes_of(kernel, op)) == len(op.defaults)
 
 
 def resolve_key(key: Key, settings: Settings) -> Explanation:

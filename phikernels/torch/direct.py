@@ -5,7 +5,6 @@ out once for each signature, and kept as positions in a list. Any other call tak
 `autograd`, and gives the same results.
 """
 
-import copy
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -15,9 +14,8 @@ from phikernels.core.devices import CPU
 from phikernels.core.dtypes import is_integer
 from phikernels.core.layouts import STRUCTURED
 from phikernels.core.metas import Meta
-from phikernels.dispatcher.analysis import analyse
-from phikernels.dispatcher.calls import PLAIN, dispatch, is_plain
-from phikernels.dispatcher.settings import Settings, chosen
+from phikernels.dispatcher.calls import PLAIN, dispatch, is_plain, plan_for
+from phikernels.dispatcher.settings import Settings, chosen, using
 from phikernels.errors import InvalidArgumentError
 from phikernels.gradients import Blank, Recipe
 from phikernels.registry.links import Role, Source, link_of
@@ -183,14 +181,17 @@ def _new_scheme(
         if len(schemes) >= MAX_SCHEMES:
             schemes.clear()
         # The caller may edit a list attribute later.
-        scheme = schemes[signature] = _work_out(op, tensors, needs, copy.deepcopy(given), options)
+        attrs = {name: list(value) if type(value) is list else value for name, value in given.items()}
+        scheme = schemes[signature] = _work_out(op, tensors, needs, attrs, options)
     return scheme
 
 
 def _work_out(
     op: Op, tensors: Sequence[Any], needs: Sequence[bool | None], given: Attrs, options: Settings
 ) -> Scheme | None:
-    analysis = analyse(op, tensors, given)
+    # The forward call then finds its plan made, and is not analysed again.
+    with using(options):
+        analysis = plan_for(op.name, tuple(tensors), given).analysis
     if any(meta and (meta.layout in STRUCTURED or None in meta.shape) for meta in analysis.outputs):
         return None
     wanted = frozenset(name for name, need in zip(op.inputs, needs, strict=True) if need)

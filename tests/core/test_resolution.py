@@ -1,8 +1,11 @@
+import itertools
+
 import numpy as np
 import pytest
 from core.mocks import X, add_backend, register, scale_kernel, server
 
 import phikernels as phi
+from phikernels.registry.tables import registry
 
 pytestmark = pytest.mark.usefixtures("scale")
 
@@ -95,6 +98,41 @@ def test_a_kernel_that_leaves_out_an_attribute_serves_only_its_default():
         explanation = phi.explain("mode", X[None], **attrs)
         assert explanation.kernel.key.backend == winner
     assert "cannot honour axis=0" in reasons(explanation)["acme"]
+
+
+def test_a_call_that_differs_only_in_size_is_not_decided_again():
+    register(scale_kernel)
+    assert phi.explain("scale", np.ones(3, np.float32)) is phi.explain("scale", np.ones(4, np.float32), factor=2)
+
+
+@pytest.mark.parametrize(
+    ("function", "keywords"),
+    [
+        (scale_kernel, {}),
+        (lambda ctx, x: None, {}),
+        (scale_kernel, {"supports": lambda x: "it is short" if x.shape[0] < 4 else None}),
+        (scale_kernel, {"inputs": {"x": phi.Arg(layout=phi.Layout.NCHW)}}),
+        (scale_kernel, {"inputs": {"x": phi.Arg(dtype="float32")}, "dtypes": ["float32", "float64"]}),
+    ],
+    ids=["plain", "no attribute", "supports", "layout", "dtype"],
+)
+def test_no_decision_depends_on_the_call_before(function, keywords):
+    add_backend("low", dtypes=["float32", "float64"])
+    register(function, **keywords)
+    long = np.ones(8, np.float32)
+    arrays = [X, long, long[::2], long.astype(np.float64), long.reshape(1, 2, 2, 2)]
+    calls = list(itertools.product(arrays, [1.0, 2.0], [None, ["low"]]))
+
+    def decide(x, factor, backends):
+        with phi.options(backends=backends):
+            return phi.explain("scale", x, factor=factor)
+
+    for before, call in itertools.product(calls, calls):
+        registry.derived.clear()
+        alone = decide(*call)
+        registry.derived.clear()
+        decide(*before)
+        assert decide(*call) == alone
 
 
 def no_driver():
