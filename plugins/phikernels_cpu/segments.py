@@ -5,7 +5,7 @@ import numpy as np
 from phikernels import Context, Layout, Tensor
 from phikernels_cpu import loops
 from phikernels_cpu.primitives import segments
-from phikernels_cpu.primitives.scatter import as_int64, needs_no_sort, scatter
+from phikernels_cpu.primitives.scatter import as_int64, scatter, suits_one_pass
 from phikernels_cpu.runtime.arrays import Array, accumulator, row_width
 from phikernels_cpu.runtime.registration import NUMBERS, kernel
 from phikernels_cpu.runtime.threads import run_range
@@ -47,7 +47,7 @@ def _find_winners(
     out, winners = ctx.empty(shape, x.dtype), ctx.empty(shape, np.int32)
     rule = int(least), int(skip_masked and x.dtype.kind != "i"), len(x)
     is_ragged = ids.layout is Layout.RAGGED
-    if not is_ragged and needs_no_sort(x, ids, count):
+    if not is_ragged and suits_one_pass(x, ids, count):
         out.fill(0)
         winners.fill(len(x))
         strip = loops.strips.for_elements(x.dtype, width)

@@ -63,13 +63,13 @@ def main(dtypes):
     # Jobs are cut as for several threads, but run in turn, since each writes its arrays back whole.
     threads.WORK_PER_THREAD = 2000
     threads._pool = refuse_work
-    needs_no_sort = scatter.needs_no_sort
+    suits_one_pass = scatter.suits_one_pass
 
     def choose(*arguments):
         asked.append(arguments)
-        return not sorting and needs_no_sort(*arguments)
+        return not sorting and suits_one_pass(*arguments)
 
-    scatter.needs_no_sort = choose
+    scatter.suits_one_pass = choose
     with phi.options(threads=2):
         for check in checks("cpu"):
             if check.key.dtype.name in dtypes:

@@ -39,6 +39,15 @@ def test_a_new_index_and_a_frozen_one_give_the_same_bits(pool_type, dtype, edges
         assert bits(op, *values, *ends, pool_type=pool_type) == bits(op, *values, *frozen(*ends), pool_type=pool_type)
 
 
+@pytest.mark.parametrize("pool_type", ["SUM", "MEAN", "MAX"])
+def test_one_long_sum_among_many_short_ones_gives_the_same_bits(pool_type):
+    random = np.random.default_rng(0)
+    x, weight = random.standard_normal((500, 32), np.float32), random.standard_normal(6000, np.float32)
+    ends = random.integers(0, len(x), (2, 6000)) * random.integers(0, 2, (2, 6000))
+    found = bits("graph_send_ue_recv", x, weight, *ends, pool_type=pool_type)
+    assert found == bits("graph_send_ue_recv", x, weight, *frozen(*ends), pool_type=pool_type)
+
+
 @pytest.mark.parametrize("pool_type", ["SUM", "MAX"])
 def test_a_batch_of_molecules_sorts_nothing_and_wakes_no_thread(monkeypatch, pool_type):
     random = np.random.default_rng(0)

@@ -54,6 +54,14 @@ def for_elements(dtype: np.dtype[Any], width: int) -> Strip:
 
 
 @functools.lru_cache(maxsize=1024)
+def for_one_pass(dtype: np.dtype[Any], width: int) -> Strip:
+    """Choose as `for_elements`, but take four vectors where they need no masks, so that a row takes fewer branches."""
+    return _strip(
+        "one pass", dtype, 4 if dtype.kind != "i" and width % (4 * _vector_lanes(dtype)) == 0 else 1, 1, width
+    )
+
+
+@functools.lru_cache(maxsize=1024)
 def for_products(dtype: np.dtype[Any], width: int) -> Strip:
     """Choose for a matrix product: the tile that pads `width` least, and whose sums and factors fit in registers."""
     needed, widest = _vectors_in(dtype, width), target.VECTOR_REGISTERS // 8
@@ -82,7 +90,13 @@ def for_matrix_unit(dtype: np.dtype[Any]) -> Strip | None:
 def _alternatives(strip: Strip) -> set[Strip]:
     if strip.purpose == "any width":
         return {strip}
-    rules = {"rows": for_rows, "segments": for_segments, "elements": for_elements, "products": for_products}
+    rules = {
+        "rows": for_rows,
+        "segments": for_segments,
+        "elements": for_elements,
+        "one pass": for_one_pass,
+        "products": for_products,
+    }
     choose = rules[strip.purpose]
     # Past 16 vectors, the choices only repeat.
     return {choose(as_dtype(strip.dtype), width) for width in range(1, 16 * target.VECTOR_BYTES // 4 + 1)}

@@ -19,13 +19,22 @@ def is_small(rows: int, width: int) -> bool:
     return rows * max(width, ROW_COST) <= SMALL_CALL
 
 
-def needs_no_sort(x: Array, keys: Tensor, count: int, rows: Tensor | None = None) -> bool:
-    """Tell whether one pass is the better way. The two ways give the same bits."""
-    index = keys.data
-    if segments.is_kept(keys, count, rows) or not is_small(len(index) + count, row_width(x)):
+def suits_one_pass(x: Array, keys: Tensor, count: int, rows: Tensor | None = None) -> bool:
+    """Tell whether one pass is quicker than a sorted index, and unlikely to meet a long sum."""
+    messages = len(keys.data)
+    if messages > loops.sums.RUN * max(count // 2, 1) or segments.is_kept(keys, count, rows):
         return False
-    # One pass cannot take a long sum in runs.
-    return len(index) <= loops.sums.RUN or bool(np.bincount(index).max() <= loops.sums.RUN)
+    return is_small(messages + count, row_width(x))
+
+
+def _has_long_sum(counts: Array) -> bool:
+    """Tell whether some key occurs so often that its sum must be taken in runs, which one pass cannot do."""
+    return len(counts) > 0 and bool(counts[counts.argmax()] > loops.sums.RUN)
+
+
+def needs_no_sort(x: Array, keys: Tensor, count: int, rows: Tensor | None = None) -> bool:
+    """Tell whether one pass is the better way to add. The two ways give the same bits."""
+    return suits_one_pass(x, keys, count, rows) and not _has_long_sum(np.bincount(keys.data))
 
 
 def scatter(
@@ -47,16 +56,18 @@ def scatter(
         counts, (present, lengths) = ctx.zeros(count, np.int32), np.unique(keys.data, return_counts=True)
         counts[present] = lengths
         return ctx.empty((count, *x.shape[1:]), x.dtype), counts
-    if not needs_no_sort(x, keys, count, rows):
-        index, counts = segments.group(ctx, keys, count, rows), ctx.empty(count, np.int32)
-        loops.segments.measure(index.offsets, count, counts)
-        return segments.reduce(ctx, reduction, x, index, sorted_weights(ctx, weights, keys, count), divisors), counts
-    out, counts = zeros(ctx, (count, *x.shape[1:]), accumulator(x.dtype)), ctx.zeros(count, np.int32)
-    heads, head_width = segments.split_heads(x, weights)
-    arrays = (x, out, as_int64(keys), counts, None if rows is None else as_int64(rows), divisors, weights)
-    sizes = (len(keys.data), count, heads, head_width, loops.strips.for_elements(x.dtype, head_width))
-    loops.scatter.scatter_rows(int(loops.segments.Reduction[reduction]), *arrays, *sizes)
-    return cast(ctx, out, x.dtype), counts
+    # This pass counts the keys anyway, and starting again is so rare that it costs less than counting first.
+    if suits_one_pass(x, keys, count, rows):
+        out, counts = zeros(ctx, (count, *x.shape[1:]), accumulator(x.dtype)), ctx.zeros(count, np.int32)
+        heads, head_width = segments.split_heads(x, weights)
+        arrays = (x, out, as_int64(keys), counts, None if rows is None else as_int64(rows), divisors, weights)
+        sizes = (len(keys.data), count, heads, head_width, loops.strips.for_one_pass(x.dtype, head_width))
+        loops.scatter.scatter_rows(int(loops.segments.Reduction[reduction]), *arrays, *sizes)
+        if not _has_long_sum(counts):
+            return cast(ctx, out, x.dtype), counts
+    index, counts = segments.group(ctx, keys, count, rows), ctx.empty(count, np.int32)
+    loops.segments.measure(index.offsets, count, counts)
+    return segments.reduce(ctx, reduction, x, index, sorted_weights(ctx, weights, keys, count), divisors), counts
 
 
 def weight_gradient(

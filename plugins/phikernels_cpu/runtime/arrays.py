@@ -22,7 +22,8 @@ def accumulator(dtype: np.dtype[Any]) -> np.dtype[Any]:
 def zeros(ctx: Context, shape: tuple[int, ...], dtype: Any) -> Array:
     """Allocate zeros that start on a cache line, as those from `ctx.zeros` need not."""
     array: Array = ctx.empty(shape, dtype)
-    array.fill(0)
+    # NumPy fills bytes with `memset`, and wider types with a slower loop.
+    array.reshape(-1).view(np.uint8).fill(0)
     return array
 
 
