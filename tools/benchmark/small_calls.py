@@ -3,7 +3,7 @@
 import collections
 import functools
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -105,16 +105,29 @@ def scatter_sum(title: str, inputs: Inputs, targets: dict[str, float], *, shape:
     return _against_pyg(title, targets, functools.partial(_scatter, shape, rows))
 
 
-def _molecules(seed: int) -> tuple[Any, ...]:
-    """Draw a batch of chains with one ring each: features, edges, their weights, and the molecule of each atom."""
+def _molecules() -> Iterator[tuple[Any, ...]]:
+    """Yield batches of chains with up to three rings: features, edges, their weights, and the molecule of each atom.
+
+    Each is another stretch of one large set, so that, as in training, its numbers of atoms and edges are seldom ones
+    that have been seen before.
+    """
     from examples.gcn import normalized_edges
 
-    sizes = np.random.default_rng(seed).integers(FEWEST_ATOMS, MOST_ATOMS + 1, MOLECULES)
-    owners, starts = np.repeat(np.arange(MOLECULES), sizes), np.cumsum(sizes) - sizes
+    random = np.random.default_rng(0)
+    sizes = random.integers(FEWEST_ATOMS, MOST_ATOMS + 1, 100 * MOLECULES)
+    owners, starts = np.repeat(np.arange(len(sizes)), sizes), np.append(0, np.cumsum(sizes))
     links = np.flatnonzero(owners[1:] == owners[:-1])
-    bonds = np.concatenate([[links, links + 1], [starts, starts + 5]], axis=1)
+    rings = np.concatenate([starts[:-1][random.random(len(sizes)) < 0.5] + 3 * ring for ring in range(3)])
+    bonds = np.concatenate([[links, links + 1], [rings, rings + 5]], axis=1)
     edges, weights = normalized_edges(to_torch(np.concatenate([bonds, bonds[::-1]], axis=1), "cpu"), len(owners))
-    return to_torch(normal((len(owners), WIDTH), np.float32, seed), "cpu"), edges, weights, to_torch(owners, "cpu")
+    by_source = edges[0].argsort(stable=True)
+    edges, weights, molecule_of = edges[:, by_source], weights[by_source], to_torch(owners, "cpu")
+    edge_starts = np.searchsorted(edges[0].numpy(), starts).tolist()
+    x = to_torch(normal((MOST_ATOMS * MOLECULES, WIDTH), np.float32), "cpu")
+    for first in itertools.cycle(random.permutation(len(sizes) - MOLECULES).tolist()):
+        low, high = starts[[first, first + MOLECULES]].tolist()
+        own = slice(edge_starts[first], edge_starts[first + MOLECULES])
+        yield x[: high - low], edges[:, own] - low, weights[own], molecule_of[low:high] - first
 
 
 def _gcn(entrant: str) -> Runs:
@@ -128,14 +141,13 @@ def _gcn(entrant: str) -> Runs:
 
         conv = functools.partial(nn.GCNConv, normalize=False)
     layers, head = [conv(WIDTH, WIDTH) for _ in range(3)], torch.nn.Linear(WIDTH, CLASSES)
-    scatter, batches = _scatter_of(entrant), itertools.cycle([_molecules(seed) for seed in range(BATCHES)])
+    scatter, batches = _scatter_of(entrant), _molecules()
 
     def forward() -> Any:
         x, edges, weights, owners = next(batches)
-        edges = edges.clone()
         for layer in layers:
             x = layer(x, edges, weights).relu()
-        return head(scatter(x, owners.clone(), dim=0, dim_size=MOLECULES, reduce="mean"))
+        return head(scatter(x, owners, dim=0, dim_size=MOLECULES, reduce="mean"))
 
     step = step_of(torch.nn.ModuleList([*layers, head]), forward, MOLECULES)["step"].call
     return {"step": _each(lambda _: step(), range(BATCHES))}

@@ -25,7 +25,7 @@ def step_of(model: Any, forward: Callable[[], Any], rows: int) -> Runs:
     labels, optimizer = torch.randint(CLASSES, (rows,), generator=random), torch.optim.SGD(parameters, lr=0)
 
     def step() -> Any:
-        torch.manual_seed(0)
+        torch.default_generator.manual_seed(0)
         optimizer.zero_grad()
         scores = forward()
         torch.nn.functional.cross_entropy(scores, labels).backward()
