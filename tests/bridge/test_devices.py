@@ -122,8 +122,7 @@ def test_integers_that_a_kernel_froze_reach_its_gradient_op_with_their_bounds(sc
     monkeypatch.setattr(direct, "call", lambda *arguments: direct.NOT_DIRECT)
     values, indices = pt.mode(x)
     indices.zero_()
-    monkeypatch.delattr(Host, "extremes")
-    monkeypatch.delattr(phi.PlaceKind, "extremes")
+    monkeypatch.setattr(Host, "extremes", lambda self, array: pytest.fail("the indices were read"))
     assert torch.autograd.grad(values, x)[0].tolist() == [[0, 1, 0]]
 
 
