@@ -85,7 +85,12 @@ def test_only_jobs_that_threads_would_share_count_as_parallel():
         assert 0 < races.serial_share(lambda: phi.ops.relu(large)) < 1
 
 
-ROWS = [["--models", "--only", "*u-net"], ["--models", "--only", "*folded"], ["--only", "small scatter, 100*"]]
+ROWS = [
+    ["--models", "--only", "*u-net"],
+    ["--models", "--only", "*folded"],
+    ["--only", "small scatter, 100*"],
+    ["--only", "*molecules"],
+]
 
 
 @pytest.mark.parametrize("row", ROWS, ids=str)

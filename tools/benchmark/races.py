@@ -68,6 +68,8 @@ class Race:
     repeats: int = 1
     # How closely each array of the result must agree, in place of `AGREEMENT`.
     agreement: Sequence[float] = ()
+    # Whether each call takes the next input of a series, so that only the entrants' first calls can be compared.
+    is_series: bool = False
 
 
 @dataclass(frozen=True)
@@ -194,8 +196,9 @@ def run_race(race: Race, entrants: dict[str, Runs], place: str, limits: Limits, 
         runs = {name: phases[phase] for name, phases in entrants.items() if phase in phases}
         # This is also each entrant's warm-up.
         wanted = ours.read(ours.call())
+        compared = [name for name in runs if name != OURS or not race.is_series]
         disagreeing = [
-            name for name, run in runs.items() if not _agrees(_checked_result(name, run), wanted, race.agreement)
+            name for name in compared if not _agrees(_checked_result(name, runs[name]), wanted, race.agreement)
         ]
         timed = time_interleaved({name: run.call for name, run in runs.items()}, place, rounds)
         seconds = {name: each / race.repeats for name, each in timed.items()}

@@ -1,6 +1,7 @@
 """Calls from PyTorch that are so small that the time around the kernel counts. Each gets an index that is new to it."""
 
 import collections
+import dataclasses
 import functools
 import itertools
 from collections.abc import Callable, Iterator, Sequence
@@ -154,4 +155,4 @@ def _gcn(entrant: str) -> Runs:
 
 
 def molecules(title: str, inputs: Inputs, targets: dict[str, float]) -> Race:
-    return _against_pyg(title, targets, _gcn)
+    return dataclasses.replace(_against_pyg(title, targets, _gcn), is_series=True)
