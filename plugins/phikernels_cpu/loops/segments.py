@@ -148,8 +148,11 @@ def reduce_segments(
                 spot = (head, head * head_width + column, columns)
                 result = filled(0, columns)
                 if summed is not None:
-                    subtotal = result
-                    for run in range(start, stop, RUN):
+                    # Most segments are one run, which has no total to be added to.
+                    for at in range(start, min(start + RUN, stop)):
+                        result += _message(terms, rows, weights, divisors, at, spot)
+                    subtotal = filled(0, columns)
+                    for run in range(start + RUN, stop, RUN):
                         for at in range(run, min(run + RUN, stop)):
                             subtotal += _message(terms, rows, weights, divisors, at, spot)
                         result, subtotal = add_run(result, subtotal, columns)
