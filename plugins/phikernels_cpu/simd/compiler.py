@@ -77,7 +77,7 @@ variants: dict[tuple[Loop, tuple[Any, ...]], Callable[..., Any]] = {}
 
 def _variant(arguments: tuple[Any, ...]) -> Hashable:
     """Return what the arguments' `_numba_type` depends on, in a form that is quick to compare."""
-    parts: list[Hashable] = [type(arguments)]
+    parts: list[object] = [type(arguments)]
     for argument in arguments:
         kind = type(argument)
         if kind is int or argument is None:
