@@ -14,6 +14,7 @@ from phikernels_cpu.simd.tiles import (
     listed_offsets,
     prefetch_rows,
     rows_of,
+    terms_at_once,
     zero_tile,
 )
 from phikernels_cpu.simd.vectors import (
@@ -114,6 +115,7 @@ def _add_by_vectors(
     (groups, inputs, _, padded), (tap, begin, end, start) = channels, share
     lanes, whole = lanes_of(strip), leading(strip, lanes_of(strip))
     in_width, sums_width, count = groups * inputs, groups * padded, end - begin
+    depth = inputs // terms_at_once(x)
     sources, targets = pairs.source_starts[tap], pairs.target_starts[tap]
     # The last pair is repeated, to fill the last tile and those that are prefetched after it.
     for at in range(count + (TILES_AHEAD + 1) * rows_of(strip) if count else 0):
@@ -121,18 +123,18 @@ def _add_by_vectors(
         offsets.sources[at] = pairs.rows[sources + pair] * in_width
         offsets.targets[at] = (pairs.ranks[targets + pair] - start) * sums_width
     for column in range(0, sums_width, lanes):
-        panel, group_start = (tap * sums_width + column) * inputs, column // padded * inputs
+        panel, group_start = (tap * sums_width + column) * depth, column // padded * inputs
         starts_group = column % padded == 0
         for at in range(0, count, rows_of(strip)):
             if starts_group:
                 coming = listed_offsets(strip, offsets.sources, at + TILES_AHEAD * rows_of(strip))
-                for channel in range(0, inputs, LINE):
+                for channel in range(0, inputs, LINE * terms_at_once(x)):
                     prefetch_rows(x, coming, group_start + channel)
             prefetch_rows(sums, listed_offsets(strip, offsets.targets, at), column)
             rows, tile = listed_offsets(strip, offsets.sources, at), zero_tile(strip)
-            for channel in range(inputs):
-                factors = load(panels, panel + channel * lanes, whole)
-                tile = add_outer(tile, x, rows, group_start + channel, factors)
+            for step in range(depth):
+                factors = load(panels, panel + step * lanes, whole)
+                tile = add_outer(tile, x, rows, group_start + step * terms_at_once(x), factors)
             accumulate(sums, listed_offsets(strip, offsets.targets, at), column, tile)
 
 

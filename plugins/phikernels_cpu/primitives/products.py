@@ -27,7 +27,7 @@ PARTS = 16
 PART_ROWS = 1 << 16
 # This many multiply-adds take about as long as streaming one element.
 PRODUCTS_PER_ELEMENT = 8
-# With fewer inputs or outputs than this, the matrix unit would multiply mostly padding.
+# With fewer inputs or outputs than this, bfloat16 is widened: the matrix unit would multiply mostly padding.
 MATRIX_CHANNELS = 32
 
 
@@ -75,8 +75,11 @@ def convolve(ctx: Context, x: Array, weights: Weights, pairs: Pairs, epilogue: E
     """Give each target the sum of `x[source] @ weights[tap]`, and then apply the epilogue."""
     if max(pairs.taps, weights.shape[2]) > LONG_SUM and x.dtype != np.float64:
         return rounded(convolve(ctx, x.astype(np.float64), weights, pairs, epilogue), x.dtype)
-    if min(weights.shape[2:]) >= MATRIX_CHANNELS and (strip := loops.strips.for_matrix_unit(x.dtype)):
-        return _multiply(ctx, x, weights, pairs, epilogue, strip)
+    if min(weights.shape[2:]) >= MATRIX_CHANNELS:
+        if strip := loops.strips.for_matrix_unit(x.dtype):
+            return _multiply(ctx, x, weights, pairs, epilogue, strip, by_matrices=True)
+        if strip := loops.strips.for_dot_products(x.dtype, *weights.shape[2:]):
+            return _multiply(ctx, x, weights, pairs, epilogue, strip)
     # The half types are widened once, since each element is then used for every tap and output.
     wide = cast(ctx, x, accumulator(x.dtype))
     if weights.shape[2:] == (1, 1):
@@ -86,16 +89,18 @@ def convolve(ctx: Context, x: Array, weights: Weights, pairs: Pairs, epilogue: E
     return cast(ctx, _multiply(ctx, wide, weights, pairs, epilogue, strip), x.dtype)
 
 
-def _multiply(ctx: Context, x: Array, weights: Weights, pairs: Pairs, epilogue: Epilogue, strip: Any) -> Array:
+def _multiply(
+    ctx: Context, x: Array, weights: Weights, pairs: Pairs, epilogue: Epilogue, strip: Any, by_matrices: bool = False
+) -> Array:
     channels, count, wide = _channels(weights, strip), len(pairs.order), accumulator(x.dtype)
     out: Array = ctx.empty((count, channels.groups * channels.outputs), x.dtype)
-    panels, after = weights.panels(ctx, x.dtype, strip.lanes), epilogue.for_loop(ctx, out)
-    sums_width = channels.groups * channels.padded
+    panels = weights.panels(ctx, x.dtype, strip.lanes, strip.lanes if by_matrices else 1)
+    after, sums_width = epilogue.for_loop(ctx, out), channels.groups * channels.padded
     block = _block_rows(sums_width * wide.itemsize)
 
     def job(first: int, last: int) -> None:
         sums = zeros(ctx, (min(block, last - first), sums_width), wide)
-        factors = (panels, None) if x.dtype == wide else (None, _staging(ctx, x, panels, channels))
+        factors = (None, _staging(ctx, x, panels, channels)) if by_matrices else (panels, None)
         walk = pairs, pairs.new_cursors(), _new_offsets(block + (loops.conv.TILES_AHEAD + 1) * strip.rows)
         loops.conv.convolve(x, *factors, after, out, *walk, channels, sums, block, strip, first, last)
 

@@ -33,19 +33,21 @@ class Weights:
             return self._viewed(np.moveaxis(widened(ctx, stored, dtype), 0, -1))
         return self._viewed(widened(ctx, np.require(data, requirements=["C", "A"]), dtype))
 
-    def panels(self, ctx: Context, dtype: Any, lanes: int) -> Array:
-        """Return `[taps, groups, strips, inputs, lanes]`. A frozen kernel keeps them.
+    def panels(self, ctx: Context, dtype: Any, lanes: int, multiple: int) -> Array:
+        """Return `[taps, groups, strips, inputs, lanes]`, with the inputs padded to a `multiple`.
 
-        In bfloat16 they are for the matrix unit: two inputs share an element, and the inputs are padded to `lanes`.
+        In bfloat16, two inputs share an element. A frozen kernel keeps its panels.
         """
+        inputs = -(-self.shape[2] // multiple) * multiple
 
         def build() -> Array:
             weights = self.array(ctx, dtype)
             if weights.itemsize > 2:
-                return _panels(ctx, weights, weights.shape[2], lanes)
-            return _panels(ctx, _in_twos(weights), -(-weights.shape[2] // lanes) * lanes // 2, lanes)
+                return _panels(ctx, weights, inputs, lanes)
+            return _panels(ctx, _in_twos(weights), inputs // 2, lanes)
 
-        return self._kernel.cached((Weights, self.shape, self._transposed, dtype, lanes), build, evictable=True)
+        key = Weights, self.shape, self._transposed, dtype, lanes, inputs
+        return self._kernel.cached(key, build, evictable=True)
 
 
 def _in_twos(weights: Array) -> Array:

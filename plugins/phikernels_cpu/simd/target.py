@@ -17,6 +17,7 @@ HAS_MASK_REGISTERS = "+avx512bw" in _features
 VECTOR_BYTES = 64 if HAS_MASK_REGISTERS else 32 if "+avx" in _features else 16
 VECTOR_REGISTERS = 32 if HAS_MASK_REGISTERS or _is_arm else 16
 CONVERTS_FLOAT16 = _is_arm or "+f16c" in _features
+MULTIPLIES_BFLOAT16 = HAS_MASK_REGISTERS and "+avx512bf16" in _features
 
 # Linux's call `arch_prctl`, its request for a state component, and the component that holds the matrix registers.
 _MATRIX_REQUEST = (158, 0x1023, 18)

@@ -11,10 +11,10 @@ from numba import types
 from numba.core import cgutils
 
 from phikernels_cpu.simd import target
-from phikernels_cpu.simd.kinds import Tile, Vector
+from phikernels_cpu.simd.kinds import BFLOAT16, Tile, Vector
 from phikernels_cpu.simd.vectors import address, broadcast, call, fetch_lines, instruction, piece_of
 
-I64 = ir.IntType(64)
+I32, I64 = ir.IntType(32), ir.IntType(64)
 
 
 def _positions(builder: Any, rows: int, first: Any, stop: Any) -> list[Any]:
@@ -69,17 +69,37 @@ def zero_tile(strip: Any) -> Any:
 
 
 @instruction
+def terms_at_once(array: Any) -> Any:
+    """How many elements of each row one `add_outer` takes from this array."""
+    return types.int64, lambda context, builder, _: I64(2 if array.dtype == BFLOAT16 else 1)
+
+
+def _add_twos(builder: Any, left: Any, right: Any, sums: Any) -> Any:
+    # llvmlite has no bfloat16 type. LLVM also accepts this older signature, with integers.
+    bits = [builder.bitcast(each, ir.VectorType(I32, sums.type.count)) for each in (left, right)]
+    return call(builder, "llvm.x86.avx512bf16.dpbf16ps.512", sums.type, sums, *bits)
+
+
+@instruction
 def add_outer(tile: Any, array: Any, offsets: Any, at: Any, vector: Any) -> Any:
-    """`tile[r] + array[offsets[r] + at] * vector`, for each row `r`, rounded once where the processor can."""
+    """`tile[r] + array[offsets[r] + at] * vector`, for each row `r`, rounded once where the processor can.
+
+    If `array` is bfloat16, each lane of `vector` holds two factors, for the elements `at` and `at + 1`.
+    """
     lanes = tile.vector.lanes
     name = f"llvm.fmuladd.v{lanes}f{tile.vector.dtype.bitwidth}"
+
+    def add(builder: Any, *terms: Any) -> Any:
+        return _add_twos(builder, *terms) if array.dtype == BFLOAT16 else call(builder, name, terms[0].type, *terms)
 
     def emit(context: Any, builder: Any, sums: Any, pointer: Any, starts: Any, index: Any, factors: Any) -> Any:
         pieces = [piece_of(builder, factors, piece * lanes, lanes) for piece in range(tile.pieces)]
         for row, start in enumerate(cgutils.unpack_tuple(builder, starts)):
-            scalar = broadcast(builder, builder.load(builder.gep(builder.gep(pointer, [start]), [index])), lanes)
+            place = builder.gep(builder.gep(pointer, [start]), [index])
+            term = builder.load(builder.bitcast(place, factors.type.element.as_pointer()), align=1)
+            scalar = broadcast(builder, term, lanes)
             for slot, piece in enumerate(pieces, row * tile.pieces):
-                added = call(builder, name, piece.type, scalar, piece, builder.extract_value(sums, slot))
+                added = add(builder, scalar, piece, builder.extract_value(sums, slot))
                 sums = builder.insert_value(sums, added, slot)
         return sums
 
