@@ -86,10 +86,10 @@ def for_matrix_unit(dtype: np.dtype[Any]) -> Strip | None:
     return _strip("any width", dtype, 2, 1, None) if dtype.name == "bfloat16" and target.has_matrix_unit() else None
 
 
-def for_dot_products(dtype: np.dtype[Any], inputs: int, width: int) -> Strip | None:
-    """Choose for a matrix product of this dtype, if the vector unit can multiply its inputs two at a time."""
-    can = target.MULTIPLIES_BFLOAT16 and inputs % 2 == 0 and dtype.name == "bfloat16"
-    return for_products(dtype, width) if can else None
+@functools.cache
+def multiplies_in_twos(dtype: np.dtype[Any]) -> bool:
+    """Tell whether a strip from `for_products` can take this dtype as it is, two inputs at a time."""
+    return target.MULTIPLIES_BFLOAT16 and dtype.name == "bfloat16"
 
 
 @functools.cache

@@ -75,18 +75,17 @@ def convolve(ctx: Context, x: Array, weights: Weights, pairs: Pairs, epilogue: E
     """Give each target the sum of `x[source] @ weights[tap]`, and then apply the epilogue."""
     if max(pairs.taps, weights.shape[2]) > LONG_SUM and x.dtype != np.float64:
         return rounded(convolve(ctx, x.astype(np.float64), weights, pairs, epilogue), x.dtype)
-    if min(weights.shape[2:]) >= MATRIX_CHANNELS:
-        if strip := loops.strips.for_matrix_unit(x.dtype):
-            return _multiply(ctx, x, weights, pairs, epilogue, strip, by_matrices=True)
-        if strip := loops.strips.for_dot_products(x.dtype, *weights.shape[2:]):
-            return _multiply(ctx, x, weights, pairs, epilogue, strip)
-    # The half types are widened once, since each element is then used for every tap and output.
-    wide = cast(ctx, x, accumulator(x.dtype))
+    has_many_channels = min(weights.shape[2:]) >= MATRIX_CHANNELS
+    if has_many_channels and (strip := loops.strips.for_matrix_unit(x.dtype)):
+        return _multiply(ctx, x, weights, pairs, epilogue, strip, by_matrices=True)
+    in_twos = has_many_channels and weights.shape[2] % 2 == 0 and loops.strips.multiplies_in_twos(x.dtype)
+    # Otherwise a half type is widened once, since each element is then used for every tap and output.
+    rows = x if in_twos else cast(ctx, x, accumulator(x.dtype))
     if weights.shape[2:] == (1, 1):
-        by_tap = np.ascontiguousarray(weights.array(ctx, wide.dtype))
-        return cast(ctx, epilogue.applied(fold(ctx, "WEIGHTED", pairs, wide, by_tap=by_tap)), x.dtype)
-    strip = loops.strips.for_products(wide.dtype, weights.shape[3])
-    return cast(ctx, _multiply(ctx, wide, weights, pairs, epilogue, strip), x.dtype)
+        by_tap = np.ascontiguousarray(weights.array(ctx, rows.dtype))
+        return cast(ctx, epilogue.applied(fold(ctx, "WEIGHTED", pairs, rows, by_tap=by_tap)), x.dtype)
+    strip = loops.strips.for_products(rows.dtype, weights.shape[3])
+    return cast(ctx, _multiply(ctx, rows, weights, pairs, epilogue, strip), x.dtype)
 
 
 def _multiply(

@@ -11,10 +11,11 @@ from numba import types
 from numba.core import cgutils
 
 from phikernels_cpu.simd import target
+from phikernels_cpu.simd.conversions import I32
 from phikernels_cpu.simd.kinds import BFLOAT16, Tile, Vector
 from phikernels_cpu.simd.vectors import address, broadcast, call, fetch_lines, instruction, piece_of
 
-I32, I64 = ir.IntType(32), ir.IntType(64)
+I64 = ir.IntType(64)
 
 
 def _positions(builder: Any, rows: int, first: Any, stop: Any) -> list[Any]:
