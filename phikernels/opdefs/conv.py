@@ -72,6 +72,8 @@ def _inverse_flops(products: int, x: Tensor, kernel: Tensor, target: Tensor, *ot
     geometry=_geometry,
     flops=partial(_flops, 1),
     samples="phikernels.testing.samples.conv:sparse_conv3d",
+    rulebooks=("rulebook",),
+    autocast="lower",
 )
 def sparse_conv3d(
     x: Meta,
@@ -114,6 +116,7 @@ def _fused_flops(*tensors: Any, relu: bool, **attrs: Any) -> int:
     geometry=_fused_geometry,
     flops=_fused_flops,
     samples="phikernels.testing.samples.conv:sparse_conv3d_fused",
+    autocast="lower",
 )
 def sparse_conv3d_fused(
     x: Meta,
@@ -162,6 +165,8 @@ def _validate_grad(
     geometry=_geometry,
     bounds=_table_range,
     validate=_validate_grad,
+    rulebooks=("rulebook",),
+    autocast="lower",
 )
 def sparse_conv3d_grad(
     x: Meta,
@@ -199,6 +204,8 @@ def _check_grad(
     geometry=_geometry,
     bounds=_table_range,
     validate=_validate_grad,
+    rulebooks=("rulebook",),
+    autocast="lower",
 )
 def sparse_conv3d_grad_grad(
     x: Meta,
@@ -236,6 +243,7 @@ def _inverse_output(x: Meta, kernel: Meta, target: Meta, groups: int, *window: P
     structure={"out": "target"},
     flops=partial(_inverse_flops, 1),
     samples="phikernels.testing.samples.conv:sparse_conv3d_inverse",
+    autocast="lower",
 )
 def sparse_conv3d_inverse(
     x: Meta,
@@ -262,6 +270,7 @@ def sparse_conv3d_inverse(
     normalize=_normalize_inverse,
     geometry=_inverse_geometry,
     shape_only=("target",),
+    autocast="lower",
 )
 def sparse_conv3d_inverse_grad(
     x: Meta,
@@ -287,6 +296,7 @@ def sparse_conv3d_inverse_grad(
     normalize=_normalize_inverse,
     geometry=_inverse_geometry,
     shape_only=("target",),
+    autocast="lower",
 )
 def sparse_conv3d_inverse_grad_grad(
     x: Meta,

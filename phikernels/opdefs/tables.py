@@ -60,6 +60,7 @@ def _flops(products: int, x: Tensor, kernel: Tensor, table: Tensor, *others: Ten
     validate=_validate,
     flops=partial(_flops, 1),
     samples="phikernels.testing.samples.conv:table_conv",
+    autocast="lower",
 )
 def table_conv(x: Meta, kernel: Meta, table: Meta, *, out_size: int, groups: int = 1) -> Meta:
     """Convolve the rows of a dense `[n, C]` along any pairs, such as those of a grid that has four dimensions.
@@ -78,6 +79,7 @@ def table_conv(x: Meta, kernel: Meta, table: Meta, *, out_size: int, groups: int
     bounds=_table_range,
     validate=_validate_grad,
     flops=partial(_flops, 2),
+    autocast="lower",
 )
 def table_conv_grad(x: Meta, kernel: Meta, table: Meta, out_grad: Meta, *, groups: int = 1) -> tuple[Meta, Meta]:
     """Compute the gradients of `x` and of `kernel`."""
@@ -92,6 +94,7 @@ def table_conv_grad(x: Meta, kernel: Meta, table: Meta, out_grad: Meta, *, group
     bounds=_table_range,
     validate=_validate_grad,
     flops=partial(_flops, 4),
+    autocast="lower",
 )
 def table_conv_grad_grad(
     x: Meta, kernel: Meta, table: Meta, out_grad: Meta, x_grad_grad: Meta, kernel_grad_grad: Meta, *, groups: int = 1
