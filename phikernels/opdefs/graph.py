@@ -15,7 +15,6 @@ from phikernels.opdefs.checks import (
     require_values,
 )
 from phikernels.registration import define_op
-from phikernels.registry.schema import Shortcut
 
 POOL_TYPES = ("SUM", "MEAN", "MIN", "MAX")
 
@@ -84,16 +83,6 @@ def _grad_ranges(out_grad: Meta, x: Meta, *others: Meta | None, pool_type: str) 
 
 def _unread(*, pool_type: str) -> tuple[str, ...]:
     return ("x",) if pool_type in ("SUM", "MEAN") else ()
-
-
-def _along_reversed_edges(
-    wanted: frozenset[str], x: Meta, *others: Meta, pool_type: str, out_size: int
-) -> Shortcut | None:
-    """With fixed weights, as in a GCN, the op along the reversed edges is its own gradient, at half the work."""
-    if pool_type != "SUM" or "weight" in wanted:
-        return None
-    arguments = ("out_grad", "weight", "dst_index", "src_index")
-    return "graph_send_ue_recv", arguments, {"out_size": x.shape[0]}, ("x_grad", "src_count")
 
 
 @define_op(
@@ -180,7 +169,6 @@ def graph_send_recv_grad_grad(
     "graph_send_ue_recv",
     outputs=("out", "dst_count"),
     grad="graph_send_ue_recv_grad",
-    shortcut=_along_reversed_edges,
     normalize=_normalize,
     bounds=_ranges,
     samples="phikernels.testing.samples.graph:graph_send_ue_recv",

@@ -9,7 +9,6 @@ from phikernels.core.metas import Meta
 from phikernels.errors import InvalidArgumentError
 from phikernels.opdefs.checks import require_values
 from phikernels.registration import define_op
-from phikernels.registry.schema import Shortcut
 from phikernels.tensors.base import Tensor
 from phikernels.tensors.construction import sparse_coo
 
@@ -35,17 +34,9 @@ def _grad_flops(x: Tensor, y: Tensor, out_grad: Tensor, *, with_x_grad: bool = T
     return (2 if with_x_grad else 1) * _flops(x, y)
 
 
-def _for_a_fixed_matrix(wanted: frozenset[str], x: Meta, y: Meta) -> Shortcut | None:
-    """The gradient of a matrix that is not trained, as in a GCN, would be half of the work."""
-    if "x" in wanted:
-        return None
-    return "phi.sparse_matmul_grad", ("x", "y", "out_grad"), {"with_x_grad": False}, ("x_grad", "y_grad")
-
-
 @define_op(
     "sparse_matmul",
     grad="sparse_matmul_grad",
-    shortcut=_for_a_fixed_matrix,
     validate=_check_sites,
     flops=_flops,
     samples="phikernels.testing.samples.matmul:sparse_matmul",

@@ -30,6 +30,7 @@ def _geometry(x: Meta, *others: Any, **window: Any) -> Geometry:
     grad="sparse_maxpool_grad",
     normalize=_normalize,
     geometry=_geometry,
+    rulebooks=("rulebook",),
     samples="phikernels.testing.samples.pool:sparse_maxpool",
 )
 def sparse_maxpool(
@@ -59,6 +60,7 @@ def _validate_grad(
     grad="sparse_maxpool_grad_grad",
     normalize=_normalize,
     geometry=_geometry,
+    rulebooks=("rulebook",),
     bounds=_table_range,
     validate=_validate_grad,
 )
@@ -95,6 +97,7 @@ def _check_grad(x: Meta, rulebook: Meta | None, out: Meta, out_grad: Meta, *wind
     outputs=("out_grad_grad",),
     normalize=_normalize,
     geometry=_geometry,
+    rulebooks=("rulebook",),
     bounds=_table_range,
     validate=_validate_grad,
     shape_only=("out_grad",),
@@ -123,6 +126,7 @@ def sparse_maxpool_grad_grad(
     grad="sparse_avgpool_grad",
     normalize=_normalize,
     geometry=_geometry,
+    rulebooks=("rulebook",),
     samples="phikernels.testing.samples.pool:sparse_avgpool",
 )
 def sparse_avgpool(

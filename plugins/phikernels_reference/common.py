@@ -23,9 +23,7 @@ def kernel(op: str, *layouts: phi.Layout, dtypes: Sequence[str] = FLOATS) -> Cal
         quiet = np.errstate(all="ignore")(function)
         for layout in layouts or (phi.Layout.ANY,):
             # The prefix finds the built-in op even where a plugin has taken its name.
-            phi.register_kernel(f"phi.{op}", backend="reference", layout=layout, dtypes=dtypes, allows_shortcut=True)(
-                quiet
-            )
+            phi.register_kernel(f"phi.{op}", backend="reference", layout=layout, dtypes=dtypes)(quiet)
         return quiet
 
     return register

@@ -15,6 +15,4 @@ def kernel(
     op: str, layout: phi.Layout = phi.Layout.ANY, dtypes: Sequence[str] = FLOATS, **options: Any
 ) -> Callable[[F], F]:
     # The prefix finds the built-in op even where a plugin has taken its name.
-    return phi.register_kernel(
-        f"phi.{op}", backend="cpu", layout=layout, dtypes=dtypes, allows_shortcut=True, **options
-    )
+    return phi.register_kernel(f"phi.{op}", backend="cpu", layout=layout, dtypes=dtypes, **options)

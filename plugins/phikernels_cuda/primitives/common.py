@@ -22,9 +22,7 @@ def kernel(
     op: str, layout: phi.Layout = phi.Layout.ANY, dtypes: Sequence[str] = FLOATS, **options: Any
 ) -> Callable[[F], F]:
     # The prefix finds the built-in op even where a plugin has taken its name.
-    return phi.register_kernel(
-        f"phi.{op}", backend="cuda", layout=layout, dtypes=dtypes, allows_shortcut=True, **options
-    )
+    return phi.register_kernel(f"phi.{op}", backend="cuda", layout=layout, dtypes=dtypes, **options)
 
 
 def kept(index: phi.Tensor, key: Hashable, build: Callable[[], V], part: Hashable = None) -> V:
