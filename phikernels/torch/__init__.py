@@ -12,8 +12,8 @@ from phikernels.registry.tables import registry as _registry
 from phikernels.torch import functions as _functions
 from phikernels.torch import nn as nn
 from phikernels.torch import reductions as _reductions
-from phikernels.torch.indexes import FrozenIndex, clear_cache, freeze
-from phikernels.torch.operands import Ragged, Sparse
+from phikernels.torch.memory.indexes import FrozenIndex, clear_cache, freeze
+from phikernels.torch.memory.operands import Ragged, Sparse
 from phikernels.torch.reductions import scatter as scatter
 from phikernels.torch.reductions import segment_csr as segment_csr
 

@@ -22,10 +22,13 @@ from phikernels.registry.links import Role, Source, link_of
 from phikernels.registry.schema import Attrs, Op
 from phikernels.registry.tables import registry
 from phikernels.tensors.base import Tensor, wrapped
-from phikernels.torch import autograd, devices, internals, kernel_calls, library, pullbacks
-from phikernels.torch.crossing import ORDINARY, to_phi, to_torch
-from phikernels.torch.indexes import FrozenIndex, frozen_tensor, is_worth_caching
-from phikernels.torch.operands import present
+from phikernels.torch import internals
+from phikernels.torch.grad import autograd, pullbacks
+from phikernels.torch.memory import devices, kernel_calls
+from phikernels.torch.memory.crossing import ORDINARY, to_phi, to_torch
+from phikernels.torch.memory.indexes import FrozenIndex, frozen_tensor, is_worth_caching
+from phikernels.torch.memory.operands import present
+from phikernels.torch.operators import library
 
 MAX_SCHEMES = 1024
 # What `call` returns for a call that must take the general route.

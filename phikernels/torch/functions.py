@@ -19,9 +19,12 @@ from phikernels.registry.discovery import find_op
 from phikernels.registry.namespaces import Namespace
 from phikernels.registry.schema import Attrs, Op
 from phikernels.registry.tables import registry
-from phikernels.torch import autograd, devices, direct, internals, kernel_calls, library, mutation, schemas
-from phikernels.torch.crossing import is_recorded, phi_dtype, uncompiled
-from phikernels.torch.operands import Operand, leaves_of, map_values, parse, present, values_of
+from phikernels.torch import direct, internals
+from phikernels.torch.grad import autograd, mutation
+from phikernels.torch.memory import devices, kernel_calls
+from phikernels.torch.memory.crossing import is_recorded, phi_dtype, uncompiled
+from phikernels.torch.memory.operands import Operand, leaves_of, map_values, parse, present, values_of
+from phikernels.torch.operators import library, schemas
 
 AUTOCAST_DTYPES = (torch.float16, torch.bfloat16, torch.float32)
 

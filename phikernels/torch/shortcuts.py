@@ -15,8 +15,10 @@ from phikernels.gradients import recipe_for
 from phikernels.registry.discovery import find_op
 from phikernels.registry.links import Role, Source
 from phikernels.registry.schema import Attrs, Op
-from phikernels.torch import crossing, kernel_calls, pullbacks, symbolic
-from phikernels.torch.operands import Operand, device_of
+from phikernels.torch.grad import pullbacks
+from phikernels.torch.memory import crossing, kernel_calls
+from phikernels.torch.memory.operands import Operand, device_of
+from phikernels.torch.operators import symbolic
 
 NOTE = "gradient of"
 

@@ -15,7 +15,8 @@ import phikernels as phi
 import phikernels.torch as pt
 from phikernels.core.host import Host
 from phikernels.dispatcher import settings
-from phikernels.torch import crossing, devices, direct
+from phikernels.torch import direct
+from phikernels.torch.memory import crossing, devices
 
 XPU = torch.device("xpu", 1)
 

@@ -14,7 +14,7 @@ import phikernels as phi
 import phikernels.torch as pt
 import phikernels.torch.nn as sparse_nn
 from phikernels.tensors.eviction import bytes_of
-from phikernels.torch import indexes
+from phikernels.torch.memory import indexes
 
 
 @pytest.fixture(autouse=True)

@@ -11,7 +11,8 @@ from bridge.support import RecordOps
 from torch.autograd import forward_ad
 
 import phikernels.torch as pt
-from phikernels.torch import crossing, internals
+from phikernels.torch import internals
+from phikernels.torch.memory import crossing
 
 pytestmark = [pytest.mark.usefixtures("host_only"), pytest.mark.filterwarnings("ignore:.*torch.jit.")]
 

@@ -9,7 +9,8 @@ from bridge.support import graph, with_gradients
 from torch.testing import assert_close
 
 import phikernels.torch as pt
-from phikernels.torch import direct, indexes
+from phikernels.torch import direct
+from phikernels.torch.memory import indexes
 
 pytestmark = pytest.mark.usefixtures("host_only")
 

@@ -15,7 +15,7 @@ import phikernels as phi
 import phikernels.torch as pt
 from phikernels.dispatcher import settings
 from phikernels.registry.tables import registry
-from phikernels.torch import library, options
+from phikernels.torch.operators import library, options
 
 ops = torch.ops.phikernels
 

@@ -6,8 +6,8 @@ import torch
 
 from phikernels.errors import InvalidArgumentError
 from phikernels.torch import internals
-from phikernels.torch.autograd import is_tracked
-from phikernels.torch.crossing import is_traced
+from phikernels.torch.grad.autograd import is_tracked
+from phikernels.torch.memory.crossing import is_traced
 from phikernels.torch.nn import fusing, tracing
 from phikernels.torch.nn.containers import SparseModule, SparseSequential
 from phikernels.torch.nn.convolution import SparseConvolution

@@ -7,9 +7,9 @@ from typing import TypeAlias
 
 import torch
 
-from phikernels.torch import devices
-from phikernels.torch.crossing import to_phi
-from phikernels.torch.indexes import FrozenIndex, unwrap, wrap
+from phikernels.torch.memory import devices
+from phikernels.torch.memory.crossing import to_phi
+from phikernels.torch.memory.indexes import FrozenIndex, unwrap, wrap
 from phikernels.torch.nn import sliding
 from phikernels.torch.nn.convolution import SparseConvolution
 from phikernels.torch.nn.tracing import Activate, Add, Chain, Convolve, Normalize

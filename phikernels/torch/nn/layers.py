@@ -3,7 +3,7 @@
 import enum
 from typing import Any
 
-from phikernels.torch.indexes import FrozenIndex
+from phikernels.torch.memory.indexes import FrozenIndex
 from phikernels.torch.nn.convolution import SparseConvolution
 from phikernels.torch.nn.pooling import SparseAvgPool, SparseMaxPool, StridedPooling
 from phikernels.torch.nn.sites import Grid

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from phikernels.errors import InvalidArgumentError
-from phikernels.torch.indexes import unwrap
+from phikernels.torch.memory.indexes import unwrap
 from phikernels.torch.nn.containers import SparseModule, promise_sites
 from phikernels.torch.nn.sites import has_data
 from phikernels.torch.nn.voxels import SparseConvTensor, require_sparse, sparse_add

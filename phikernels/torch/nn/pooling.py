@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from phikernels.torch.indexes import unwrap
+from phikernels.torch.memory.indexes import unwrap
 from phikernels.torch.nn import sliding
 from phikernels.torch.nn.containers import SparseModule
 from phikernels.torch.nn.voxels import SparseConvTensor, require_sparse

@@ -13,9 +13,9 @@ from phikernels.errors import InvalidArgumentError, OutOfRangeError
 from phikernels.registry.discovery import find_op
 from phikernels.torch import internals
 from phikernels.torch.functions import function_for
-from phikernels.torch.indexes import FrozenIndex, derived, freeze, remember, snapshot, unwrap
-from phikernels.torch.kernel_calls import check_sites
-from phikernels.torch.operands import Sparse
+from phikernels.torch.memory.indexes import FrozenIndex, derived, freeze, remember, snapshot, unwrap
+from phikernels.torch.memory.kernel_calls import check_sites
+from phikernels.torch.memory.operands import Sparse
 
 Grid = tuple[int, ...]
 

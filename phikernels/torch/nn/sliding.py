@@ -10,10 +10,10 @@ import torch
 from phikernels.registry.discovery import find_op
 from phikernels.torch import internals
 from phikernels.torch.functions import function_for
-from phikernels.torch.indexes import FrozenIndex, derived, freeze
+from phikernels.torch.memory.indexes import FrozenIndex, derived, freeze
+from phikernels.torch.memory.operands import Sparse
 from phikernels.torch.nn.sites import Grid, has_data, send_rows
 from phikernels.torch.nn.windows import Windows, pairs_of
-from phikernels.torch.operands import Sparse
 
 _conv = function_for(find_op("sparse_conv3d"))
 _fused_conv = function_for(find_op("phi.sparse_conv3d_fused"))

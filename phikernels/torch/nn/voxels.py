@@ -6,11 +6,11 @@ from typing import Any
 import torch
 
 from phikernels.errors import InvalidArgumentError, OutOfRangeError
-from phikernels.torch.crossing import is_integral
-from phikernels.torch.indexes import FrozenIndex, Index, derived, freeze, unwrap
+from phikernels.torch.memory.crossing import is_integral
+from phikernels.torch.memory.indexes import FrozenIndex, Index, derived, freeze, unwrap
+from phikernels.torch.memory.operands import as_part
 from phikernels.torch.nn.sites import Grid, Repeats, Sites, has_data, is_certain, repeats_in, require_distinct
 from phikernels.torch.nn.windows import DIMENSIONS
-from phikernels.torch.operands import as_part
 
 
 def _sites_from(given: Index, ndim: int | None = None) -> Sites:

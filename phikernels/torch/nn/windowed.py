@@ -6,7 +6,7 @@ import torch
 
 from phikernels.core import attributes
 from phikernels.errors import InvalidArgumentError
-from phikernels.torch.indexes import FrozenIndex
+from phikernels.torch.memory.indexes import FrozenIndex
 from phikernels.torch.nn.containers import SparseModule
 from phikernels.torch.nn.sites import Grid, Repeats, Sites, require_distinct
 from phikernels.torch.nn.voxels import SparseConvTensor, require_sparse

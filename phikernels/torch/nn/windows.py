@@ -8,7 +8,7 @@ import torch
 from phikernels.core import attributes
 from phikernels.core.limits import MAX_CELLS, MAX_EXTENT, MAX_KERNEL_VOLUME, MAX_ROWS, require_within
 from phikernels.errors import InvalidArgumentError
-from phikernels.torch.indexes import FrozenIndex, derived, freeze, unwrap
+from phikernels.torch.memory.indexes import FrozenIndex, derived, freeze, unwrap
 from phikernels.torch.nn.sites import Grid, cells_of, has_data, require_distinct
 
 # The lengths that a spatial shape can have.

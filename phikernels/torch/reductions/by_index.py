@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from phikernels.torch.operands import Ragged
+from phikernels.torch.memory.operands import Ragged
 from phikernels.torch.reductions import arguments
 from phikernels.torch.reductions.arguments import SCATTER_REDUCTIONS, SEGMENT_REDUCTIONS, reduction_named
 from phikernels.torch.reductions.grouping import Grouping

@@ -12,10 +12,10 @@ from phikernels.dispatcher.bounds import check_range
 from phikernels.errors import InvalidArgumentError, OutOfRangeError
 from phikernels.registry.discovery import find_op
 from phikernels.torch import internals
-from phikernels.torch.crossing import is_traced, to_phi, torch_stream, uncompiled
 from phikernels.torch.functions import function_for
-from phikernels.torch.indexes import FrozenIndex, Index, derived, freeze, is_worth_caching, snapshot, unwrap
-from phikernels.torch.operands import Ragged
+from phikernels.torch.memory.crossing import is_traced, to_phi, torch_stream, uncompiled
+from phikernels.torch.memory.indexes import FrozenIndex, Index, derived, freeze, is_worth_caching, snapshot, unwrap
+from phikernels.torch.memory.operands import Ragged
 
 _segment_reduce = function_for(find_op("phi.segment_reduce"))
 _segment_gather = function_for(find_op("phi.segment_reduce_grad"))

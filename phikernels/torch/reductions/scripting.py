@@ -8,7 +8,8 @@ from typing import Any, TypeVar
 
 import torch
 
-from phikernels.torch import indexes, internals
+from phikernels.torch import internals
+from phikernels.torch.memory import indexes
 
 F = TypeVar("F", bound=Callable[..., Any])
 

@@ -9,7 +9,7 @@ import torch
 from phikernels.compat.absent import missing_names, refusing
 from phikernels.errors import InvalidArgumentError
 from phikernels.torch import nn
-from phikernels.torch.indexes import unwrap
+from phikernels.torch.memory.indexes import unwrap
 from phikernels.torch.nn.sites import Sites, has_data, repeats_in
 from phikernels.torch.nn.windows import per_axis
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from phikernels.torch.indexes import FrozenIndex, snapshot, unwrap
+from phikernels.torch.memory.indexes import FrozenIndex, snapshot, unwrap
 from phikernels.torch.nn import ConvAlgo
 from phikernels.torch.nn.windows import Step, Windows, pairs_of
 

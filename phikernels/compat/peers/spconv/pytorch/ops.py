@@ -8,7 +8,7 @@ from cumm.tensorview import Activation
 
 from phikernels.compat.absent import missing_names, refusing
 from phikernels.errors import InvalidArgumentError
-from phikernels.torch.indexes import freeze, snapshot, unwrap
+from phikernels.torch.memory.indexes import freeze, snapshot, unwrap
 from phikernels.torch.nn import sliding
 from phikernels.torch.nn.sites import send_rows
 from phikernels.torch.nn.windows import Windows, pairs_of, per_axis

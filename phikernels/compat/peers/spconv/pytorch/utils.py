@@ -3,7 +3,7 @@
 import torch
 
 from phikernels.compat.absent import missing_names
-from phikernels.torch.indexes import freeze
+from phikernels.torch.memory.indexes import freeze
 from phikernels.torch.nn import PointToVoxel as PointToVoxel
 from phikernels.torch.nn.sites import send_rows
 

@@ -3,7 +3,7 @@
 from typing import Any
 
 from phikernels.torch import nn
-from phikernels.torch.indexes import FrozenIndex
+from phikernels.torch.memory.indexes import FrozenIndex
 from phikernels.torch.nn import windowed
 from phikernels.torch.nn.sites import Grid, Repeats, repeats_in
 from phikernels.torch.nn.windows import Step

@@ -4,11 +4,12 @@ A write through `.data` or NumPy changes neither a tensor's identity nor its `_v
 content. Each step on it is one atomic operation on a dict: it needs no lock, and so survives a fork.
 """
 
+import functools
 import itertools
 import weakref
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
-from typing import Any, TypeAlias, TypeVar
+from typing import Any, Concatenate, ParamSpec, TypeAlias, TypeVar
 
 import numpy as np
 import torch
@@ -18,10 +19,11 @@ from phikernels.errors import InvalidArgumentError
 from phikernels.registry.places import kind_of
 from phikernels.tensors.base import Tensor, sealed, wrapped
 from phikernels.tensors.eviction import bytes_of
-from phikernels.torch import devices, internals
-from phikernels.torch.crossing import TORCH_DTYPES, is_integral, is_traced, to_phi, uncompiled
+from phikernels.torch import internals
+from phikernels.torch.memory import devices
+from phikernels.torch.memory.crossing import TORCH_DTYPES, is_integral, is_traced, to_phi, uncompiled
 
-T = TypeVar("T")
+P, T = ParamSpec("P"), TypeVar("T")
 
 MAX_ENTRIES = 64
 # Entries whose torch tensors have all died. A few are kept for programs that compute the same indices on every step.
@@ -144,6 +146,18 @@ def derived(index: FrozenIndex, key: Hashable, build: Callable[[torch.Tensor], T
 
 
 _kept = uncompiled(Tensor.cached)
+
+
+def per_index(build: Callable[Concatenate[torch.Tensor, P], T]) -> Callable[Concatenate[FrozenIndex, P], T]:
+    """Keep `build(content, *arguments)` on a FrozenIndex, within its budget. The arguments are the key."""
+
+    def cached(index: FrozenIndex, /, *arguments: Any) -> T:
+        if index._frozen is None or is_traced([index._tensor]):
+            return build(index._tensor, *arguments)  # type: ignore[call-arg]
+        key = build, index._tensor.dtype, *arguments
+        return _kept(index._frozen, key, functools.partial(build, index._tensor, *arguments), evictable=True)
+
+    return cached
 
 
 @dataclass(eq=False)

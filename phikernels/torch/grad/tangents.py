@@ -11,8 +11,8 @@ import torch
 
 from phikernels.core import lists
 from phikernels.registry.links import Role, Source
-from phikernels.torch.operands import Operand, leaves_of, map_leaves, map_values, values_of
-from phikernels.torch.pullbacks import Blank, by_leaf, or_zeros
+from phikernels.torch.grad.pullbacks import Blank, by_leaf, or_zeros
+from phikernels.torch.memory.operands import Operand, leaves_of, map_leaves, map_values, values_of
 
 Function: TypeAlias = Callable[[Sequence[Any]], Sequence[Any]]
 

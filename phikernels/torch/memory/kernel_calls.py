@@ -15,9 +15,9 @@ from phikernels.registry.schema import REQUIRED, Attrs, Op
 from phikernels.registry.tables import registry
 from phikernels.tensors.base import Tensor
 from phikernels.tensors.rulebooks import Rulebook
-from phikernels.torch import crossing, devices
-from phikernels.torch.indexes import is_worth_caching, look_up, wrap
-from phikernels.torch.operands import (
+from phikernels.torch.memory import crossing, devices
+from phikernels.torch.memory.indexes import is_worth_caching, look_up, wrap
+from phikernels.torch.memory.operands import (
     Operand,
     Sparse,
     Structured,
@@ -28,7 +28,7 @@ from phikernels.torch.operands import (
     sites_dtype,
     values_of,
 )
-from phikernels.torch.symbolic import meta_of
+from phikernels.torch.operators.symbolic import meta_of
 
 
 def run(op: Op, operands: Sequence[Operand], attrs: Attrs, options: Settings) -> list[Operand]:

@@ -21,7 +21,7 @@ from phikernels.core.devices import Place
 from phikernels.core.dtypes import as_dtype
 from phikernels.errors import InvalidArgumentError
 from phikernels.registry.schema import REQUIRED, Attrs, Op
-from phikernels.torch.crossing import torch_dtype, uncompiled
+from phikernels.torch.memory.crossing import torch_dtype, uncompiled
 
 # Ends the type of one number or several, such as a stride.
 ONE_OR_MORE = "[1]"

@@ -12,19 +12,11 @@ from phikernels.core.metas import Meta
 from phikernels.dispatcher import settings
 from phikernels.registry.schema import Attrs, Op
 from phikernels.tensors.rulebooks import Rulebook
-from phikernels.torch import (
-    crossing,
-    devices,
-    internals,
-    kernel_calls,
-    mutation,
-    options,
-    schemas,
-    shortcuts,
-    symbolic,
-)
-from phikernels.torch.indexes import FrozenIndex, hand_out
-from phikernels.torch.operands import (
+from phikernels.torch import internals, shortcuts
+from phikernels.torch.grad import mutation
+from phikernels.torch.memory import crossing, devices, kernel_calls
+from phikernels.torch.memory.indexes import FrozenIndex, hand_out
+from phikernels.torch.memory.operands import (
     Operand,
     Structured,
     as_torch_leaf,
@@ -34,7 +26,8 @@ from phikernels.torch.operands import (
     map_values,
     sites_dtype,
 )
-from phikernels.torch.schemas import DEFAULT, TRAINING, Schemas
+from phikernels.torch.operators import options, schemas, symbolic
+from phikernels.torch.operators.schemas import DEFAULT, TRAINING, Schemas
 
 
 def run_on_copies(op: Op, operands: Sequence[Operand], attrs: Attrs, given: settings.Settings) -> list[Operand]:

@@ -15,9 +15,9 @@ from phikernels.errors import InvalidArgumentError
 from phikernels.tensors import construction
 from phikernels.tensors.base import Tensor, as_tensor
 from phikernels.tensors.rulebooks import Rulebook
-from phikernels.torch.crossing import ORDINARY, to_phi, to_torch, uncompiled
-from phikernels.torch.devices import HOST, device_at, torch_stream
-from phikernels.torch.indexes import FrozenIndex, Index, frozen_tensor, look_up, unwrap
+from phikernels.torch.memory.crossing import ORDINARY, to_phi, to_torch, uncompiled
+from phikernels.torch.memory.devices import HOST, device_at, torch_stream
+from phikernels.torch.memory.indexes import FrozenIndex, Index, frozen_tensor, look_up, unwrap
 
 Operand: TypeAlias = Any
 

@@ -11,7 +11,7 @@ import torch
 from phikernels.core import lists
 from phikernels.errors import InvalidArgumentError
 from phikernels.registry.schema import Op
-from phikernels.torch.operands import Operand, Ragged, Sparse, map_values, values_of
+from phikernels.torch.memory.operands import Operand, Ragged, Sparse, map_values, values_of
 
 
 def result_names(op: Op) -> tuple[str, ...]:

@@ -24,9 +24,10 @@ from phikernels.core.metas import Meta
 from phikernels.errors import InvalidArgumentError
 from phikernels.registry.discovery import find_op
 from phikernels.registry.schema import REQUIRED, Attrs, Op
-from phikernels.torch import attribute_types, mutation
-from phikernels.torch.crossing import phi_dtype, uncompiled
-from phikernels.torch.operands import Operand, Structured, as_torch_leaf, map_leaves, members_of, values_of
+from phikernels.torch.grad import mutation
+from phikernels.torch.memory.crossing import phi_dtype, uncompiled
+from phikernels.torch.memory.operands import Operand, Structured, as_torch_leaf, map_leaves, members_of, values_of
+from phikernels.torch.operators import attribute_types
 
 NAMESPACE = "phikernels"
 OVERLOADS = DEFAULT, GENERAL, TRAINING = "default", "general", "training"

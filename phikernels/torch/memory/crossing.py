@@ -13,8 +13,8 @@ from phikernels.core.dtypes import DType, as_dtype
 from phikernels.errors import InvalidArgumentError
 from phikernels.tensors.base import Tensor, as_tensor, packed, wrapped
 from phikernels.torch import internals
-from phikernels.torch.devices import reclaimed
-from phikernels.torch.devices import torch_stream as torch_stream
+from phikernels.torch.memory.devices import reclaimed
+from phikernels.torch.memory.devices import torch_stream as torch_stream
 
 F = TypeVar("F", bound=Callable[..., Any])
 

@@ -16,9 +16,9 @@ from phikernels.dispatcher.analysis import analyse
 from phikernels.registry.schema import Attrs, Metas, Op
 from phikernels.tensors.base import Tensor
 from phikernels.tensors.forms import form_of
-from phikernels.torch.crossing import ORDINARY, phi_dtype
-from phikernels.torch.indexes import unwrap
-from phikernels.torch.operands import Operand, Structured, values_of
+from phikernels.torch.memory.crossing import ORDINARY, phi_dtype
+from phikernels.torch.memory.indexes import unwrap
+from phikernels.torch.memory.operands import Operand, Structured, values_of
 
 # What a size that depends on the data is taken for: neither degenerate nor past any limit.
 TYPICAL_SIZE = 2**14

@@ -14,20 +14,16 @@ from torch.utils import flop_counter
 from phikernels.dispatcher import settings
 from phikernels.registry.schema import Attrs, Op
 from phikernels.registry.tables import registry
-from phikernels.torch import (
-    autograd,
-    crossing,
-    devices,
-    implementations,
-    internals,
-    schemas,
-)
-from phikernels.torch.operands import (
+from phikernels.torch import internals
+from phikernels.torch.grad import autograd
+from phikernels.torch.memory import crossing, devices
+from phikernels.torch.memory.operands import (
     Operand,
     leaves_of,
     map_values,
 )
-from phikernels.torch.schemas import DEFAULT, NAMESPACE, TRAINING, Schemas
+from phikernels.torch.operators import implementations, schemas
+from phikernels.torch.operators.schemas import DEFAULT, NAMESPACE, TRAINING, Schemas
 
 # By the op's name. A library unregisters its ops when it dies.
 _defined: dict[str, tuple[Schemas, torch.library.Library]] = {}

@@ -15,8 +15,9 @@ from phikernels.gradients import Recipe, recipe_for, shortcut_for
 from phikernels.registry.links import Role
 from phikernels.registry.schema import Attrs, Op
 from phikernels.registry.tables import registry
-from phikernels.torch import crossing, devices, symbolic
-from phikernels.torch.operands import Operand, Structured, device_of, map_leaves, map_values, values_of
+from phikernels.torch.memory import crossing, devices
+from phikernels.torch.memory.operands import Operand, Structured, device_of, map_leaves, map_values, values_of
+from phikernels.torch.operators import symbolic
 
 MAX_REMEMBERED = 1024
 

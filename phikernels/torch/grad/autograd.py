@@ -19,10 +19,12 @@ from phikernels.gradients import Recipe
 from phikernels.registry.links import Source, link_of
 from phikernels.registry.schema import Attrs, Op
 from phikernels.tensors.rulebooks import Rulebook
-from phikernels.torch import internals, mutation, pullbacks, shortcuts, symbolic, tangents
-from phikernels.torch.crossing import uncompiled
-from phikernels.torch.indexes import FrozenIndex
-from phikernels.torch.operands import Operand, as_torch_leaf, leaves_of, map_leaves, map_values, values_of
+from phikernels.torch import internals, shortcuts
+from phikernels.torch.grad import mutation, pullbacks, tangents
+from phikernels.torch.memory.crossing import uncompiled
+from phikernels.torch.memory.indexes import FrozenIndex
+from phikernels.torch.memory.operands import Operand, as_torch_leaf, leaves_of, map_leaves, map_values, values_of
+from phikernels.torch.operators import symbolic
 
 # While a graph is traced, a tensor stands for the options under which its forward op will run.
 Options: TypeAlias = Settings | torch.Tensor

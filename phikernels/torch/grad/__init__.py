@@ -1,0 +1,1 @@
+"""Makes an op differentiable: autograd, forward mode, vmap, and writes that autograd must see."""

@@ -1,0 +1,1 @@
+"""Crossing between torch's tensors and ours: memory, devices, streams, and the cache of frozen indices."""
