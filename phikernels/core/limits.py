@@ -9,6 +9,7 @@ MAX_EXTENT = 2**31 - 1
 # A whole padded grid, so that a flat coordinate plus a tap's offset fits in int64.
 MAX_CELLS = 2**60
 MAX_KERNEL_VOLUME = 2**15
+MAX_SPATIAL_AXES = 4
 MAX_OUTPUT_ELEMENTS = 2**36
 MAX_THREADS = 4096
 

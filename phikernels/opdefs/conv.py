@@ -31,12 +31,7 @@ def _normalize(x: Meta, kernel: Meta, *others: Meta | None, subm: Any, **rest: A
     attrs = _normalize_inverse(x, kernel, **rest)
     attrs["subm"] = attributes.flag("subm", subm)
     if attrs["subm"]:
-        sizes = kernel.shape[:3]
-        if any(size % 2 == 0 for size in sizes):
-            raise InvalidArgumentError(f"subm needs a kernel of odd sizes, so that it has a centre; got {sizes}")
-        if attrs["strides"] != (1, 1, 1):
-            raise InvalidArgumentError(f"subm keeps the input's sites, so strides must be 1; got {attrs['strides']}")
-        attrs["paddings"] = tuple(gap * (size // 2) for gap, size in zip(attrs["dilations"], sizes, strict=True))
+        attrs["paddings"] = windows.centred_paddings(kernel.shape[:3], attrs)
     return attrs
 
 

@@ -1,6 +1,5 @@
 """What sparse convolution and pooling share: their geometry attributes, and the checks on a rulebook."""
 
-import functools
 import math
 from typing import Any, TypeAlias
 
@@ -16,27 +15,47 @@ from phikernels.errors import InvalidArgumentError, OutOfRangeError
 from phikernels.opdefs.checks import require_dense
 from phikernels.registry.places import kind_of
 from phikernels.tensors.base import Tensor, same_content
-from phikernels.tensors.rulebooks import Rulebook
+from phikernels.tensors.rulebooks import CHECKED, Rulebook
 
 PerAxis: TypeAlias = int | tuple[int, ...]
 
 RULEBOOK = Meta((3, None), "int32")
+COUNTS = {1: "one", 2: "two", 3: "three", 4: "four"}
 
 
-def per_axis(name: str, value: Any, least: int) -> tuple[int, int, int]:
-    return attributes.triple(name, value, functools.partial(attributes.integer, low=least, high=MAX_EXTENT))
+def per_axis(name: str, value: Any, least: int, axes: int = 3) -> tuple[int, ...]:
+    """Return an integer for each axis, from one integer or that many."""
+    is_several = isinstance(value, list | tuple | range) or getattr(value, "ndim", 0) == 1
+    values = tuple(value) if is_several else (value,) * axes
+    if len(values) != axes:
+        raise InvalidArgumentError(f"{name} must be one number or {COUNTS[axes]} in a sequence, got {value!r}")
+    if set(map(type, values)) == {int} and least <= min(values) and max(values) <= MAX_EXTENT:
+        return values
+    return tuple(attributes.integer(name, each, least, MAX_EXTENT) for each in values)
 
 
-def normalize_window(paddings: Any, dilations: Any, strides: Any) -> dict[str, Any]:
+def normalize_window(paddings: Any, dilations: Any, strides: Any, axes: int = 3) -> dict[str, Any]:
     return {
-        "paddings": per_axis("paddings", paddings, 0),
-        "dilations": per_axis("dilations", dilations, 1),
-        "strides": per_axis("strides", strides, 1),
+        "paddings": per_axis("paddings", paddings, 0, axes),
+        "dilations": per_axis("dilations", dilations, 1, axes),
+        "strides": per_axis("strides", strides, 1, axes),
     }
 
 
+def centred_paddings(kernel_sizes: tuple[int, ...], window: dict[str, Any]) -> tuple[int, ...]:
+    """Return the paddings with which a submanifold window is centred on its output."""
+    paddings = []
+    for size, gap, stride in zip(kernel_sizes, window["dilations"], window["strides"], strict=True):
+        if size % 2 == 0:
+            raise InvalidArgumentError(f"subm needs a kernel of odd sizes, so that it has a centre; got {kernel_sizes}")
+        if stride != 1:
+            raise InvalidArgumentError(f"subm keeps the input's sites, so strides must be 1; got {window['strides']}")
+        paddings.append(gap * (size // 2))
+    return tuple(paddings)
+
+
 def require_voxels(name: str, meta: Meta) -> None:
-    if meta.layout is not Layout.SPARSE_COO or meta.ndim != 5 or meta.sparse_dims != 4:
+    if meta.layout is not Layout.SPARSE_COO or len(meta.shape) != 5 or meta.sparse_dims != 4:
         raise InvalidArgumentError(
             f"{name} must be a sparse_coo tensor [N, D, H, W, C] with indices (batch, z, y, x), got {meta}"
         )
@@ -45,29 +64,47 @@ def require_voxels(name: str, meta: Meta) -> None:
 def output_grid(
     name: str, x: Meta, kernel_sizes: Any, paddings: Any, dilations: Any, strides: Any, *, subm: bool = False
 ) -> tuple[int, ...]:
-    """The output's (batch, depth, height, width), if the windows fit the grid of `x` and the limits."""
+    """Return the output's (batch, depth, height, width), if `x` is in three dimensions and the windows fit."""
     require_voxels(name, x)
-    geometry = Geometry(x.shape[:4], kernel_sizes, paddings, dilations, strides)
-    require_within(f"the volume of a kernel with kernel_sizes {kernel_sizes}", geometry.volume, MAX_KERNEL_VOLUME)
-    padded = [extent + 2 * padding for extent, padding in zip(x.shape[1:4], paddings, strict=True)]
-    cause = f"{name} with paddings {paddings} and dilations {dilations}"
-    require_within(f"the longest axis of {cause}", max(padded), MAX_EXTENT)
-    require_within(f"the number of cells in {cause}", x.shape[0] * math.prod(padded), MAX_CELLS)
-    if min(geometry.out_grid[1:]) < 1:
-        raise InvalidArgumentError(
-            f"a kernel with kernel_sizes {kernel_sizes} is larger than the grid {x.shape[1:4]} of {cause}"
-        )
+    return checked_out_grid(name, Geometry(x.shape[:4], kernel_sizes, paddings, dilations, strides, subm), x.nnz)
+
+
+def checked_out_grid(name: str, geometry: Geometry, nnz: int | None) -> tuple[int, ...]:
+    """Return the output's grid, if the windows fit the input's grid and the limits.
+
+    Any size may be a symbol, which can be compared with a limit but not always with another size. So this takes no
+    minimum or maximum of sizes. It runs for each new number of sites, so it writes a message only for an error.
+    """
+    grid, sizes, paddings, dilations, *_ = geometry
+    volume, out_grid = math.prod(sizes), geometry.out_grid
+    if volume > MAX_KERNEL_VOLUME:
+        require_within(f"the volume of a kernel with kernel_sizes {sizes}", volume, MAX_KERNEL_VOLUME)
+    # Windows slide over the input, or over the output if they are transposed.
+    is_transposed, cells = geometry.transposed_shape is not None, grid[0]
+    for extent, padding in zip((out_grid if is_transposed else grid)[1:], paddings, strict=True):
+        cells *= (padded := extent + 2 * padding)
+        if padded > MAX_EXTENT:
+            require_within(f"the longest axis of {_padded_grid(name, geometry)}", padded, MAX_EXTENT)
+    if cells > MAX_CELLS:
+        require_within(f"the number of cells in {_padded_grid(name, geometry)}", cells, MAX_CELLS)
+    for extent, size, gap in zip(out_grid[1:], sizes, dilations, strict=True):
+        if extent < 1:
+            raise InvalidArgumentError(
+                f"a kernel with kernel_sizes {sizes} is larger than the grid {grid[1:]} of "
+                f"{_padded_grid(name, geometry)}"
+            )
+        if is_transposed:
+            require_within(f"the reach of kernel_sizes {sizes} with dilations {dilations}", gap * size, MAX_EXTENT)
     # A symbolic count is left alone: comparing it would pin a traced graph to its size.
-    if type(x.nnz) is int and not subm:
-        reach = min(x.nnz * _outputs_per_site(geometry), math.prod(geometry.out_grid))
-        require_within(f"the number of output sites that {cause} may reach", reach, MAX_ROWS)
-    return geometry.out_grid
+    if type(nnz) is int and not geometry.subm and nnz * volume > MAX_ROWS and math.prod(out_grid) > MAX_ROWS:
+        most = nnz * geometry.most_outputs_per_site
+        require_within(f"the number of output sites that {_padded_grid(name, geometry)} may reach", most, MAX_ROWS)
+    return out_grid
 
 
-def _outputs_per_site(geometry: Geometry) -> int:
-    """At most. On each axis, only one tap in every `stride / gcd(stride, dilation)` lands on an output."""
-    axes = zip(geometry.kernel_sizes, geometry.strides, geometry.dilations, strict=True)
-    return math.prod(math.ceil(size / (stride // math.gcd(stride, gap))) for size, stride, gap in axes)
+def _padded_grid(name: str, geometry: Geometry) -> str:
+    grid = name if geometry.transposed_shape is None else f"transposed_shape {geometry.transposed_shape}"
+    return f"{grid} with paddings {geometry.paddings} and dilations {geometry.dilations}"
 
 
 def require_rulebook(rulebook: Meta | None, out_grad: Meta) -> None:
@@ -102,7 +139,7 @@ def check_table(name: str, table: Tensor, *extents: int) -> None:
         if not kind_of(table.place).table_is_valid(table.data, *extents):
             _check_table(name, table.numpy(), *extents)
 
-    table.cached((check_table, extents), check, evictable=True)
+    table.cached((CHECKED, extents), check, evictable=True)
 
 
 def _check_table(name: str, table: Any, taps: int, in_rows: int, out_rows: int) -> None:

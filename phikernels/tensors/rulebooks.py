@@ -9,11 +9,14 @@ from phikernels.core.devices import Place
 from phikernels.core.geometry import Geometry
 from phikernels.core.layouts import Layout
 from phikernels.errors import InvalidArgumentError
-from phikernels.tensors.base import Tensor, as_dense, assemble, same_content
+from phikernels.tensors.base import Tensor, as_dense, assemble, same_content, sealed
 from phikernels.tensors.conversion import tensor
 from phikernels.tensors.forms import form_of
 
 T = TypeVar("T")
+
+# With the numbers of taps, input rows and output rows: the key under which a frozen table is known to be valid.
+CHECKED = object()
 
 
 class Rulebook(Tensor):
@@ -39,6 +42,13 @@ class Rulebook(Tensor):
     @property
     def shape(self) -> tuple[int, ...]:
         return tuple(self.data.shape)
+
+    def as_table(self) -> Tensor:
+        """Return the table as an ordinary frozen Tensor, which `table_conv` takes without checking it again."""
+        table = sealed(assemble(self.data, self.place))
+        extents = self.geometry.volume, self.sites.shape[1], self.out_sites.shape[1]
+        table.cached((CHECKED, extents), lambda: None, evictable=True)
+        return table
 
     def check_outputs(self, **arguments: Tensor) -> None:
         """Raise unless each named argument lines up with the output sites: row for row, and site for site if sparse."""

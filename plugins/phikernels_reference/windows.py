@@ -1,12 +1,20 @@
 """Rulebooks: which input row meets which output row under each tap."""
 
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 
 import phikernels as phi
-from phikernels import Geometry, Rulebook, Tensor
+from phikernels import Context, Geometry, Layout, Rulebook, Tensor
+from phikernels_reference import common
 from phikernels_reference.common import Array
+
+
+@common.kernel("window_pairs", Layout.SPARSE_COO)
+def window_pairs(ctx: Context, x: Tensor, **window: Any) -> tuple[Tensor, Tensor]:
+    rulebook = rulebook_for(x, ctx.geometry)
+    return rulebook.on_outputs(np.empty((rulebook.out_sites.shape[1], 0), x.dtype)), rulebook.as_table()
 
 
 def rulebook_for(x: Tensor, geometry: Geometry) -> Rulebook:
@@ -37,11 +45,14 @@ def _addressable(geometry: Geometry) -> tuple[int, ...]:
 
 
 def _hits(sites: Array, geometry: Geometry, tap: int) -> Array:
-    """(tap, input row, flat output cell) for each site that some output reads through this tap."""
-    shift = np.array(geometry.paddings) - np.array(np.unravel_index(tap, geometry.kernel_sizes)) * geometry.dilations
-    zyx, remainders = np.divmod(sites[1:].T + shift, geometry.strides)
-    rows = np.flatnonzero(((remainders == 0) & (zyx >= 0) & (zyx < geometry.out_grid[1:])).all(axis=1))
-    cells = np.ravel_multi_index((sites[0, rows], *zyx[rows].T), _addressable(geometry))
+    """Return (tap, input row, flat output cell) for each site that this tap takes to an output."""
+    offset = np.array(np.unravel_index(tap, geometry.kernel_sizes)) * geometry.dilations - geometry.paddings
+    if geometry.transposed_shape is None:
+        outputs, remainders = np.divmod(sites[1:].T - offset, geometry.strides)
+    else:
+        outputs, remainders = sites[1:].T * np.array(geometry.strides) + offset, 0
+    rows = np.flatnonzero(((remainders == 0) & (outputs >= 0) & (outputs < geometry.out_grid[1:])).all(axis=1))
+    cells = np.ravel_multi_index((sites[0, rows], *outputs[rows].T), _addressable(geometry))
     return np.array([np.full(len(rows), tap), rows, cells], np.int64)
 
 

@@ -1,4 +1,4 @@
-"""The sparse tensors and the windows that convolution and pooling are tried on."""
+"""The sparse tensors and the windows that convolution and pooling are tried on, and samples of `window_pairs`."""
 
 import math
 from collections.abc import Iterator
@@ -8,6 +8,7 @@ import numpy as np
 
 import phikernels as phi
 from phikernels.core.dtypes import DType
+from phikernels.registry.schema import Sample
 from phikernels.tensors.base import Tensor
 from phikernels.testing.samples.draws import Array, Draws, RandomDraws, scaled
 from phikernels.testing.scenes import street_scene
@@ -34,8 +35,8 @@ def scattered(draws: Draws, count: int, grid: tuple[int, ...] = GRID, *, ordered
 
 def far_apart(draws: Draws, grid: tuple[int, ...]) -> Sites:
     """Clusters at both ends of a huge grid and half way down it, where 32-bit flat coordinates wrap round."""
-    cluster = (1, 2, 2, 3)
-    corners = [(0, 0, 0, 0), (0, grid[1] // 2, 0, 0), tuple(np.subtract(grid, cluster))]
+    cluster, zeros = (1, *[2] * (len(grid) - 2), 3), [0] * (len(grid) - 2)
+    corners = [(0, 0, *zeros), (0, grid[1] // 2, *zeros), tuple(np.subtract(grid, cluster))]
     indices = np.concatenate([draws.distinct(7, cluster) + np.array(corner)[:, None] for corner in corners], axis=1)
     return Sites(draws.rng.permutation(indices, axis=1).astype(draws.index_dtype()), grid)
 
@@ -62,12 +63,16 @@ def random_sites(draws: RandomDraws, grid: tuple[int, ...]) -> Sites:
     return scattered(draws, draws.size(40), grid, ordered=draws.flag())
 
 
-def random_window(draws: RandomDraws) -> tuple[Sites, tuple[int, ...], dict[str, Any]]:
+def random_window(draws: RandomDraws, axes: int = 3) -> tuple[Sites, tuple[int, ...], dict[str, Any]]:
     """Draw sites, kernel sizes, and attributes under which the kernel fits the grid."""
-    sizes, paddings, dilations = draws.triple(1, 3), draws.triple(0, 2), draws.triple(1, 2)
+
+    def per_axis(least: int, most: int) -> tuple[int, ...]:
+        return tuple(draws.pick.randint(least, most) for _ in range(axes))
+
+    sizes, paddings, dilations = per_axis(1, 3), per_axis(0, 2), per_axis(1, 2)
     spans = [gap * (size - 1) + 1 - 2 * pad for size, pad, gap in zip(sizes, paddings, dilations, strict=True)]
     grid = (draws.pick.randint(1, 2), *(max(span, 1) + draws.pick.randint(0, 3) for span in spans))
-    window = {"paddings": paddings, "dilations": dilations, "strides": draws.triple(1, 3)}
+    window = {"paddings": paddings, "dilations": dilations, "strides": per_axis(1, 3)}
     return random_sites(draws, grid), sizes, window
 
 
@@ -85,3 +90,48 @@ def street_voxels(dtype: DType, channels: int, scale: float = 1) -> Tensor:
         voxels, _ = phi.dispatch("voxelize", points, **attrs)
     filled: Tensor = voxels.with_values(Draws(dtype).values(len(voxels.data), channels))
     return filled
+
+
+def window_pairs(dtype: DType) -> Iterator[Sample]:
+    draws = Draws(dtype)
+
+    def sample(sites: Sites, sizes: Any, **window: Any) -> Sample:
+        return (sites.holding(draws.values(sites.nnz, 1)),), window | {"kernel_sizes": sizes}
+
+    for grid in ((3, 40), (2, 9, 8), GRID, (2, 3, 4, 3, 5)):
+        doubled = tuple(2 * extent - 1 for extent in grid[1:])
+        yield sample(scattered(draws, 60, grid), 3, subm=True)
+        yield sample(scattered(draws, 30, grid, ordered=True), 3, paddings=1, strides=2)
+        yield sample(scattered(draws, 20, grid), 3, paddings=1, strides=2, transposed_shape=doubled)
+    grid = (2, 4, 5, 3, 12)
+    yield sample(scattered(draws, 300, grid, ordered=True), (3, 1, 3, 11), subm=True, dilations=(2, 1, 1, 1))
+    yield sample(scattered(draws, 50, grid), (2, 1, 3, 10), paddings=(0, 2, 1, 4), dilations=(3, 1, 1, 2))
+    # Padding that is wider than the kernel, and an output that ends before the last sites reach it.
+    yield sample(scattered(draws, 50, grid), (1, 2, 3, 2), paddings=2, strides=3, dilations=2, transposed_shape=6)
+    yield sample(scattered(draws, 0, grid), 3, subm=True)
+    yield sample(scattered(draws, 0, grid), 2, transposed_shape=5)
+    yield sample(far_apart(draws, (2, *[2**14] * 4)), 3, subm=True)
+    yield sample(far_apart(draws, (2, *[2**14] * 4)), 2, strides=2)
+    # Here a coordinate times the stride passes 32 bits.
+    yield sample(far_apart(draws, (2, 2**30, 2**20)), (2, 3), strides=(8, 1), transposed_shape=(2**31 - 1, 2**21))
+
+
+def window_pairs_at_random(draws: RandomDraws) -> Sample:
+    sites, sizes, window = random_window(draws, draws.pick.randint(1, 4))
+    kind = draws.pick.choice(["regular", "submanifold", "transposed"])
+    if kind == "submanifold":
+        sizes, window = tuple(size | 1 for size in sizes), {"dilations": window["dilations"], "subm": True}
+    elif kind == "transposed":
+        window["transposed_shape"] = tuple(draws.pick.randint(1, 3 * extent + 2) for extent in sites.grid[1:])
+    return (sites.holding(draws.features(sites.nnz, 1)),), window | {"kernel_sizes": sizes}
+
+
+def window_pairs_workloads(dtype: DType, scale: float = 1) -> Iterator[tuple[str, Sample]]:
+    scan = street_voxels(dtype, 1, scale)
+    batch, *space = scan.indices.numpy()
+    in_time = [batch, np.arange(len(batch), dtype=batch.dtype) % 3, *space]
+    x = phi.sparse_coo(np.array(in_time), scan.values, (1, 3, *scan.shape[1:]))
+    yield "4-D submanifold", ((x,), {"kernel_sizes": 3, "subm": True})
+    yield "4-D stride 2", ((x,), {"kernel_sizes": 3, "paddings": 1, "strides": 2})
+    doubled = tuple(2 * extent for extent in scan.shape[1:-1])
+    yield "transposed, stride 2", ((scan,), {"kernel_sizes": 2, "strides": 2, "transposed_shape": doubled})
