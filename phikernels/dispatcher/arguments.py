@@ -1,13 +1,12 @@
 """The first step of a call: matches the arguments to the op's inputs, and makes Tensors of them."""
 
-import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
+from phikernels.core import foreign
 from phikernels.core.devices import CPU
-from phikernels.core.dtypes import as_dtype
 from phikernels.core.metas import Meta
 from phikernels.errors import InvalidArgumentError, open_with
 from phikernels.registry.schema import Attrs, Op
@@ -36,12 +35,10 @@ def bind(
 
 
 def bind_to_inspect(op: Op, arguments: Sequence[Any], keywords: Attrs) -> tuple[Arguments, Attrs]:
-    """Bind for a call that will not run. Nothing is computed, so a torch tensor may require a gradient or be meta."""
+    """Bind for a call that will not run. Only the arguments' forms matter."""
 
     def convert(value: Any, name: str, label: str) -> Any:
-        if getattr(value, "is_meta", False) and str(value.layout) == "torch.strided":
-            return Meta(value.shape, as_dtype(value.dtype, label))
-        return as_argument(op, value.detach() if getattr(value, "requires_grad", False) else value, name, label)
+        return as_argument(op, foreign.inspectable(value, label), name, label)
 
     return bind(op, arguments, keywords, convert)
 
@@ -75,12 +72,10 @@ def is_copied(value: Any, tensor: Tensor) -> bool:
         return not value.dtype.isnative
     if isinstance(value, list | tuple):
         return True
-    if hasattr(value, "resolve_neg"):
-        return bool(value.is_neg() or value.is_conj() or (value.is_sparse and value._nnz() != tensor.meta.nnz))
-    if hasattr(value, "tocsr"):
-        return tensor.data is not value.data
-    if hasattr(value, "__dlpack__") or tensor.place is not CPU:
+    if isinstance(value, Tensor):
         return False
+    if hasattr(value, "__dlpack__") or hasattr(value, "tocsr") or tensor.place is not CPU:
+        return not foreign.is_shared(tensor.data, value)
     # Anything else was read by NumPy. If reading it again gives other memory, each reading is a copy.
     return tensor.data.size > 0 and not np.may_share_memory(np.asarray(value), tensor.data)
 
@@ -90,6 +85,3 @@ def finish_writes(written: Sequence[tuple[Any, Tensor]]) -> None:
     for value, tensor in written:
         if isinstance(value, np.ndarray) and not value.dtype.isnative:
             value[...] = tensor.data
-        elif hasattr(value, "resolve_neg"):
-            # Autograd may have saved this tensor, and would otherwise compute gradients from the new values.
-            sys.modules["torch"].autograd.graph.increment_version(value)

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from phikernels.core import lists
+from phikernels.core import foreign, lists
 from phikernels.core.devices import CPU
 from phikernels.errors import InvalidArgumentError
 from phikernels.registry.places import kind_of
@@ -43,6 +43,8 @@ def _why_unwritable(tensor: Tensor) -> str | None:
         return "frozen"
     if tensor.place is CPU and not data.flags.writeable:
         return "read-only"
+    if owner := foreign.unknown_owner(data):
+        return f"the memory of a {owner}, whose library would not know of the write"
     return "a sliding or broadcast view, whose elements share memory" if _overlaps_itself(data) else None
 
 
@@ -71,3 +73,4 @@ def write_back(given: Tensor, result: Tensor) -> None:
         kind = kind_of(given.place)
         with kind.activate(given.place.device):
             kind.assign(given.data, values.data)
+    foreign.report_write(given.data)

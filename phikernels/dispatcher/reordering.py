@@ -67,7 +67,7 @@ def from_kernel(plan: Plan, name: str, result: Tensor, given: Sequence[Any], con
     """Undo the sorting in the output `name`, if it follows a sorted argument."""
     as_seen = {label: tensor for _, label, tensor in lists.labelled(plan.analysis.op.inputs, converted)}
     for label, matrix, order in _sorted_arguments(plan, given):
-        if result._structure == as_seen[label]._structure:
+        if [*map(id, result._structure)] == [*map(id, as_seen[label]._structure)]:
             return matrix.with_values(reordered(result.values, np.argsort(order)))
         if name.replace("_grad", "", 1) == label != name and result.shape[:1] == order.shape:
             return reordered(result, np.argsort(order))

@@ -29,7 +29,8 @@ def collect(plan: Plan, returned: Any, given: Sequence[Any], tensors: Sequence[A
     outputs = []
     for name, value, meta, form in each:
         is_absent = value is None and meta is None
-        outputs.append(None if is_absent else (form and as_expected(value, form)) or run.output(name, value, meta))
+        output = as_expected(value, form) if form else None
+        outputs.append(output if is_absent or output is not None else run.output(name, value, meta))
     if op.mutates:
         run.finish_writing(outputs)
     return outputs[0] if len(names) == 1 else tuple(outputs)

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from phikernels.core import foreign
 from phikernels.core.devices import CPU, Place, PlaceKind
 from phikernels.core.dtypes import as_dtype
 from phikernels.core.host import HOST
@@ -68,14 +69,12 @@ def locate(data: Any, name: str) -> tuple[Any, Place]:
             return data, _place(kind, device)
     if not hasattr(data, "__dlpack_device__"):
         return _host_array(data, name), CPU
-    if hasattr(data, "resolve_neg"):
-        # torch may negate or conjugate a view lazily, and DLPack cannot say so.
-        data = data.resolve_neg().resolve_conj()
+    data = foreign.exportable(data)
     try:
         device_type, device = data.__dlpack_device__()
         for kind in kinds:
             if device_type in kind.dlpack_devices:
-                return kind.from_dlpack(data), _place(kind, device)
+                return foreign.borrowed(kind.from_dlpack(data), data), _place(kind, device)
     except PhiError:
         raise
     except (BufferError, RuntimeError, TypeError, ValueError) as error:

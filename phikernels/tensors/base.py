@@ -1,6 +1,9 @@
 """The Tensor: a place's own array, with the structure that makes it dense, sparse or ragged."""
 
+import contextlib
 import functools
+import math
+import operator
 import weakref
 from collections.abc import Callable, Hashable
 from typing import Any, TypeVar
@@ -15,17 +18,32 @@ from phikernels.core.layouts import SPARSE, STRUCTURED, Layout, can_label, permu
 from phikernels.core.metas import Meta
 from phikernels.errors import InvalidArgumentError, NoSuchDeviceError
 from phikernels.registry.places import as_place, kind_of, locate
-from phikernels.tensors import densify, eviction
+from phikernels.tensors import densify, eviction, printing
 from phikernels.tensors.forms import Form, form_of, form_of_array
 from phikernels.tensors.sites import expand_rows
 
 T = TypeVar("T")
 
 PICKLE_FORMAT = 1
+# `repr` leaves out the values of a larger tensor on a device, since all of it would be copied to the host.
+MAX_FETCHED_FOR_REPR = 1 << 20
+
+
+def _comparison(compare: Callable[[Any, Any], Any]) -> Callable[["Tensor", object], Any]:
+    def method(self: "Tensor", other: object) -> Any:
+        if other is None or isinstance(other, str):
+            return NotImplemented
+        return compare(self.numpy(), other.numpy() if isinstance(other, Tensor) else other)
+
+    return method
 
 
 class Tensor:
-    """Values on a place. Build one with `tensor`, `sparse_coo`, `sparse_csr` or `ragged`."""
+    """Values on a place. Build one with `tensor`, `sparse_coo`, `sparse_csr` or `ragged`.
+
+    A dense Tensor has the truth value of its only element, and compares element by element, to a NumPy array of bools.
+    Both are errors for a sparse or ragged one. A Tensor hashes by identity, so it can be a key.
+    """
 
     __slots__ = ("__weakref__", "_cache", "_data", "_form", "_structure")
 
@@ -257,7 +275,28 @@ class Tensor:
         self._data, self._form, self._structure, self._cache = whole._data, whole._form, whole._structure, whole._cache
 
     def __repr__(self) -> str:
-        return f"{type(self).__name__}({self.meta}, place={self.place}{', frozen' if self.frozen else ''})"
+        opening, values = f"{type(self).__name__}(", "..."
+        # A Rulebook has no data until its table is built. A debugger may ask after a device has failed.
+        with contextlib.suppress(Exception):
+            if self.place is CPU or math.prod(self._data.shape) <= MAX_FETCHED_FOR_REPR:
+                values = printing.excerpt(kind_of(self.place).download(self._data), opening)
+        return f"{opening}{values}, {self.meta}, place={self.place}{', frozen' if self.frozen else ''})"
+
+    def __bool__(self) -> bool:
+        if self._structure or math.prod(self.shape) != 1:
+            raise InvalidArgumentError(
+                f"only a dense tensor of one element has a truth value, and this is {self.meta}; "
+                "to ask whether a tensor was given, write `is not None`"
+            )
+        return bool(self.numpy())
+
+    __eq__ = _comparison(operator.eq)  # type: ignore[assignment]
+    __ne__ = _comparison(operator.ne)  # type: ignore[assignment]
+    __lt__ = _comparison(operator.lt)
+    __le__ = _comparison(operator.le)
+    __gt__ = _comparison(operator.gt)
+    __ge__ = _comparison(operator.ge)
+    __hash__ = object.__hash__
 
 
 class _NoSuchMember(InvalidArgumentError, AttributeError):

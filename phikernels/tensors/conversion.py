@@ -1,9 +1,11 @@
 """Makes Tensors of other libraries' arrays and sparse matrices."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
+from phikernels.core import foreign
 from phikernels.core.layouts import STRUCTURED, Layout, as_layout, can_label
 from phikernels.errors import InvalidArgumentError, open_with
 from phikernels.tensors.base import Tensor, as_tensor, assemble, sealed
@@ -33,23 +35,15 @@ def converted(value: Any, name: str) -> Tensor:
         return as_tensor(value, name)
     try:
         # The bridge's Sparse, Ragged and FrozenIndex convert themselves.
-        structured = value._as_phi_tensor() if hasattr(value, "_as_phi_tensor") else _from_sparse(value)
+        if hasattr(value, "_as_phi_tensor"):
+            own: Tensor = value._as_phi_tensor()
+            return own
+        if sparse := foreign.sparse_parts(value):
+            layout, parts = sparse
+            # SciPy and torch both define a repeated site as the sum of its values.
+            build: Callable[..., Tensor] = sparse_coo if layout is Layout.SPARSE_COO else sparse_csr
+            return build(*parts, duplicates="sum")
     except InvalidArgumentError as error:
         open_with(name, error)
         raise
-    return structured or as_tensor(value, name)
-
-
-def _from_sparse(value: Any) -> Tensor | None:
-    """Both libraries define a repeated site as the sum of its values. Neither is imported here."""
-    if hasattr(value, "tocsr") and hasattr(value, "format"):
-        if value.format == "csr" and value.ndim == 2:
-            return sparse_csr(value.indptr, value.indices, value.data, value.shape, duplicates="sum")
-        coo = value.tocoo()
-        return sparse_coo(np.stack(coo.coords), coo.data, coo.shape, duplicates="sum")
-    match str(getattr(value, "layout", None)):
-        case "torch.sparse_coo":
-            return sparse_coo(value._indices(), value._values(), value.shape, duplicates="sum")
-        case "torch.sparse_csr":
-            return sparse_csr(value.crow_indices(), value.col_indices(), value.values(), value.shape, duplicates="sum")
-    return None
+    return as_tensor(value, name)

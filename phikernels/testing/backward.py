@@ -74,7 +74,7 @@ def equivalents(case: Case, call: Invocation, tested: Target) -> Iterator[Invoca
     lean = call
     for (name, value), source in zip(call.named.items(), link_of(case.op).sources, strict=True):
         if isinstance(value, Rulebook):
-            if source.role is Role.OUTPUT and (own := _own_output(case, source.name, tested.backend)):
+            if source.role is Role.OUTPUT and (own := _own_output(case, source.name, tested.backend)) is not None:
                 yield call.replacing(name, own, f"with the {name} from {tested.backend}")
             table = value.numpy()
             yield call.replacing(name, tensor(table.copy()), f"with {name} as a plain table")

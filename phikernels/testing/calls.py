@@ -143,7 +143,7 @@ class Invocation:
 
         def each(name: str, value: Any) -> Any:
             if isinstance(value, list):
-                return [each and change(name, f"{name}[{at}]", each) for at, each in enumerate(value)]
+                return [None if x is None else change(name, f"{name}[{at}]", x) for at, x in enumerate(value)]
             return value if value is None or isinstance(value, Rulebook) else change(name, name, value)
 
         return replace(self, tensors=tuple(map(each, self.op.inputs, self.tensors)))
@@ -175,7 +175,11 @@ class Invocation:
 
     def __str__(self) -> str:
         def described(value: Any) -> str:
-            return f"[{', '.join(map(described, value))}]" if isinstance(value, list) else str(value and value.meta)
+            return (
+                f"[{', '.join(map(described, value))}]"
+                if isinstance(value, list)
+                else str(getattr(value, "meta", None))
+            )
 
         tensors = [f"{name}: {described(value)}" for name, value in self.named.items()]
         arguments = ", ".join([*tensors, *(f"{name}={value!r}" for name, value in self.attrs.items())])

@@ -75,7 +75,7 @@ def call(op: Op, arguments: Sequence[Any], attrs: Attrs) -> Any:
                 return NOT_DIRECT
             needs.append(each.requires_grad)
         elif each is None or (type(each) is FrozenIndex and each._tensor.is_cpu):
-            tensors.append(each and frozen_tensor(each))
+            tensors.append(None if each is None else frozen_tensor(each))
             needs.append(None)
         else:
             return NOT_DIRECT
@@ -84,7 +84,7 @@ def call(op: Op, arguments: Sequence[Any], attrs: Attrs) -> Any:
         if op.bounds:
             _use_cache(op, arguments, tensors, attrs, keep=False)
         return _presented(_dispatch(op, tensors, attrs, options), arguments)
-    signature = op, options, repr(attrs), *needs, *[tensor and tensor._form for tensor in tensors]
+    signature = op, options, repr(attrs), *needs, *[None if tensor is None else tensor._form for tensor in tensors]
     try:
         scheme = registry.derived[Scheme][signature]
     except KeyError:
@@ -121,7 +121,7 @@ def _presented(returned: Any, arguments: Sequence[Any]) -> Any:
         return tuple([_presented(output, arguments) for output in returned])
     if type(returned) is Tensor and not returned._structure:
         return to_torch(returned)
-    return returned and present(kernel_calls.as_operand(returned, ()), arguments, ())
+    return None if returned is None else present(kernel_calls.as_operand(returned, ()), arguments, ())
 
 
 class _Direct(torch.autograd.Function):
@@ -154,7 +154,7 @@ class _Direct(torch.autograd.Function):
         for position, blank in scheme.arguments:
             each = known[position]
             if each is None:
-                arguments.append(blank and blank.zeros())
+                arguments.append(None if blank is None else blank.zeros())
             else:
                 arguments.append(to_phi(each, scheme.op.name) if is_direct and type(each) is not Tensor else each)
         if is_direct:

@@ -10,8 +10,8 @@ from phikernels_cpu.runtime.registration import NUMBERS, kernel
 
 def _saved(out: Tensor | None, dst_count: Tensor | None, pool_type: str) -> tuple[Array | None, Array | None]:
     """Return the forward's results, each only if this pool type's gradient reads it."""
-    winners = out.data if out and pool_type in ("MIN", "MAX") else None
-    return winners, dst_count.data if dst_count and pool_type == "MEAN" else None
+    winners = out.data if out is not None and pool_type in ("MIN", "MAX") else None
+    return winners, dst_count.data if dst_count is not None and pool_type == "MEAN" else None
 
 
 def _x_grad(

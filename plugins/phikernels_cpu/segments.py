@@ -91,8 +91,8 @@ def segment_reduce_grad(
 
     job = copy_rows
     if pool_type != "SUM":
-        divisors = np.asarray(counts.data, np.int32) if counts and pool_type == "MEAN" else None
-        chosen = np.asarray(winners.data, np.int32) if winners and pool_type != "MEAN" else None
+        divisors = np.asarray(counts.data, np.int32) if counts is not None and pool_type == "MEAN" else None
+        chosen = np.asarray(winners.data, np.int32) if winners is not None and pool_type != "MEAN" else None
         width = row_width(grad)
         strip = loops.strips.for_elements(grad.dtype, width)
         job = loops.winners.gather_shares.over_range(grad, divisors, chosen, x_grad, ids, width, strip)

@@ -51,7 +51,7 @@ def sequence_pool_grad(ctx: Context, x: Tensor, out_grad: Tensor, max_index: Ten
         filled, rows = _end_rows(offsets, pooltype)
         x_grad[rows] = out_grad.data[filled]
         return x_grad
-    chosen = max_index.astype(np.int32).data if max_index and pooltype == "MAX" else None
+    chosen = max_index.astype(np.int32).data if max_index is not None and pooltype == "MAX" else None
     reduction, strip = int(loops.segments.Reduction[REDUCTIONS[pooltype]]), loops.strips.for_rows(x.dtype, width)
     job = loops.sequence.spread_gradients.over_range(reduction, out_grad.data, chosen, x_grad, offsets, width, strip)
     segments.run_segments(ctx, job, offsets, width)

@@ -21,9 +21,9 @@ def _message_grads(
 ) -> tuple[Array, Array]:
     """Each message's gradient, and a mask of the elements that have one."""
     grad, wins = rows_of(wide(out_grad)), np.ones(messages.shape, bool)
-    if dst_count and pool_type == "MEAN":
+    if dst_count is not None and pool_type == "MEAN":
         grad = divide_rows(grad, dst_count.data)
-    if out and pool_type in ("MIN", "MAX"):
+    if out is not None and pool_type in ("MIN", "MAX"):
         wins = messages.astype(out.dtype) == rows_of(out.data)[dst]
     return grad[dst], wins
 

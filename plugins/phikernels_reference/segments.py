@@ -65,9 +65,9 @@ def segment_reduce_grad(
 ) -> Array:
     ids = _ids_of(segment_ids)
     grad = rows_of(wide(out_grad))[ids]
-    if counts and pool_type == "MEAN":
+    if counts is not None and pool_type == "MEAN":
         grad = divide_rows(grad, counts.data[ids])
-    if winners and pool_type in ("MIN", "MAX"):
+    if winners is not None and pool_type in ("MIN", "MAX"):
         # Selected, not multiplied by the mask, so that an infinite gradient leaves the losers at 0.
         grad = np.where(_is_winner(winners, ids), grad, 0)
     return _shaped_like(out_grad, grad)
@@ -85,7 +85,7 @@ def segment_reduce_double_grad(
     pool_type: str,
 ) -> Array:
     grad, ids = rows_of(wide(out_grad)), _ids_of(segment_ids)
-    if winners and pool_type in ("MIN", "MAX"):
+    if winners is not None and pool_type in ("MIN", "MAX"):
         grad = np.where(_is_winner(winners, ids), grad, 0)
     totals = reduce_rows(np.add, grad, ids, num_segments)
     if pool_type == "MEAN":

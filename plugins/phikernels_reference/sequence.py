@@ -58,6 +58,8 @@ def sequence_pool_grad(ctx: Context, x: Tensor, out_grad: Tensor, max_index: Ten
     if pooltype in ("SUM", "AVERAGE", "SQRT"):
         x_grad = (grad / _divisors(lengths, pooltype))[owners]
     else:
-        chosen = rows_of(max_index.data) if max_index and pooltype == "MAX" else _end_rows(offsets, pooltype)
+        chosen = (
+            rows_of(max_index.data) if max_index is not None and pooltype == "MAX" else _end_rows(offsets, pooltype)
+        )
         x_grad = np.where(chosen[owners] == np.arange(len(owners))[:, None], grad[owners], 0)
     return x_grad.astype(x.dtype).reshape(x.shape)

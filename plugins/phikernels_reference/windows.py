@@ -20,7 +20,7 @@ def window_pairs(ctx: Context, x: Tensor, **window: Any) -> tuple[Tensor, Tensor
 def rulebook_for(x: Tensor, geometry: Geometry) -> Rulebook:
     sites = x.indices
     table, new_sites = sites.cached(("reference", geometry), lambda: _build(sites, geometry), evictable=True)
-    return Rulebook(sites, geometry, new_sites or sites, lambda: table)
+    return Rulebook(sites, geometry, sites if new_sites is None else new_sites, lambda: table)
 
 
 def _build(sites: Tensor, geometry: Geometry) -> tuple[Array, Tensor | None]:

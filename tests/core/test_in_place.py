@@ -138,15 +138,6 @@ def test_an_object_that_numpy_reads_by_copying_is_refused(sgd):
     assert list(buffer) == [0, -1]
 
 
-def test_autograd_notices_a_write_to_a_torch_tensor_that_it_saved(sgd):
-    torch = pytest.importorskip("torch")
-    factor = torch.ones(2)
-    loss = (torch.ones(2, requires_grad=True) * factor).sum()
-    sgd(factor, X, rate=1)
-    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
-        loss.backward()
-
-
 def test_a_pullback_has_the_old_values_of_an_argument_that_overlaps_a_mutated_one():
     phi.define_op("acme.mul_", outputs=("x",), mutates=("x",), grad="acme.mul_grad")(lambda x, y: x)
     phi.define_op("acme.mul_grad", outputs=("x_grad", "y_grad"))(lambda x, y, out_grad: (x, y))
@@ -155,3 +146,40 @@ def test_a_pullback_has_the_old_values_of_an_argument_that_overlaps_a_mutated_on
     x = np.full(1, 3, "f4")
     _, pullback = phi.vjp("acme.mul_", x, x)
     assert [x[0], *(each.numpy()[0] for each in pullback(np.ones(1, "f4")))] == [9, 3, 3]
+
+
+class Producer:
+    """A tensor of some library that is known only by DLPack."""
+
+    def __init__(self, memory):
+        self.__dlpack__, self.__dlpack_device__ = memory.__dlpack__, memory.__dlpack_device__
+
+
+WRAPPINGS = {
+    "bare": lambda x: x,
+    "tensor": phi.tensor,
+    "view": lambda x: phi.tensor(x).data[::-1],
+    "values": lambda x: phi.ragged(x, lengths=[2]).values,
+}
+
+
+@pytest.mark.parametrize("wrapping", WRAPPINGS)
+def test_memory_of_an_unknown_library_is_never_written(sgd, wrapping):
+    memory = X.copy()
+    sgd(X.copy(), Producer(memory), rate=1)
+    with pytest.raises(
+        phi.InvalidArgumentError, match=r"param is written in place, but it is the memory of a .*Producer"
+    ):
+        sgd(WRAPPINGS[wrapping](Producer(memory)), X, rate=1)
+    assert memory.tolist() == X.tolist()
+    assert sgd(memory, X, rate=1).numpy().tolist() == [0, 0]
+
+
+@pytest.mark.parametrize("wrapping", [*WRAPPINGS, "coo", "csr"])
+def test_autograd_notices_a_write_to_a_torch_tensor_that_it_saved(sgd, wrapping):
+    torch = pytest.importorskip("torch")
+    factor = getattr(torch.ones(2, 1), f"to_sparse_{wrapping}")() if wrapping in ("coo", "csr") else torch.ones(2)
+    loss = (factor @ torch.ones(factor.shape[-1], 1, requires_grad=True)).sum()
+    sgd(WRAPPINGS[wrapping](factor) if wrapping in WRAPPINGS else phi.tensor(factor).values, X, rate=1)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()

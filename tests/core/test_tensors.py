@@ -24,7 +24,6 @@ def test_a_tensor_describes_and_shares_its_array():
     assert x.data is x.numpy() is np.asarray(x) is array
     assert x is x.values is x.to_dense() is x.to("CPU") is x.astype("float32") is phi.tensor(x)
     assert not np.shares_memory(np.array(x), array)
-    assert repr(x) == "Tensor(float32[2, 2], place=cpu)"
 
 
 @pytest.mark.parametrize("data", [[0, 1], (0, 1), range(2), np.array([0, 1], ">i8"), np.ma.array([0, 1])])
@@ -264,3 +263,34 @@ def test_evictable_values_stay_within_a_multiple_of_the_tensor_and_the_others_st
     for key in ("in use", 99, 0):
         fetch(key, evictable=True)
     assert built == [0]
+
+
+def test_a_tensor_has_the_truth_of_its_only_element(device):
+    assert [bool(phi.tensor(each, place="mock")) for each in (0.0, [[0]], 2, [True])] == [False, False, True, True]
+    for many in (phi.tensor([1, 1]), phi.tensor([]), phi.sparse_coo([[0]], [1.0], (1,))):
+        with pytest.raises(phi.InvalidArgumentError, match="one element has a truth value"):
+            bool(many)
+
+
+def test_tensors_compare_by_element_and_hash_by_identity(device):
+    x, y = phi.tensor([1, 2, 3]), phi.tensor([3, 2, 1], place="mock")
+    found = [x == y, x != y, x < y, x <= 2, y > x, x >= [1, 3, 3], np.array([1, 0, 0]) == x]
+    assert np.array_equal(found, [[0, 1, 0], [1, 0, 1], [1, 0, 0], [1, 1, 0], [1, 0, 0], [1, 0, 1], [1, 0, 0]])
+    assert None not in (x, y) and len({x, x, phi.tensor([1, 2, 3])}) == 2
+    with pytest.raises(phi.InvalidArgumentError, match="ragged tensor is not an array"):
+        _ = phi.ragged(x, lengths=[3]) == x
+
+
+def test_repr_shows_the_values_within_bounds(device, monkeypatch):
+    assert repr(phi.tensor([1, 2], place="mock").freeze()) == "Tensor([1, 2], int64[2], place=mock:0, frozen)"
+    assert repr(phi.sparse_coo([[4]], [1.5], (9,))).startswith("Tensor([1.5], float64[9] sparse_coo")
+    for shape in [(10**6,), (1000, 1000), (2,) * 20, (10,) * 6, (0, 10**6), (10**6, 0)]:
+        assert len(repr(phi.tensor(np.ones(shape, "bfloat16")))) < 500
+    lost = phi.tensor([1], place="mock")
+    monkeypatch.setattr(type(device), "download", lambda *_: 1 / 0)
+    assert repr(lost) == "Tensor(..., int64[1], place=mock:0)"
+
+
+def test_repr_builds_no_rulebook():
+    sites = phi.tensor([[0]] * 4).freeze()
+    assert repr(phi.Rulebook(sites, None, sites, pytest.fail)) == "Rulebook(..., int32[3, ?], place=cpu, frozen)"

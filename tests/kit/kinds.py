@@ -95,7 +95,7 @@ def sincos_backward(ctx, x, sin_grad, cos_grad):
 def sincos_second(ctx, x, sin_grad, cos_grad, x_grad_grad):
     sin, cos, outer = np.sin(x.data), np.cos(x.data), x_grad_grad.data
     x_grad = -outer * (sin_grad.data * sin + (0 if cos_grad is None else cos_grad.data * cos))
-    return x_grad, outer * cos, cos_grad and -outer * sin
+    return x_grad, outer * cos, None if cos_grad is None else -outer * sin
 
 
 def softmax(ctx, x):

@@ -159,7 +159,7 @@ def test_a_damaged_file_is_refused_or_reads_as_before(tmp_path):
         except phi.InvalidArgumentError:
             refused += 1
         else:
-            assert not any(difference(name, found[name], expected[name]) for name in found if found[name])
+            assert not any(difference(name, found[name], expected[name]) for name in found if found[name] is not None)
     assert refused > len(original) / 2
 
 

@@ -64,7 +64,7 @@ def ignores_cos_grad(ctx, x, sin_grad, cos_grad):
 
 
 def needs_cos_grad(ctx, x, sin_grad, cos_grad):
-    return kinds.sincos_backward(ctx, x, sin_grad, cos_grad or sin_grad)
+    return kinds.sincos_backward(ctx, x, sin_grad, sin_grad if cos_grad is None else cos_grad)
 
 
 def second_has_wrong_sign(ctx, x, sin_grad, cos_grad, x_grad_grad):

@@ -40,7 +40,7 @@ def test_equals_a_loop_over_the_sequences(call):
             rows[number] = start + x.data[start:stop].argmax(axis=0)
     out, max_index = call.run()
     assert_close(out, expected)
-    assert (max_index and max_index.numpy().tolist()) == (rows.tolist() if pooltype == "MAX" else None)
+    assert (None if max_index is None else max_index.numpy().tolist()) == (rows.tolist() if pooltype == "MAX" else None)
 
 
 def test_empty_sequences_give_no_nan_and_the_last_one_stays():

@@ -127,7 +127,7 @@ class _Reader:
                 length = self.meta["lists"].pop(entry.whole)
                 length = attributes.integer(f"the length of {entry.whole}", length, 0, MAX_LIST_LENGTH)
                 found[name] = [self._take(entry.member(at)) for at in range(length)]
-            elif value := self._take(entry):
+            elif (value := self._take(entry)) is not None:
                 found[name] = value
         return found
 

@@ -196,7 +196,7 @@ def look_up(index: Index) -> FrozenIndex:
 def frozen_tensor(index: Index) -> Tensor:
     """Return the frozen Tensor that kernels get for an index."""
     frozen = index._frozen if isinstance(index, FrozenIndex) else None
-    return frozen or frozen_tensor(look_up(index))
+    return frozen_tensor(look_up(index)) if frozen is None else frozen
 
 
 def _fingerprint(tensor: torch.Tensor) -> Hashable:

@@ -46,7 +46,7 @@ def sgd_(
     *,
     multi_precision: bool,
 ) -> Any:
-    stepped = (master_param if multi_precision and master_param else param).data
+    stepped = (master_param if multi_precision and master_param is not None else param).data
     stepped -= learning_rate.data.item() * grad.data.astype(stepped.dtype)
     param.data[...] = stepped
     return param, master_param
@@ -98,7 +98,8 @@ def layer_norm(
 ) -> Any:
     rows, outer = _as_rows(x, begin_norm_axis), x.shape[:begin_norm_axis]
     mean, variance = rows.mean(axis=1, keepdims=True), rows.var(axis=1, keepdims=True)
-    out = (rows - mean) / np.sqrt(variance + epsilon) * (scale.data if scale else 1) + (bias.data if bias else 0)
+    factor, shift = 1 if scale is None else scale.data, 0 if bias is None else bias.data
+    out = (rows - mean) / np.sqrt(variance + epsilon) * factor + shift
     return out.reshape(x.shape), mean.reshape(outer), variance.reshape(outer)
 
 
@@ -117,11 +118,12 @@ def layer_norm_grad(
 ) -> Any:
     grad, deviation = _as_rows(out_grad, begin_norm_axis), np.sqrt(variance.data.reshape(-1, 1) + epsilon)
     normalized = (_as_rows(x, begin_norm_axis) - mean.data.reshape(-1, 1)) / deviation
-    scaled = grad * scale.data if scale else grad
+    scaled = grad * scale.data if scale is not None else grad
     through_mean = scaled.mean(axis=1, keepdims=True)
     through_variance = normalized * (scaled * normalized).mean(axis=1, keepdims=True)
     x_grad = (scaled - through_mean - through_variance) / deviation
-    return x_grad.reshape(x.shape), scale and (grad * normalized).sum(axis=0), bias and grad.sum(axis=0)
+    scale_grad = None if scale is None else (grad * normalized).sum(axis=0)
+    return x_grad.reshape(x.shape), scale_grad, None if bias is None else grad.sum(axis=0)
 
 
 @kernel

@@ -20,7 +20,7 @@ def torch() -> Any:
 
 
 def _shared(x: Tensor | None) -> Any:
-    return x and torch().from_dlpack(x)
+    return None if x is None else torch().from_dlpack(x)
 
 
 def _dtype(dtype: Any) -> Any:

@@ -40,6 +40,10 @@ def new_members(count: int) -> Array:
     return members
 
 
+class _Identity:
+    """Stands for a frozen Tensor as a weak key, and ends with it. Tensors themselves compare by value."""
+
+
 def is_kept(keys: Tensor, count: int, payload: Tensor | None = None) -> bool:
     """Tell whether `group` keeps its sorted index. One whose offsets would dwarf the keys is sorted again instead."""
     return keys.frozen and (payload is None or payload.frozen) and count <= SEGMENTS_PER_KEY * len(keys.data)
@@ -55,12 +59,13 @@ def group(ctx: Context, keys: Tensor, count: int, payload: Tensor | None = None)
         return sort()
     if payload is None:
         return keys.cached((group, count), sort, evictable=True)
-    by_payload: weakref.WeakKeyDictionary[Tensor, Segments]
+    by_payload: weakref.WeakKeyDictionary[_Identity, Segments]
     by_payload = keys.cached((group, count, "by payload"), weakref.WeakKeyDictionary, evictable=True)
-    if (index := by_payload.get(payload)) is None:
+    identity = payload.cached(_Identity, _Identity)
+    if (index := by_payload.get(identity)) is None:
         if len(by_payload) >= PAYLOADS:
             by_payload.clear()
-        index = by_payload[payload] = sort()
+        index = by_payload[identity] = sort()
     return index
 
 

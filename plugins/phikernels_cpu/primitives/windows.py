@@ -10,7 +10,9 @@ def find(ctx: Context, x: Tensor) -> tuple[Routes, Rulebook]:
     """Fetch or build the rulebook of the sites of `x`, for the geometry of this call."""
     indices, geometry = x.indices, ctx.geometry
     routes, new_sites = indices.cached((find, geometry), lambda: _build(ctx, indices.data, geometry), evictable=True)
-    return routes, Rulebook(indices, geometry, new_sites or indices, lambda: tables.to_table(routes.backward))
+    return routes, Rulebook(
+        indices, geometry, indices if new_sites is None else new_sites, lambda: tables.to_table(routes.backward)
+    )
 
 
 def _build(ctx: Context, indices: Array, geometry: Geometry) -> tuple[Routes, Tensor | None]:
