@@ -25,8 +25,7 @@ import phikernels as phi
 import phikernels.torch as pt
 import phikernels.torch.nn as sparse_nn
 from phikernels.core.drafts import drafted
-from phikernels.testing import read_points, street_scene
-from phikernels.testing.scenes import CLASSES
+from phikernels.datasets import CLASSES, read_points, street_scene
 
 # In metres along x, y, z; the grid is in cells along z, y, x.
 VOXEL_SIZE, ORIGIN, GRID = 0.3, (-48.0, -24.0, -1.05), (48, 160, 320)

@@ -9,7 +9,7 @@ from phikernels.cli.demo.network import ObstacleNetwork
 from phikernels.cli.demo.pillars import find_pillars
 from phikernels.cli.demo.recorder import Recorder
 from phikernels.core.devices import CPU
-from phikernels.testing.scenes import street_scene
+from phikernels.datasets import street_scene
 
 WITH_GRADIENTS = {"sparse_conv3d", "sparse_maxpool", "graph_send_recv", "sequence_pool", "relu", "add"}
 OPS = WITH_GRADIENTS | {f"{op}_grad" for op in WITH_GRADIENTS} | {"voxelize", "mode"}

@@ -6,9 +6,7 @@ import numpy as np
 import pytest
 
 import phikernels as phi
-
-# The path by which the first release had it.
-from phikernels.testing.scenes import read_points, street_scene
+from phikernels.datasets import read_points, street_scene
 
 pytestmark = pytest.mark.filterwarnings("error")
 

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import phikernels as phi
-from phikernels.testing.scenes import CLASSES, street_scene
+from phikernels.datasets import CLASSES, street_scene
 
 
 @pytest.mark.parametrize("points", [0, 1, 777])

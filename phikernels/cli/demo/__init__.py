@@ -10,9 +10,8 @@ from phikernels.cli.demo.cloud import centred
 from phikernels.cli.demo.network import ObstacleNetwork
 from phikernels.cli.demo.recorder import Record, Recorder
 from phikernels.cli.output import say
+from phikernels.datasets import read_points, street_scene
 from phikernels.registry.places import as_place
-from phikernels.testing.scans import read_points
-from phikernels.testing.scenes import street_scene
 
 
 @click.command()

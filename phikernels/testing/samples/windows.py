@@ -8,10 +8,10 @@ import numpy as np
 
 import phikernels as phi
 from phikernels.core.dtypes import DType
+from phikernels.datasets import street_scene
 from phikernels.registry.schema import Sample
 from phikernels.tensors.base import Tensor
 from phikernels.testing.samples.draws import Array, Draws, RandomDraws, scaled
-from phikernels.testing.scenes import street_scene
 
 GRID = (2, 5, 6, 7)
 

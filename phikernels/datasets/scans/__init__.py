@@ -10,8 +10,8 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from phikernels.core import attributes
+from phikernels.datasets.scans import arrays, raw
 from phikernels.errors import InvalidArgumentError
-from phikernels.testing.scans import arrays, raw
 
 SUFFIXES = (".npy", ".npz", ".bin", ".raw")
 # The names under which an archive of several arrays may keep its points.

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from phikernels.testing.scans.raw import WIDTHS, apparent_width, flags
+from phikernels.datasets.scans.raw import WIDTHS, apparent_width, flags
 
 COORDINATES = ("x", "y", "z")
 # An array with more columns than this, and fewer rows than columns, is more likely transposed than not.

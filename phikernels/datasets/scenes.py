@@ -9,9 +9,6 @@ from numpy.typing import NDArray
 
 from phikernels.core import attributes
 
-# Programs written for the first release may import it from here.
-from phikernels.testing.scans import read_points as read_points
-
 Floats: TypeAlias = NDArray[np.floating[Any]]
 
 CLASSES = ("ground", "building", "car", "pole", "tree", "pedestrian")
