@@ -12,8 +12,8 @@ from phikernels.cli.ranking import SECONDS_EACH, print_comparison, report_failur
 from phikernels.cli.shapes import attr_option, described_call, shape_option, summary
 from phikernels.core.dtypes import as_dtype
 from phikernels.registry.discovery import find_op
-from phikernels.testing.filling import random_case
-from phikernels.testing.timing import Timing, Workload, compare, op_workloads, stored_workloads
+from phikernels.tuning.filling import random_case
+from phikernels.tuning.timing import Timing, Workload, compare, op_workloads, stored_workloads
 
 
 @click.command()

@@ -4,8 +4,8 @@ import textwrap
 from collections.abc import Sequence
 
 from phikernels.cli.output import Cell, print_table, say
-from phikernels.testing.timing import Row, Timing
 from phikernels.testing.trials import Status
+from phikernels.tuning.timing import Row, Timing
 
 SECONDS_EACH = 0.2
 

@@ -1,9 +1,6 @@
 """`phikernels record`."""
 
-import importlib.util
 import math
-import os
-import runpy
 import statistics
 import sys
 import tempfile
@@ -14,9 +11,10 @@ from pathlib import Path
 import click
 
 from phikernels.cli.output import counted, print_table, say
+from phikernels.core.programs import Program
 from phikernels.dispatcher import settings
 from phikernels.dispatcher.tracing import watching
-from phikernels.testing.recording import Recorder
+from phikernels.tuning.recording import Recorder
 
 MEGABYTE = 10**6
 
@@ -36,34 +34,19 @@ def command(folder: Path, limit: float, is_module: bool, script: str, args: Sequ
     if not 0 <= limit * MEGABYTE < math.inf:
         raise click.UsageError(f"--limit must be a number of megabytes, got {limit}")
     # The script may change the working directory.
-    recorder, argv, path = Recorder(folder.absolute(), int(limit * MEGABYTE)), sys.argv, sys.path.copy()
+    recorder, program = Recorder(folder.absolute(), int(limit * MEGABYTE)), Program(script, args, is_module)
+    program.enter()
+    _require_writable(folder)
+    # The script may set PHIKERNELS_ variables before its first call.
+    settings._from_environment.cache_clear()
     try:
-        sys.argv = [script, *args]
-        if not sys.flags.safe_path:
-            sys.path.insert(0, os.getcwd() if is_module else os.path.dirname(os.path.realpath(script)))
-        _require_program(script, is_module)
-        _require_writable(folder)
-        # The script may set PHIKERNELS_ variables before its first call.
-        settings._from_environment.cache_clear()
-        try:
-            with watching(recorder):
-                status = _run(script, is_module)
-        finally:
-            _report(recorder, folder)
+        with watching(recorder):
+            status = _run(program)
     finally:
-        sys.argv, sys.path[:] = argv, path
+        _report(recorder, folder)
     if error := recorder.write_error:
         raise click.UsageError(f"some cases could not be saved: {error}")
     click.get_current_context().exit(status)
-
-
-def _require_program(script: str, is_module: bool) -> None:
-    package = script.partition(".")[0]
-    if is_module and not (package and importlib.util.find_spec(package)):
-        raise click.UsageError(f"SCRIPT: there is no module {script!r}")
-    if not is_module and not os.path.isfile(script) and not os.path.isfile(os.path.join(script, "__main__.py")):
-        hint = "; name the script itself, with no `python` before it" if script.startswith("python") else ""
-        raise click.UsageError(f"SCRIPT: there is no file {script!r}{hint}")
 
 
 def _require_writable(folder: Path) -> None:
@@ -74,13 +57,10 @@ def _require_writable(folder: Path) -> None:
         raise click.UsageError(f"--output: cannot write in {folder}: {error.strerror}") from None
 
 
-def _run(script: str, is_module: bool) -> int:
-    """Run the program as Python would, and return its exit status."""
+def _run(program: Program) -> int:
+    """Run the program, and return the exit status that Python would."""
     try:
-        if is_module:
-            runpy.run_module(script, run_name="__main__", alter_sys=True)
-        else:
-            runpy.run_path(os.path.abspath(script), run_name="__main__")
+        program.run()
     except SystemExit as ending:
         if isinstance(ending.code, int | None):
             return ending.code or 0
@@ -88,7 +68,7 @@ def _run(script: str, is_module: bool) -> int:
         return 1
     except Exception as error:
         frames = error.__traceback__
-        while frames and frames.tb_frame.f_globals.get("__name__") in (__name__, runpy.__name__):
+        while frames and frames.tb_frame.f_globals.get("__name__") in (__name__, Program.__module__, "runpy"):
             frames = frames.tb_next
         traceback.print_exception(error.with_traceback(frames))
         return 1

@@ -11,8 +11,8 @@ from phikernels.cli.output import counted, say, with_progress
 from phikernels.cli.ranking import SECONDS_EACH, print_comparison, report_failures
 from phikernels.dispatcher.tuning import Choice, as_text
 from phikernels.testing.casefiles import case_paths
-from phikernels.testing.timing import compare, stored_workloads, winners
 from phikernels.testing.writing import whole_file
+from phikernels.tuning.timing import compare, stored_workloads, winners
 
 
 @click.command()

@@ -75,7 +75,7 @@ class Check:
         if result.status is not Status.PASSED:
             raise unittest.SkipTest(f"{self.subject} is {result.status}: {result.reason}".removesuffix(": "))
 
-    def run(self, save_to: Folder = None, *, timeout: float | None = None) -> Result:
+    def run(self, save_to: Folder = None, *, timeout: float | None = None, effort: float = 1.0) -> Result:
         """Return the outcome. A sample that fails is saved as a case file in the folder `save_to`.
 
         With a `timeout` in seconds, the check runs in a child process, and a crash or a hang is a failure.

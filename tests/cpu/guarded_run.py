@@ -83,7 +83,7 @@ def main(dtypes):
 
 
 def require_pass(check):
-    result = check.run()
+    result = check.run(effort=0)
     assert result.status == "passed", result.reason
 
 

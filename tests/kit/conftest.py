@@ -1,3 +1,5 @@
+import sys
+
 import numpy as np
 import pytest
 from click.testing import CliRunner
@@ -96,6 +98,10 @@ def toy(scratch_registry):
 def cli(tmp_path, monkeypatch):
     """Runs the command line in an empty folder."""
     monkeypatch.chdir(tmp_path)
+    # `record` leaves these as its script expects them.
+    monkeypatch.setattr(sys, "argv", sys.argv)
+    monkeypatch.setattr(sys, "path", sys.path.copy())
+    monkeypatch.setitem(sys.modules, "__main__", sys.modules["__main__"])
     return lambda *arguments: CliRunner().invoke(main, list(map(str, arguments)), catch_exceptions=False)
 
 

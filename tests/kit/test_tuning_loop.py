@@ -120,7 +120,7 @@ def test_the_total_is_kept_within_the_limit(record):
 
 
 def test_an_attribute_that_always_changes_does_not_fill_the_folder(record, monkeypatch):
-    monkeypatch.setattr("phikernels.testing.recording.MAX_CASES_PER_OP", 3)
+    monkeypatch.setattr("phikernels.tuning.recording.MAX_CASES_PER_OP", 3)
     result = record("for step in range(9): phi.ops.full(shape=[1], value=step / 10, dtype='float32')")
     assert (len(saved()), "an op gets at most 3 cases" in result.output) == (3, True)
 
