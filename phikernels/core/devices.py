@@ -2,8 +2,8 @@
 
 import abc
 import contextlib
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -27,6 +27,9 @@ class Place(str):
 
 
 CPU = Place("cpu")
+
+# allocate(shape, dtype) returns the address of a new C-contiguous array in another library's pool, and its owner.
+Allocate: TypeAlias = Callable[[tuple[int, ...], DType], tuple[int, object]]
 
 
 class PlaceKind(abc.ABC):
@@ -95,13 +98,12 @@ class PlaceKind(abc.ABC):
         host = self.download(array)
         return int(host.min()), int(host.max())
 
-    def sites_are_valid(self, sites: Any, grid: tuple[int, ...]) -> bool:
-        """Say whether the device finds the sites distinct and within the grid. If not, a host copy is checked."""
-        return False
-
     def frozen_sites_are_valid(self, sites: Any, grid: tuple[int, ...]) -> bool:
-        """Do as `sites_are_valid`, given the frozen Tensor, on which a device can cache what it built for the check."""
-        return self.sites_are_valid(sites.data, grid)
+        """Say whether the device finds the sites distinct and within the grid. If not, a host copy is checked.
+
+        `sites` is a frozen Tensor, on which the device can cache what it built for the check.
+        """
+        return False
 
     def offsets_are_valid(self, offsets: Any, rows: int) -> bool:
         """Say whether the device finds that integers rise from 0 to `rows`. If not, a host copy is checked."""
@@ -135,6 +137,13 @@ class PlaceKind(abc.ABC):
         """Return the queue that kernels find as `ctx.stream`."""
         return None
 
+    def guard(self, array: Any) -> Callable[[], object] | None:
+        """Return a function to call before each use of an array that has just been frozen, or None.
+
+        A kind with several streams uses it to order the current stream after the one that wrote the array.
+        """
+        return None
+
     def activate(self, device: int) -> contextlib.AbstractContextManager[Any]:
         """Return the context in which a kernel runs."""
         return contextlib.nullcontext()
@@ -151,6 +160,46 @@ class PlaceKind(abc.ABC):
         `allocate(nbytes)` returns an address, and an object that must be kept for as long as the memory is in use.
         """
         return contextlib.nullcontext()
+
+    @contextlib.contextmanager
+    def _borrowing_each(self, device: int, stream: int | None, allocate: Allocate) -> Iterator[None]:
+        with (
+            contextlib.nullcontext() if stream is None else self.using_stream(device, stream),
+            self.using_allocator(device, lambda nbytes: allocate((nbytes,), np.dtype(np.uint8))),
+        ):
+            yield
+
+    def borrowing(self, device: int, stream: int | None, allocate: Allocate) -> contextlib.AbstractContextManager[Any]:
+        """Return the context of one call from another library, such as PyTorch, on its stream and in its pool.
+
+        `stream` is a raw handle, or None if the library has none. `allocate(shape, dtype)` returns the address of a
+        new C-contiguous array, and its owner. The default enters `using_stream` and `using_allocator`. A kind may
+        replace it with one cheaper context, in which `empty` passes on its own shape and dtype, so that the owner
+        that `unwrap` finds is the library's finished result.
+        """
+        return self._borrowing_each(device, stream, allocate)
+
+    def wrap(
+        self,
+        device: int,
+        address: int,
+        shape: tuple[int, ...],
+        strides: tuple[int, ...] | None,
+        dtype: DType,
+        owner: object,
+    ) -> Any:
+        """Return an array over another library's memory, which keeps `owner` alive, or None to use DLPack.
+
+        `strides` count elements, and are None for C order. No streams are ordered, so use it within `borrowing`.
+        """
+        return None
+
+    def unwrap(self, array: Any) -> tuple[int, object] | None:
+        """Return the address of an array's first element and the owner of its memory, or None to use DLPack.
+
+        The owner is the one that `wrap` or an allocator gave. The array may be any view of that memory.
+        """
+        return None
 
     def from_dlpack(self, source: Any) -> Any:
         """Return one of this kind's arrays over the memory of a DLPack producer."""

@@ -1,8 +1,8 @@
 """The place `gpu`: how the framework allocates, copies and checks arrays on an NVIDIA device."""
 
-import contextlib
+import math
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -10,10 +10,10 @@ from numpy.typing import NDArray
 
 import phikernels as phi
 from phikernels_cuda.primitives import cells, structure
-from phikernels_cuda.runtime import streams
-from phikernels_cuda.runtime.arrays import Array, device_of, download, empty, using_allocator, zeros
-from phikernels_cuda.runtime.devices import cupy, device_numbers, on_device, properties
-from phikernels_cuda.runtime.probe import require
+from phikernels_cuda.runtime import arrays, streams
+from phikernels_cuda.runtime.arrays import Array, byte_bounds, device_of, download, empty, zeros
+from phikernels_cuda.runtime.devices import cupy, device_numbers, properties
+from phikernels_cuda.runtime.scopes import LEGACY_STREAM, PER_THREAD_STREAM, Scope, on_device
 
 
 class Gpu(phi.PlaceKind):
@@ -35,22 +35,29 @@ class Gpu(phi.PlaceKind):
             for found in map(properties, device_numbers())
         ]
 
-    def activate(self, device: int) -> Any:
-        require(device)
-        return on_device(device)
+    # These are on the path of every call, so no method stands in between.
+    activate = staticmethod(on_device)
+    borrowing = staticmethod(Scope)
+    wrap = staticmethod(arrays.wrap)
+
+    def unwrap(self, array: Array) -> tuple[int, object] | None:
+        owner = getattr(array.data.mem, "_owner", None)
+        return None if owner is None else (array.data.ptr, owner)
 
     def stream(self, device: int) -> Any:
-        return streams.current_stream(device)
+        return cupy.cuda.get_current_stream(device)
 
-    @contextlib.contextmanager
-    def using_stream(self, device: int, handle: int) -> Iterator[None]:
+    def using_stream(self, device: int, handle: int) -> Scope:
         """Queue work on a stream. A pool reuses a block only on the stream that allocated it, so results are safe."""
-        with self.activate(device), streams.using_stream(handle):
-            yield
+        return Scope(device, handle)
 
-    def using_allocator(self, device: int, allocate: Callable[[int], tuple[int, object]]) -> Any:
-        require(device)
-        return using_allocator(device, allocate)
+    def using_allocator(self, device: int, allocate: Callable[[int], tuple[int, object]]) -> Scope:
+        return Scope(device, None, lambda shape, dtype: allocate(math.prod(shape) * dtype.itemsize))
+
+    def guard(self, array: Array) -> Callable[[], object] | None:
+        with self.activate(device_of(array)):
+            # What a graph writes has no values until it is replayed, and whoever replays it orders the streams.
+            return None if streams.is_capturing() else streams.Shared(array).get
 
     def synchronize(self, device: int) -> None:
         with self.activate(device):
@@ -70,7 +77,7 @@ class Gpu(phi.PlaceKind):
             streams.refuse_capture("copies an input from the host")
             array = empty(host.shape, host.dtype)
             array.set(host)
-        # The caller may overwrite pinned memory at once, and a frozen tensor's copy is kept for every stream.
+        # The caller may overwrite pinned memory at once, and use the copy on any stream.
         self.synchronize(device)
         return array
 
@@ -87,7 +94,11 @@ class Gpu(phi.PlaceKind):
             array[...] = source
 
     def shares_memory(self, first: Array, second: Array) -> bool:
-        return bool(cupy().may_share_memory(first, second))
+        # Not cupy.may_share_memory, which is False for two views of one array that were imported separately.
+        if not first.size or not second.size:
+            return False
+        starts, ends = zip(byte_bounds(first), byte_bounds(second), strict=True)
+        return bool(max(starts) < min(ends))
 
     def is_packed(self, array: Array) -> bool:
         return bool(array.flags.c_contiguous)
@@ -98,9 +109,6 @@ class Gpu(phi.PlaceKind):
             both[:1], both[1:] = array.min(), array.max()
             least, greatest = download(both).tolist()
             return least, greatest
-
-    def sites_are_valid(self, sites: Array, grid: tuple[int, ...]) -> bool:
-        return self.frozen_sites_are_valid(phi.tensor(sites), grid)
 
     def frozen_sites_are_valid(self, sites: phi.Tensor, grid: tuple[int, ...]) -> bool:
         """Check the sites with the hash table that their rulebooks will use."""
@@ -134,17 +142,22 @@ class Gpu(phi.PlaceKind):
             return structure.pad_sequences(values, offsets, shape)
 
     def from_dlpack(self, source: Any) -> Array:
-        with self.activate(source.__dlpack_device__()[1]):
-            if streams.current_stream().ptr != streams.PER_THREAD_STREAM:
-                return cupy().from_dlpack(source)
+        device = source.__dlpack_device__()[1]
+        with self.activate(device):
+            if (self.stream(device).ptr or streams.NULL_STREAM) != PER_THREAD_STREAM:
+                return cupy.from_dlpack(source)
             # torch refuses to export to a per-thread stream. CUDA orders such a stream after the legacy one anyway.
-            with streams.using_stream(streams.LEGACY_STREAM):
-                return cupy().from_dlpack(source)
+            with Scope(device, LEGACY_STREAM):
+                return cupy.from_dlpack(source)
 
     def to_dlpack(self, array: Array, **request: Any) -> Any:
         # CuPy orders the consumer after the current stream of the current device, and copies only to the host.
         with self.activate(device_of(array)):
-            if request.get("copy"):
+            # DLPack allows a negative stride, but torch ends the process when it meets one.
+            is_reversed = any(step < 0 for step in array.strides)
+            if is_reversed and request.get("copy") is False:
+                raise BufferError("a reversed view is exported only as a copy")
+            if is_reversed or request.get("copy"):
                 array, request = array.astype(array.dtype, order="C"), request | {"copy": None}
             return array.__dlpack__(**request)
 

@@ -1,10 +1,13 @@
 """Where device memory comes from, how much a call takes, and when it is given back."""
 
+import contextlib
 import itertools
+import math
 import weakref
 
 import numpy as np
 import pytest
+from cuda_shim import fake_cupy
 from cuda_shim.support import no_collector, on_gpu, scene, training_step
 from ops.support import K3, flat, line
 
@@ -63,6 +66,42 @@ def test_under_another_allocator_nothing_comes_from_cupys_pool_and_all_is_given_
     assert list(map(flat, gradients)) == expected and len(owners) >= len(gradients)
     del gradients
     assert not owners
+
+
+def lend(shape, dtype):
+    block = np.empty(math.prod(shape) * dtype.itemsize + 256, np.uint8)
+    owner = np.ndarray(shape, dtype, block, -block.ctypes.data % 256)
+    return owner.ctypes.data, owner
+
+
+def test_a_borrowing_call_reads_the_lenders_memory_and_returns_the_lenders_array(machine):
+    start, matrix = lend((2, 3), np.dtype("float32"))
+    matrix[...] = [[1, -2, 3], [-4, 5, 6]]
+    with GPU.borrowing(1, 77, lend):
+        out = ops.relu(GPU.wrap(1, start, (3, 2), (1, 3), matrix.dtype, matrix))
+    address, owner = GPU.unwrap(out.data)
+    assert (address, owner.tolist()) == (owner.ctypes.data, [[1, 0], [0, 5], [3, 6]])
+    assert (machine.log, machine.most_bytes_held) == ([("launch", "relu", 1, 77)], 0)
+    assert GPU.unwrap(on_gpu([1]).data) is None
+
+
+def test_memory_that_runs_out_inside_a_sort_raises_the_lenders_error_and_is_freed(machine):
+    class LendersError(RuntimeError):
+        pass
+
+    def allocate(shape, dtype):
+        if shape == (fake_cupy.SORT_SCRATCH_BYTES,):
+            raise LendersError
+        start, owner = lend(shape, dtype)
+        owners[id(owner)] = owner
+        return start, owner
+
+    x, edges, owners = on_gpu([1, 2]), on_gpu([1, 0], "int64"), weakref.WeakValueDictionary()
+    with no_collector():
+        with contextlib.suppress(LendersError), GPU.borrowing(0, 0, allocate):
+            ops.graph_send_recv(x, edges, edges)
+            pytest.fail("the sort took no scratch memory")
+        assert not owners
 
 
 def test_softmax_takes_memory_for_its_rows_and_not_for_its_segments(machine):

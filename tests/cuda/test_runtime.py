@@ -29,6 +29,12 @@ def python(script):
     return done.stdout
 
 
+class Foreign:
+    def __init__(self, tensor, **request):
+        self.__dlpack__ = lambda **asked: tensor.__dlpack__(**asked | request)
+        self.__dlpack_device__ = tensor.__dlpack_device__
+
+
 def refusal(place="gpu"):
     cuda_shim.forget_probes()
     with pytest.raises(phi.BackendUnavailableError, match="cannot be used") as caught:
@@ -79,6 +85,26 @@ def test_an_old_first_gpu_is_left_alone_and_does_not_disable_the_others(machine)
     assert 0 not in machine.contexts
 
 
+def test_a_call_on_the_second_gpu_opens_no_context_on_the_first_and_leaves_it_current(machine):
+    training_step("gpu:1")()
+    assert (machine.contexts, runtime.current_device()) == ({1}, 0)
+
+
+def test_an_in_place_op_sees_that_views_which_were_imported_separately_overlap(cupy):
+    x = on_gpu(np.ones(4096))
+    ops.add_(*(phi.tensor(Foreign(phi.tensor(view))) for view in (x.data[1:], x.data[:-1])))
+    assert flat(x) == [1] + [2] * 4095
+    assert not GPU.shares_memory(x.data[:5], x.data[:4:-1]) and GPU.shares_memory(x.data[:6], x.data[:4:-1])
+
+
+def test_a_reversed_view_is_exported_as_a_copy(cupy):
+    backwards = phi.tensor(on_gpu([1, 2, 3]).data[::-1])
+    exported = phi.tensor(Foreign(backwards))
+    assert (flat(exported), exported.data.strides) == ([3, 2, 1], (4,))
+    with pytest.raises(BufferError, match="only as a copy"):
+        backwards.__dlpack__(copy=False)
+
+
 def test_cpu_calls_and_a_probe_that_finds_no_driver_do_not_import_cupy():
     script = """
 import array, sys, phikernels as phi
@@ -107,17 +133,18 @@ def test_the_real_cupy_has_every_name_that_the_shim_offers():
 
 
 @needs_cupy
-def test_the_real_cupy_takes_a_lent_stream_and_a_lent_allocator():
-    """This much needs no GPU, once the current device is given."""
+def test_the_real_cupy_wraps_lent_memory_and_a_lent_stream():
+    """This much needs no GPU."""
     script = """
-import cupy
-from phikernels_cuda.runtime import arrays, streams
-arrays.current_device = lambda: 1
-with arrays.using_allocator(1, lambda nbytes: (4096, [nbytes])):
-    memory = cupy.cuda.alloc(24)
-print(memory.ptr, memory.device_id, memory.mem._owner, cupy.cuda.Stream.from_external(streams._ForeignStream(7)).ptr)
+import cupy, numpy as np
+from phikernels_cuda.place import GPU
+from phikernels_cuda.runtime import scopes
+array = GPU.wrap(1, 4096, (3, 2), (1, 6), np.dtype("bfloat16"), "owner")
+tail = GPU.wrap(1, 4112, (2,), None, np.dtype("float32"), "another")
+print(*GPU.unwrap(array[1:]), *array.strides, GPU.device_of(array), scopes.stream_at(7).ptr)
+print(GPU.shares_memory(array, tail), GPU.shares_memory(array[:2], tail), cupy.may_share_memory(array, tail))
 """
-    assert python(script).split() == ["4096", "1", "[24]", "7"]
+    assert python(script).split() == ["4098", "owner", "2", "12", "1", "7", "True", "False", "False"]
 
 
 def test_the_shim_leaves_nothing_behind():
@@ -174,11 +201,6 @@ def test_sites_on_the_device_reach_the_host_only_to_name_a_fault(cupy, monkeypat
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 def test_arrays_come_and_go_by_dlpack_with_no_copy_unless_one_is_asked_for(cupy, dtype):
-    class Foreign:
-        def __init__(self, tensor, **request):
-            self.__dlpack__ = lambda **asked: tensor.__dlpack__(**asked | request)
-            self.__dlpack_device__ = tensor.__dlpack_device__
-
     x = on_gpu([1, 2], dtype)
     shared, copied = phi.tensor(Foreign(x)), phi.tensor(Foreign(x, copy=True))
     assert phi.tensor(x.data).data is x.data

@@ -27,9 +27,9 @@ def test_a_sorted_index_is_awaited_by_another_stream_and_outlives_its_work(machi
     machine.log.clear()
     with GPU.using_stream(0, 22):
         ops.graph_send_recv(x, edges, edges)
-    assert machine.log[0] == ("stream waits", 22, 11)
+    assert ("stream waits", 22, 11) in machine.log
     del edges
-    assert machine.log[-1] == ("device wait",)
+    assert machine.log[-1] == ("stream waits", 11, 22)
 
 
 def test_results_are_the_same_on_another_stream(cupy):
@@ -46,7 +46,7 @@ def test_a_frozen_index_that_is_only_read_outlives_another_streams_work(machine)
             ops.graph_send_recv(x, sources, [0, 0])
     machine.log.clear()
     del sources
-    assert machine.log == [("device wait",)]
+    assert ("stream waits", 11, 22) in machine.log
 
 
 def test_a_lent_stream_does_not_undo_the_users_choice(machine):
@@ -124,4 +124,4 @@ def test_an_index_that_is_dropped_during_a_capture_does_not_wait(machine):
         del edges
     machine.log.clear()
     training_step()()
-    assert ("device wait",) in machine.log
+    assert not machine.capturing

@@ -11,7 +11,7 @@ import pytest
 
 from cuda_shim import builds, fake_cupy, structs
 from phikernels.registry.tables import registry
-from phikernels_cuda.runtime import blas, compiler, devices, probe, programs
+from phikernels_cuda.runtime import blas, compiler, devices, probe, programs, scopes, streams
 
 # Loaded kernels outlive a test, but must not be found by a later one that uses a real GPU.
 _launcher = functools.cache(programs._launcher.__wrapped__)
@@ -21,7 +21,10 @@ def forget_probes():
     blas.is_installed.cache_clear()
     probe.problem.cache_clear()
     probe.require.cache_clear()
+    probe.devices_in_use.clear()
     devices.properties.cache_clear()
+    vars(devices.cupy).clear()
+    scopes.stream_at.cache_clear()
     registry._probed.pop(registry.backends.get("cuda"), None)
     registry.derived.clear()
 
@@ -36,8 +39,10 @@ def installed():
         patch.setattr(probe, "DRIVER", builds.scheduler_path())
         patch.setattr(compiler, "_cache_folder", lambda: Path(os.devnull))
         patch.setattr(programs, "_launcher", _launcher)
-        patch.setattr(programs, "_argument", structs.remembering_tuples(programs._argument))
+        patch.setattr(programs, "_struct", structs.remembering_tuples(programs._struct))
         patch.setattr(fake_cupy, "machine", fake_cupy.Machine())
+        patch.setattr(fake_cupy, "state", fake_cupy.State())
+        patch.setattr(streams, "_postponed", [])
         forget_probes()
         try:
             yield fake_cupy.module

@@ -20,6 +20,7 @@ DEVICES = 2
 MEMORY_BYTES = 2**31
 # As a float it is huge or NaN, and as an index it is out of bounds.
 POISON = 0x7F
+SORT_SCRATCH_BYTES = 3
 C_TYPES = {
     "float16": "float16",
     "bfloat16": "bfloat16",
@@ -32,7 +33,8 @@ C_TYPES = {
 
 class State(threading.local):
     def __init__(self):
-        self.device = 0
+        # A thread starts with no context, and CUDA then calls its device 0.
+        self.device, self.has_context = 0, False
         # As in CuPy, `with` blocks keep a stack of streams, of which `use` knows nothing.
         self.stacks = [[Stream(ptr=0)] for _ in range(DEVICES)]
         self.streams = [stack[0] for stack in self.stacks]
@@ -47,7 +49,7 @@ class Machine:
         self.capabilities = [(9, 0)] * DEVICES
         # Allocations that succeed before one fails.
         self.allocations_left = math.inf
-        # ("launch", kernel, device, stream), ("wait",), ("stream waits", stream, for stream) and ("device wait",).
+        # ("launch", kernel, device, stream), ("wait",) and ("stream waits", stream, for stream).
         self.log = []
         # The devices on which something opened a context.
         self.contexts = set()
@@ -59,11 +61,11 @@ class Machine:
         return [entry[1] for entry in self.log if entry[0] == "launch"]
 
     def waits(self):
-        return sum(entry[0] in ("wait", "device wait") for entry in self.log)
+        return sum(entry[0] == "wait" for entry in self.log)
 
-    def note_wait(self, *entry):
+    def note_wait(self):
         assert not self.capturing, "a wait would spoil the capture"
-        self.log.append(entry)
+        self.log.append(("wait",))
 
     def note_bytes(self, change):
         self.bytes_held += change
@@ -79,19 +81,19 @@ class OutOfMemoryError(MemoryError):
     pass
 
 
-class Device:
-    def __init__(self, device):
-        assert type(device) is int and 0 <= device < DEVICES
-        self.id = device
+def set_device(device):
+    """Since CUDA 12, this opens the device's context."""
+    assert type(device) is int and 0 <= device < DEVICES
+    state.device, state.has_context = device, True
+    machine.contexts.add(device)
 
-    def __enter__(self):
-        self.previous, state.device = state.device, self.id
 
-    def __exit__(self, *error):
-        state.device = self.previous
+def current_context():
+    return state.device + 1 if state.has_context else 0
 
-    def synchronize(self):
-        machine.note_wait("device wait")
+
+def set_context(context):
+    state.device, state.has_context = max(context - 1, 0), bool(context)
 
 
 class Event:
@@ -125,14 +127,15 @@ class Stream:
         return self.ptr in machine.capturing
 
     def synchronize(self):
-        machine.note_wait("wait")
+        machine.note_wait()
 
     def record(self, event):
         event.stream = self.ptr
         return event
 
     def wait_event(self, event):
-        machine.note_wait("stream waits", self.ptr, event.stream)
+        assert not {self.ptr, event.stream} & machine.capturing, "an event across its edge would spoil the capture"
+        machine.log.append(("stream waits", self.ptr, event.stream))
 
 
 state = State()
@@ -143,25 +146,58 @@ def get_current_stream(device=-1):
 
 
 class Pointer:
+    """An array's `data`. As in CuPy, it keeps the memory alive and not the array."""
+
     def __init__(self, array):
-        self.array, self.device_id = array, array._device
+        self.mem, self.device_id, self._host, self._array = (
+            array._memory,
+            array._device,
+            array._host,
+            weakref.ref(array),
+        )
+        self._start = array._bounds[0]
 
     @property
     def ptr(self):
-        addressed[id(self.array)] = self.array
-        return self.array._bounds[0]
+        if (array := self._array()) is not None:
+            addressed[id(array)] = array
+        return self._start
+
+    def memset_async(self, value, nbytes):
+        assert nbytes == self._host.nbytes and self.device_id == state.device
+        self._host.reshape(-1).view(np.uint8)[...] = value
 
 
 class ndarray:
-    def __init__(self, host, device):
-        self._host, self._device = host, device
+    def __init__(self, shape, dtype, memptr=None, strides=None):
+        size = math.prod(shape if isinstance(shape, tuple) else [shape]) * np.dtype(dtype).itemsize
+        pointer = get_allocator()(size) if memptr is None else memptr
+        memory = np.asarray(pointer) if size else np.empty(0, np.uint8)
+        if memptr is None:
+            assert pointer.mem.device_id == state.device
+            memory[...] = POISON
+        self._hold(np.ndarray(shape, dtype, memory, strides=strides if size else None), pointer.mem)
+
+    @classmethod
+    def _over(cls, host, memory):
+        array = cls.__new__(cls)
+        array._hold(host, memory)
+        return array
+
+    def _hold(self, host, memory):
+        self._host, self._memory, self._device = host, memory, memory.device_id
         self.shape, self.dtype, self.size, self.ndim = host.shape, host.dtype, host.size, host.ndim
-        self.nbytes = host.nbytes
+        self.nbytes, self.strides = host.nbytes, host.strides
         # CuPy has few of NumPy's flags, and no `writeable`.
         self.flags = SimpleNamespace(c_contiguous=host.flags.c_contiguous)
         # An empty CuPy array has a null pointer.
         start = host.ctypes.data if host.size else 0
         self._bounds = (start, start + host.nbytes)
+
+    def _view(self, host):
+        view = self._over(host, self._memory)
+        view._base = self
+        return view
 
     data = property(Pointer)
 
@@ -180,16 +216,16 @@ class ndarray:
         axes = np.index_exp[index]
         view = self._host[axes if ... in axes else (*axes, ...)]
         assert view.base is not None, "only views can be taken"
-        return ndarray(view, self._device)
+        return self._view(view)
 
     def __setitem__(self, index, values):
         self._here()[index] = values._here()
 
     def reshape(self, *shape):
-        return ndarray(self._host.reshape(*shape, copy=False), self._device)
+        return self._view(self._host.reshape(*shape, copy=False))
 
     def transpose(self, axes):
-        return ndarray(self._host.transpose(axes), self._device)
+        return self._view(self._host.transpose(axes))
 
     def astype(self, dtype, *, order):
         assert order == "C"
@@ -203,7 +239,7 @@ class ndarray:
         return _holding(self._here().max())
 
     def get(self):
-        machine.note_wait("wait")
+        machine.note_wait()
         return self._here().copy()
 
     def set(self, host):
@@ -221,19 +257,20 @@ class ndarray:
 
 def from_dlpack(source):
     machine.log.append(("import", get_current_stream().ptr))
-    return ndarray(dlpack.to_numpy(source), source.__dlpack_device__()[1])
+    host = dlpack.to_numpy(source)
+    return ndarray._over(host, SimpleNamespace(device_id=source.__dlpack_device__()[1]))
 
 
 class UnownedMemory:
     def __init__(self, ptr, size, owner, device_id):
-        self.ptr, self.size, self.owner, self.device_id = ptr, size, owner, device_id
+        self.ptr, self.size, self._owner, self.device_id = ptr, size, owner, device_id
 
 
 class MemoryPointer:
     """Memory from an allocator. NumPy's views of it keep it, and so its owner, alive."""
 
     def __init__(self, memory, offset):
-        self.memory = memory
+        self.mem = memory
         self.__array_interface__ = {"shape": (memory.size,), "typestr": "|u1", "data": (memory.ptr + offset, False)}
 
 
@@ -246,7 +283,7 @@ def _from_own_pool(size):
     machine.note_bytes(size)
     weakref.finalize(memory, machine.note_bytes, -size)
     start = memory.ctypes.data + -memory.ctypes.data % 256
-    return MemoryPointer(UnownedMemory(start, size, memory, state.device), 0)
+    return MemoryPointer(SimpleNamespace(ptr=start, size=size, device_id=state.device, block=memory), 0)
 
 
 def get_allocator():
@@ -262,38 +299,28 @@ def using_allocator(allocator):
         state.allocator = previous
 
 
-def empty(shape, dtype):
-    size = math.prod(shape if isinstance(shape, tuple) else [shape]) * np.dtype(dtype).itemsize
-    pointer = get_allocator()(size)
-    assert pointer.memory.device_id == state.device
-    memory = np.asarray(pointer) if size else np.empty(0, np.uint8)
-    memory[...] = POISON
-    return ndarray(np.ndarray(shape, dtype, memory), state.device)
-
-
-def may_share_memory(first, second):
-    return np.may_share_memory(first._host, second._host)
-
-
 def _holding(values):
-    array = empty(np.shape(values), values.dtype)
+    array = ndarray(np.shape(values), values.dtype)
     array._host[...] = values
     return array
 
 
-def zeros(shape, dtype):
-    array = empty(shape, dtype)
-    array._host[...] = 0
-    return array
+def _take_scratch_for_a_sort():
+    """Thrust calls the allocator from C++, where CuPy prints and drops any exception other than a MemoryError."""
+    with contextlib.suppress(Exception):
+        return get_allocator()(SORT_SCRATCH_BYTES)
+    raise MemoryError("std::bad_alloc")
 
 
 def argsort(keys, *, kind):
     assert kind == "stable" and keys.ndim == 1 and keys.size
+    _take_scratch_for_a_sort()
     return _holding(np.argsort(keys._here(), kind="stable"))
 
 
 def sort(keys):
     assert keys.ndim == 1 and keys.size
+    _take_scratch_for_a_sort()
     return _holding(np.sort(keys._here()))
 
 
@@ -362,11 +389,8 @@ def compile_using_nvrtc(source, options, arch=None):
 
 module = types.ModuleType("cupy")
 module.__spec__ = importlib.machinery.ModuleSpec("cupy", None)
-vars(module).update(
-    {each.__name__: each for each in (ndarray, empty, zeros, from_dlpack, argsort, sort, cumsum, may_share_memory)}
-)
+vars(module).update({each.__name__: each for each in (ndarray, from_dlpack, argsort, sort, cumsum)})
 module.cuda = SimpleNamespace(
-    Device=Device,
     Event=Event,
     MemoryPointer=MemoryPointer,
     Module=Module,
@@ -378,9 +402,11 @@ module.cuda = SimpleNamespace(
     cublas=fake_cublas,
     get_cublas_handle=lambda: 0,
     compiler=SimpleNamespace(compile_using_nvrtc=compile_using_nvrtc),
+    driver=SimpleNamespace(ctxGetCurrent=current_context, ctxSetCurrent=set_context),
     nvrtc=SimpleNamespace(getVersion=lambda: ("shim", 0)),
     runtime=SimpleNamespace(
         getDevice=lambda: state.device,
+        setDevice=set_device,
         getDeviceCount=lambda: DEVICES,
         getDeviceProperties=properties_of,
     ),

@@ -16,10 +16,8 @@ class Packed(np.ndarray):
 
 def remembering_tuples(pack):
     def wrapped(value):
-        packed = pack(value)
-        if isinstance(value, tuple):
-            packed = packed.view(Packed)
-            packed.given = value
+        packed = pack(value).view(Packed)
+        packed.given = value
         return packed
 
     return wrapped

@@ -41,8 +41,7 @@ def kept(index: phi.Tensor, key: Hashable, build: Callable[[], V], part: Hashabl
 
 def guarded(index: phi.Tensor) -> Array:
     """Return the array of an index. A frozen one is our own copy, so we keep it safe for a second stream."""
-    kept(index, "guard", lambda: None)
-    return index.data
+    return kept(index, "guard", lambda: index.data)
 
 
 def accumulator(dtype: np.dtype[Any]) -> np.dtype[Any]:

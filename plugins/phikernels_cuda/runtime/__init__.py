@@ -17,8 +17,9 @@ from phikernels_cuda.runtime.arrays import (
     stable_order,
     zeros,
 )
-from phikernels_cuda.runtime.devices import current_device, on_device
+from phikernels_cuda.runtime.devices import current_device
 from phikernels_cuda.runtime.probe import problem
+from phikernels_cuda.runtime.scopes import on_device
 from phikernels_cuda.runtime.streams import Shared, is_capturing
 
 __all__ = [

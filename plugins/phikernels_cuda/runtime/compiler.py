@@ -20,7 +20,7 @@ MAX_STORED_BYTES = 256 * 2**20
 def compile_source(source: str, architecture: str | None = None) -> bytes:
     """Compile for the current device, which opens a context on it, unless an `architecture` is given."""
     # Not cupy.RawModule, which always adds -ftz=true and so would treat subnormal float32 values as zeros.
-    binary: bytes = cupy().cuda.compiler.compile_using_nvrtc(source, COMPILE_OPTIONS, architecture)[0]
+    binary: bytes = cupy.cuda.compiler.compile_using_nvrtc(source, COMPILE_OPTIONS, architecture)[0]
     return binary
 
 
@@ -54,7 +54,7 @@ def _store(path: Path, binary: bytes) -> None:
 
 def load(source: str) -> Callable[[str], Callable[[tuple[int], tuple[int], tuple[Any, ...]], None]]:
     """Compile `source` for the current device, unless CuPy's cache folder has it, and return its kernels by name."""
-    cuda = cupy().cuda
+    cuda = cupy.cuda
     build = (source, COMPILE_OPTIONS, cuda.nvrtc.getVersion(), capability(current_device()))
     path = _cache_folder() / f"phikernels-{hashlib.sha256(repr(build).encode()).hexdigest()}.kernels"
     if (binary := _stored(path)) is None:

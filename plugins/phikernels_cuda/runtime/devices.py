@@ -2,25 +2,32 @@
 
 import functools
 import importlib
-import importlib.util
-import sys
 from typing import Any
 
 LEAST_CAPABILITY = 75
 
 
-def cupy() -> Any:
-    return sys.modules.get("cupy") or importlib.import_module("cupy")
+class _LazyCupy:
+    """Stands for the module. It keeps each name that it has fetched, so that a second use runs no Python code."""
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        vars(self)[name] = found = getattr(importlib.import_module("cupy"), name)
+        return found
+
+
+cupy: Any = _LazyCupy()
 
 
 def device_numbers() -> range:
-    return range(cupy().cuda.runtime.getDeviceCount())
+    return range(cupy.cuda.runtime.getDeviceCount())
 
 
 @functools.cache
 def properties(device: int) -> Any:
     # Not Device.compute_capability, which selects the device and so takes memory on GPUs that are never used.
-    return cupy().cuda.runtime.getDeviceProperties(device)
+    return cupy.cuda.runtime.getDeviceProperties(device)
 
 
 def capability(device: int) -> int:
@@ -32,9 +39,4 @@ def least_usable_capability() -> int:
 
 
 def current_device() -> int:
-    return int(cupy().cuda.runtime.getDevice())
-
-
-def on_device(device: int) -> Any:
-    """Return a context in which `device` is the current one."""
-    return cupy().cuda.Device(device)
+    return int(cupy.cuda.runtime.getDevice())

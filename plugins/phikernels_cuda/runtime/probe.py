@@ -17,6 +17,8 @@ INSTALL = (
     "or the same with 12 for 13 if the driver or torch is for CUDA 12"
 )
 
+devices_in_use: set[int] = set()
+
 
 @functools.cache
 def problem() -> str | None:
@@ -48,6 +50,7 @@ def _require_a_device() -> None:
 
 @functools.cache
 def require(device: int) -> None:
+    """Raise unless the device can be used. Everything that is about to use one asks this first."""
     reason = problem()
     if not reason and device not in device_numbers():
         reason = f"the last GPU is gpu:{device_numbers()[-1]}"
@@ -55,3 +58,4 @@ def require(device: int) -> None:
         reason = f"its compute capability is {found / 10}, and {LEAST_CAPABILITY / 10} is the least that works"
     if reason:
         raise phi.BackendUnavailableError(f"gpu:{device} cannot be used: {reason}")
+    devices_in_use.add(device)

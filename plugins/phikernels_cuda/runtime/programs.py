@@ -11,8 +11,7 @@ import numpy as np
 
 import phikernels as phi
 from phikernels_cuda.runtime import compiler
-from phikernels_cuda.runtime.arrays import address
-from phikernels_cuda.runtime.devices import LEAST_CAPABILITY, current_device
+from phikernels_cuda.runtime.devices import LEAST_CAPABILITY, cupy
 
 MAX_BLOCKS = 2**31 - 1
 
@@ -52,7 +51,7 @@ class Program:
 
     def __call__(self, dtype: Any = np.int32, *constants: int) -> Launch:
         """Return the launcher of one instance, on the current device."""
-        return _launcher(self, current_device(), np.dtype(dtype), constants)
+        return _launcher(self, cupy.cuda.runtime.getDevice(), np.dtype(dtype), constants)
 
 
 def _read(name: str) -> str:
@@ -86,26 +85,34 @@ WARP = constant("runtime/common.cuh", "WARP")
 @functools.cache
 def _launcher(program: Program, device: int, dtype: np.dtype[Any], constants: tuple[int, ...]) -> Launch:
     kernel_named = compiler.load(program.source(dtype, *constants))
+    block = program.block
 
     def launch(name: str, threads: int, *arguments: Any) -> None:
-        blocks = divide_up(threads, program.block)
+        """Pass an int as an i64, a NamedTuple as the struct of its name, and a one-element NumPy array by value."""
+        blocks = -(-threads // block)
         if blocks > MAX_BLOCKS:
             raise phi.InvalidArgumentError(f"the call is too large for a GPU: {name} would need {threads:,} threads")
+        passed = list(arguments)
+        for position, value in enumerate(arguments):
+            if isinstance(value, int):
+                passed[position] = np.int64(value)
+            elif isinstance(value, tuple):
+                passed[position] = _struct(value)
         # CuPy would turn a grid of no blocks into one block.
         if blocks:
-            kernel_named(name)((blocks,), (program.block,), tuple(map(_argument, arguments)))
+            kernel_named(name)((blocks,), (block,), tuple(passed))
 
     return launch
 
 
-def _argument(value: Any) -> Any:
-    """Pass an int as an i64, a NamedTuple as the struct of its name, and a NumPy array of one element by value."""
-    if isinstance(value, int):
-        return np.int64(value)
-    if isinstance(value, tuple):
-        words = _words(value, [])
-        return np.array(words, np.int64).view(f"V{8 * len(words)}")
-    return value
+def _struct(members: tuple[Any, ...]) -> Any:
+    words = _words(members, [])
+    return np.array(words, np.int64).view(_bytes_dtype(8 * len(words)))
+
+
+@functools.cache
+def _bytes_dtype(size: int) -> np.dtype[Any]:
+    return np.dtype((np.void, size))
 
 
 def _words(members: tuple[Any, ...], words: list[int]) -> list[int]:
@@ -118,7 +125,7 @@ def _words(members: tuple[Any, ...], words: list[int]) -> list[int]:
         elif isinstance(member, float):
             words.append(int(np.float64(member).view(np.int64)))
         else:
-            words.append(0 if member is None else address(member))
+            words.append(0 if member is None else member.data.ptr)
     return words
 
 
