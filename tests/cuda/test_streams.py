@@ -125,3 +125,15 @@ def test_an_index_that_is_dropped_during_a_capture_does_not_wait(machine):
     machine.log.clear()
     training_step()()
     assert not machine.capturing
+
+
+def test_a_readback_arrives_later_with_no_wait_and_is_not_asked_for_during_a_capture(machine):
+    values = on_gpu([3, 4]).data
+    machine.log.clear()
+    machine.is_busy = True
+    readback = runtime.Readback(values)
+    assert readback.peek() is None
+    machine.is_busy = False
+    with capturing(machine):
+        assert readback.peek() is None
+    assert readback.peek().tolist() == [3, 4] and not machine.waits()

@@ -1,5 +1,6 @@
 """Runs the cuda backend, launch code and kernels alike, on the host. docs/cuda.md says what that can show."""
 
+import collections
 import contextlib
 import functools
 import os
@@ -11,7 +12,7 @@ import pytest
 
 from cuda_shim import builds, fake_cupy, structs
 from phikernels.registry.tables import registry
-from phikernels_cuda.runtime import blas, compiler, devices, probe, programs, scopes, streams
+from phikernels_cuda.runtime import blas, compiler, devices, probe, programs, readback, scopes, streams
 
 # Loaded kernels outlive a test, but must not be found by a later one that uses a real GPU.
 _launcher = functools.cache(programs._launcher.__wrapped__)
@@ -42,6 +43,7 @@ def installed():
         patch.setattr(programs, "_struct", structs.remembering_tuples(programs._struct))
         patch.setattr(fake_cupy, "machine", fake_cupy.Machine())
         patch.setattr(fake_cupy, "state", fake_cupy.State())
+        patch.setattr(readback, "_in_flight", collections.deque())
         patch.setattr(streams, "_postponed", [])
         forget_probes()
         try:

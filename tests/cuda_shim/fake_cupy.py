@@ -55,6 +55,8 @@ class Machine:
         self.contexts = set()
         # The streams that are recording a CUDA graph, though their launches still run at once.
         self.capturing = set()
+        # If set, no event is done yet.
+        self.is_busy = False
         self.bytes_held = self.most_bytes_held = 0
 
     def launches(self):
@@ -99,6 +101,11 @@ def set_context(context):
 class Event:
     def __init__(self, *, disable_timing):
         self.stream = None
+
+    @property
+    def done(self):
+        assert not machine.capturing, "a query would spoil the capture"
+        return not machine.is_busy
 
 
 class Stream:
@@ -238,9 +245,12 @@ class ndarray:
     def max(self):
         return _holding(self._here().max())
 
-    def get(self):
-        machine.note_wait()
-        return self._here().copy()
+    def get(self, *, out=None, blocking=True):
+        if blocking:
+            machine.note_wait()
+            return self._here().copy()
+        out[...] = self._here()
+        return out
 
     def set(self, host):
         assert isinstance(host, np.ndarray) and (host.shape, host.dtype) == (self.shape, self.dtype)
@@ -395,6 +405,7 @@ module.cuda = SimpleNamespace(
     MemoryPointer=MemoryPointer,
     Module=Module,
     UnownedMemory=UnownedMemory,
+    alloc_pinned_memory=bytearray,
     get_allocator=get_allocator,
     using_allocator=using_allocator,
     Stream=Stream,

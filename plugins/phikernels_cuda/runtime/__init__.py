@@ -19,11 +19,13 @@ from phikernels_cuda.runtime.arrays import (
 )
 from phikernels_cuda.runtime.devices import current_device
 from phikernels_cuda.runtime.probe import problem
+from phikernels_cuda.runtime.readback import Readback
 from phikernels_cuda.runtime.scopes import on_device
 from phikernels_cuda.runtime.streams import Shared, is_capturing
 
 __all__ = [
     "Array",
+    "Readback",
     "Shared",
     "address",
     "cast",
