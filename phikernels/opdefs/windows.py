@@ -75,26 +75,24 @@ def checked_out_grid(name: str, geometry: Geometry, nnz: int | None) -> tuple[in
     Any size may be a symbol, which can be compared with a limit but not always with another size. So this takes no
     minimum or maximum of sizes. It runs for each new number of sites, so it writes a message only for an error.
     """
-    grid, sizes, paddings, dilations, *_ = geometry
+    grid, sizes, paddings = geometry[:3]
     volume, out_grid = math.prod(sizes), geometry.out_grid
     if volume > MAX_KERNEL_VOLUME:
         require_within(f"the volume of a kernel with kernel_sizes {sizes}", volume, MAX_KERNEL_VOLUME)
     # Windows slide over the input, or over the output if they are transposed.
-    is_transposed, cells = geometry.transposed_shape is not None, grid[0]
-    for extent, padding in zip((out_grid if is_transposed else grid)[1:], paddings, strict=True):
+    cells = grid[0]
+    for extent, padding in zip(geometry.transposed_shape or grid[1:], paddings, strict=True):
         cells *= (padded := extent + 2 * padding)
         if padded > MAX_EXTENT:
             require_within(f"the longest axis of {_padded_grid(name, geometry)}", padded, MAX_EXTENT)
     if cells > MAX_CELLS:
         require_within(f"the number of cells in {_padded_grid(name, geometry)}", cells, MAX_CELLS)
-    for extent, size, gap in zip(out_grid[1:], sizes, dilations, strict=True):
+    for extent in out_grid[1:]:
         if extent < 1:
             raise InvalidArgumentError(
                 f"a kernel with kernel_sizes {sizes} is larger than the grid {grid[1:]} of "
                 f"{_padded_grid(name, geometry)}"
             )
-        if is_transposed:
-            require_within(f"the reach of kernel_sizes {sizes} with dilations {dilations}", gap * size, MAX_EXTENT)
     # A symbolic count is left alone: comparing it would pin a traced graph to its size.
     if type(nnz) is int and not geometry.subm and nnz * volume > MAX_ROWS and math.prod(out_grid) > MAX_ROWS:
         most = nnz * geometry.most_outputs_per_site

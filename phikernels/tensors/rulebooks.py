@@ -36,8 +36,9 @@ class Rulebook(Tensor):
     @property
     def data(self) -> Any:
         if self._data is None:
-            self._data = tensor(self._table(), dtype=np.int32, place=self.place).freeze().data
-        return self._data
+            frozen = tensor(self._table(), dtype=np.int32, place=self.place).freeze()
+            self._cache, self._data = frozen._cache, frozen._data
+        return super().data
 
     @property
     def shape(self) -> tuple[int, ...]:

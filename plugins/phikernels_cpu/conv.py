@@ -70,8 +70,7 @@ def sparse_conv3d_inverse_grad(
 
 
 def _routes_in(table: Tensor, x: Tensor, kernel: Tensor, out_rows: int) -> Routes:
-    sizes = math.prod(kernel.shape[:3]), x.shape[0], out_rows
-    return table.cached((_routes_in, sizes), lambda: tables.routes_of(table.data, *sizes), evictable=True)
+    return tables.routes_in(table, math.prod(kernel.shape[:3]), x.shape[0], out_rows)
 
 
 @registration.kernel("table_conv", inputs=ANY_KERNEL)

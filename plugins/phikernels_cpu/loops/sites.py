@@ -1,40 +1,65 @@
-"""Between coordinates and flat cell numbers, and from sorted cells to their ranks."""
+"""Between coordinates and flat cell numbers, and from cells to their ranks."""
 
 import math
 
 from phikernels_cpu.runtime.arrays import Array
+from phikernels_cpu.simd.bits import count_ones
 from phikernels_cpu.simd.compiler import Loop
 
 
 @Loop
-def flatten(
-    sites: Array, count: int, grid: tuple[int, ...], padded: tuple[int, ...], cells: Array, first: int, last: int
-) -> tuple[bool, bool]:
-    """Number the sites in the `padded` grid. Return whether all are inside `grid`, and whether they ascend."""
+def flatten(sites: Array, axes: int, count: int, grids: Array, cells: Array) -> tuple[bool, bool]:
+    """Number the sites in the second of two grids. Return whether all are inside the first, and whether they ascend."""
     inside, ascending = True, True
-    for row in range(first, last):
-        cell = 0
-        for axis in range(4):
+    for row in range(count):
+        cells[row] = 0
+    for axis in range(axes):
+        extent, padded = grids[axis], grids[axes + axis]
+        for row in range(count):
             coordinate = sites[axis * count + row]
-            inside &= (coordinate >= 0) & (coordinate < grid[axis])
-            cell = cell * padded[axis] + coordinate
-        cells[row] = cell
-    for row in range(first + 1, last):
+            inside &= (coordinate >= 0) & (coordinate < extent)
+            cells[row] = cells[row] * padded + coordinate
+    for row in range(1, count):
         ascending &= cells[row] > cells[row - 1]
     return inside, ascending
 
 
 @Loop
-def unflatten(cells: Array, count: int, grid: tuple[int, ...], sites: Array, first: int, last: int) -> None:
-    line_start, line = 0, (0, 0, 0)
-    for row in range(first, last):
-        # The cells ascend, so most are on the same line as the one before, and need no division.
-        if cells[row] - line_start >= grid[3]:
-            lines = cells[row] // grid[3]
-            planes, y = divmod(lines, grid[2])
-            line_start, line = lines * grid[3], (planes // grid[1], planes % grid[1], y)
-        sites[row], sites[count + row], sites[2 * count + row] = line
-        sites[3 * count + row] = cells[row] - line_start
+def unflatten(cells: Array, count: int, grid: Array, axes: int, sites: Array, first: int, last: int) -> None:
+    width, row = grid[axes - 1], first
+    # The cells ascend, so most are on the same line as the one before, and need no division.
+    while row < last:
+        line, start = cells[row] // width, row
+        while row < last and cells[row] - line * width < width:
+            sites[(axes - 1) * count + row] = cells[row] - line * width
+            row += 1
+        for axis in range(axes - 2, -1, -1):
+            line, coordinate = divmod(line, grid[axis])
+            for each in range(start, row):
+                sites[axis * count + each] = coordinate
+
+
+@Loop
+def mark_cells(cells: Array, count: int, words: Array, word_count: int, before: Array) -> int:
+    """Set each cell's bit in `words`, and count the bits that are set `before` each word. Return their total."""
+    for at in range(count):
+        words[cells[at] >> 6] |= 1 << (cells[at] & 63)
+    total = 0
+    for word in range(word_count):
+        before[word] = total
+        total += count_ones(words[word])
+    return total
+
+
+@Loop
+def rank_marked(
+    cells: Array, words: Array, before: Array, ranks: Array, distinct: Array, first: int, last: int
+) -> None:
+    for at in range(first, last):
+        cell = cells[at]
+        rank = ranks[at] = before[cell >> 6] + count_ones(words[cell >> 6] & ~(-1 << (cell & 63)))
+        # Other threads may write this element too, and they write the same value.
+        distinct[rank] = cell
 
 
 @Loop

@@ -14,6 +14,8 @@ from phikernels_cpu.runtime.arrays import Array
 # Sorting one cell, and ranking one, take about as long as streaming this many elements.
 SORT_COST = 16
 RANK_COST = 4
+# A bitmap of the grid is quicker than a sort, and takes about as much memory, up to this many bits for each cell given.
+BITS_PER_CELL = 128
 
 
 def sort_cells(ctx: Context, cells: Array, limit: int) -> Array:
@@ -58,8 +60,21 @@ def rank_cells(ctx: Context, cells: Array, order: Array, ranks: Array) -> tuple[
     return distinct, offsets
 
 
+def number_cells(ctx: Context, cells: Array, limit: int) -> tuple[Array, Array]:
+    """Return the distinct `cells` in ascending order, and the rank of each cell among them. It overwrites `cells`."""
+    count, ranks = len(cells), np.empty(len(cells), np.int32)
+    if limit > BITS_PER_CELL * count:
+        return rank_cells(ctx, cells, sort_cells(ctx, cells, limit), ranks)[0], ranks
+    words, before = np.zeros(limit // 64 + 1, np.int64), np.empty(limit // 64 + 1, np.int32)
+    distinct = np.empty(loops.sites.mark_cells(cells, count, words, len(words), before), np.int64)
+    job = loops.sites.rank_marked.over_range(cells, words, before, ranks, distinct)
+    threads.run_range(ctx, job, count, RANK_COST * count)
+    return distinct, ranks
+
+
 def sites_of(ctx: Context, cells: Array, grid: tuple[int, ...], dtype: Any) -> Tensor:
-    """Return the frozen (batch, z, y, x) of ascending cells."""
-    sites = np.empty((4, len(cells)), dtype)
-    threads.run_range(ctx, loops.sites.unflatten.over_range(cells, len(cells), grid, sites), len(cells), sites.size)
+    """Return the frozen coordinates of ascending cells."""
+    sites = np.empty((len(grid), len(cells)), dtype)
+    job = loops.sites.unflatten.over_range(cells, len(cells), np.array(grid, np.int64), len(grid), sites)
+    threads.run_range(ctx, job, len(cells), sites.size)
     return ctx.frozen(sites)

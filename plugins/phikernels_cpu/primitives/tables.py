@@ -1,29 +1,50 @@
 """Converts between a rulebook's public table and the lists of pairs that the loops walk."""
 
+import itertools
+
 import numpy as np
 
+from phikernels import Tensor
 from phikernels_cpu.runtime.arrays import Array
 from phikernels_cpu.runtime.pairs import Pairs, Routes
 
 
-def from_table(taps: Array, sources: Array, targets: Array, volume: int, target_count: int) -> Pairs:
-    taps = taps.astype(np.int64)
-    order, counts = np.lexsort((targets, taps)), np.bincount(taps, minlength=volume)
-    starts = np.cumsum(counts) - counts
-    rows, ranks = sources[order].astype(np.int32), targets[order].astype(np.int32)
-    return Pairs(rows, starts, ranks, starts, counts, volume, np.arange(target_count, dtype=np.int32))
+def routes_in(table: Tensor, taps: int, input_count: int, output_count: int, known: Routes | None = None) -> Routes:
+    """Return a table's routes, which a frozen table keeps. The kernel that made the table passes them as `known`."""
+    sizes = taps, input_count, output_count
+    return table.cached((routes_in, sizes), lambda: known or routes_of(table.data, *sizes), evictable=True)
 
 
 def routes_of(table: Array, volume: int, input_count: int, output_count: int) -> Routes:
-    taps, inputs, outputs = table
-    forward = from_table(taps, inputs, outputs, volume, output_count)
-    return Routes(forward, from_table(taps, outputs, inputs, volume, input_count))
+    taps, inputs, outputs = table = table.astype(np.int32, copy=False)
+    if (taps[1:] < taps[:-1]).any():
+        taps, inputs, outputs = table.take(taps.astype(np.uint16).argsort(kind="stable"), axis=1)
+    bounds = taps.searchsorted(np.arange(volume + 1, dtype=np.int32)).astype(np.int64)
+
+    def toward(targets: Array, sources: Array, target_count: int) -> Pairs:
+        ranks, rows = _sorted_within_taps(targets, sources, bounds)
+        return Pairs(rows, bounds, ranks, bounds, np.diff(bounds), volume, np.arange(target_count, dtype=np.int32))
+
+    return Routes(toward(outputs, inputs, output_count), toward(inputs, outputs, input_count))
 
 
-def to_table(backward: Pairs) -> Array:
-    """Build PHI's table, from the pairs that lead from outputs to inputs."""
-    taps = np.repeat(np.arange(backward.taps), backward.counts)
-    within_tap = np.arange(len(taps)) - (np.cumsum(backward.counts) - backward.counts)[taps]
-    inputs = backward.order[backward.ranks[backward.target_starts[taps] + within_tap]]
-    table = np.array([taps, inputs, backward.rows[backward.source_starts[taps] + within_tap]], np.int32)
-    return table[:, np.argsort(taps * len(backward.order) + inputs, kind="stable")]
+def to_table(routes: Routes) -> Array:
+    """Build PHI's table. The two routes of a search list their sources in the same order of pairs."""
+    counts = routes.forward.counts
+    table, bounds = np.empty((3, counts.sum()), np.int32), np.concatenate([[0], counts.cumsum()])
+    for tap, (start, stop) in enumerate(itertools.pairwise(bounds.tolist())):
+        table[0, start:stop] = tap
+        for row, pairs in enumerate(routes, 1):
+            table[row, start:stop] = pairs.rows[pairs.source_starts[tap] :][: stop - start]
+    table[1], table[2] = _sorted_within_taps(table[1], table[2], bounds)
+    return table
+
+
+def _sorted_within_taps(keys: Array, others: Array, bounds: Array) -> tuple[Array, Array]:
+    """Order the pairs of each tap, which are `bounds[tap]:bounds[tap + 1]`, by their keys."""
+    if np.count_nonzero(drops := keys[1:] < keys[:-1]) < len(bounds) and set(drops.nonzero()[0] + 1) <= set(bounds):
+        return keys, others
+    both = keys.astype(np.int64) << 32 | others
+    for start, stop in itertools.pairwise(bounds.tolist()):
+        both[start:stop].sort()
+    return (both >> 32).astype(np.int32), both.astype(np.int32)

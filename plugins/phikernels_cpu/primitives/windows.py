@@ -11,7 +11,7 @@ def find(ctx: Context, x: Tensor) -> tuple[Routes, Rulebook]:
     indices, geometry = x.indices, ctx.geometry
     routes, new_sites = indices.cached((find, geometry), lambda: _build(ctx, indices.data, geometry), evictable=True)
     return routes, Rulebook(
-        indices, geometry, indices if new_sites is None else new_sites, lambda: tables.to_table(routes.backward)
+        indices, geometry, indices if new_sites is None else new_sites, lambda: tables.to_table(routes)
     )
 
 
