@@ -38,11 +38,11 @@ def test_evenly_spaced_integers_form_no_long_cluster_in_the_table_of_mode(monkey
 def test_distant_taps_are_searched_one_at_a_time(monkeypatch):
     """A search for several taps steps over every site between them, which would take quadratic time here."""
     taps, match = [], loops.windows.match_neighbours
-    monkeypatch.setattr(loops.windows, "match_neighbours", lambda *given: (taps.append(given[4]), match(*given)))
+    monkeypatch.setattr(loops.windows, "match_neighbours", lambda *given: taps.append(given[3]) or match(*given))
     kernel = np.ones((1, 1, 5, 1, 1), np.float32)
     out, _ = phi.ops.sparse_conv3d(full_grid(1, 1, 3000), kernel, dilations=(1, 1, 1000), subm=True)
     assert out.data.ravel().tolist() == [3] * 3000
-    assert taps == [1, 1]
+    assert taps == [1]
 
 
 def test_a_long_window_needs_no_room_for_every_site_under_every_tap():
