@@ -1,7 +1,7 @@
 """Kernel dispatch after PaddlePaddle's PHI, with sparse, graph, sequence and mode kernels."""
 
-from phikernels import aliases as _aliases
 from phikernels import opdefs, ops
+from phikernels import stored as _stored
 from phikernels.core.attributes import DataType, IntArray, Scalar
 from phikernels.core.devices import Place, PlaceKind
 from phikernels.core.geometry import Geometry
@@ -91,5 +91,5 @@ for _name in __all__:
     if getattr(_value, "__qualname__", None) == _name and not _name.endswith(("Error", "Warning")):
         _value.__module__ = __name__
 
-_aliases.install()
+_stored.install()
 opdefs.define_all()

@@ -1,4 +1,4 @@
-"""What `model-0.1.pt` holds: a whole model, its input and output, and the bridge's other objects."""
+"""What the stored samples hold."""
 
 import torch
 
@@ -7,6 +7,7 @@ import phikernels.torch.nn as spconv
 
 
 def objects():
+    """What `model-0.1.pt` holds: a whole model, its input and output, and the bridge's other objects."""
     torch.manual_seed(0)
     model = spconv.SparseSequential(
         spconv.SubMConv3d(2, 3, 3, indice_key="fine", algo=spconv.ConvAlgo.Native),

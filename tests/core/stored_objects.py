@@ -1,4 +1,4 @@
-"""What `objects-0.1.pickle` holds: the objects beside Tensors that a program may have pickled."""
+"""What the samples `objects-*.pickle` hold: the objects beside Tensors that a program may have pickled."""
 
 import numpy as np
 

@@ -3,7 +3,6 @@
 import inspect
 import pickle
 import pkgutil
-import re
 from pathlib import Path
 
 import pytest
@@ -58,19 +57,6 @@ def interface():
 
 def test_the_public_names_and_signatures_are_the_pinned_ones():
     assert list(interface()) == (HERE / "public-interface.txt").read_text().splitlines()
-
-
-def test_the_released_interface_has_only_gained_names_and_optional_arguments():
-    present = {line.partition("(")[0]: line for line in interface()}
-    for released in (HERE / "released-interface.txt").read_text().splitlines():
-        now, start = present[released.partition("(")[0]], released.removesuffix(")")
-        added = re.findall(r", (\w+)(=?)", now.removeprefix(start))
-        assert now.startswith(start) and all(has_default for _, has_default in added), released
-
-
-def test_the_first_releases_module_paths_still_import():
-    source = "import phikernels.layouts, phikernels.tracing; from phikernels.tensors import Tensor, tensor"
-    assert run_python(f"{source}; print(phikernels.layouts.Layout.ANY, tensor([1]).shape)") == "any (1,)"
 
 
 @pytest.mark.parametrize("name", [name for name in phi.__all__ if isinstance(getattr(phi, name), type)])

@@ -42,7 +42,6 @@ from phikernels.torch.nn.pointwise import (
 )
 from phikernels.torch.nn.pooling import SparseGlobalAvgPool, SparseGlobalMaxPool
 from phikernels.torch.nn.voxels import SparseConvTensor, sparse_add
-from phikernels.torch.reductions import scatter, segment_csr
 
 __all__ = [
     "AddTable",
@@ -86,7 +85,5 @@ __all__ = [
     "ToDense",
     "convert_checkpoint",
     "fold",
-    "scatter",
-    "segment_csr",
     "sparse_add",
 ]

@@ -3,11 +3,9 @@
 import enum
 from typing import Any
 
-from phikernels.torch.memory.indexes import FrozenIndex
+from phikernels.stored import Origin as Origin
 from phikernels.torch.nn.convolution import SparseConvolution
 from phikernels.torch.nn.pooling import SparseAvgPool, SparseMaxPool, StridedPooling
-from phikernels.torch.nn.sites import Grid
-from phikernels.torch.nn.windows import Step, Windows
 
 
 class ConvAlgo(enum.Enum):
@@ -16,13 +14,6 @@ class ConvAlgo(enum.Enum):
     Native = 0
     MaskImplicitGemm = 1
     MaskSplitImplicitGemm = 2
-
-
-class Origin:
-    """Opens an entry of `indice_dict` that the first release pickled, as a Step."""
-
-    def __new__(cls, sites: FrozenIndex, grid: Grid, kernel_size: list[int], window: dict[str, Any]) -> Any:
-        return Step(sites, grid, Windows(tuple(kernel_size), **window), None)
 
 
 class Regular(SparseConvolution):
