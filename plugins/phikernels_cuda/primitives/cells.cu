@@ -2,12 +2,12 @@
 #include "primitives/cells.cuh"
 
 // A site outside the grid gets -1. Its coordinates are `pitch` elements apart.
-KERNEL flatten(Grid grid, i64 axes, const T* sites, i64 pitch, i64 rows, i64* cells) {
+KERNEL flatten(Grid grid, const T* sites, i64 pitch, i64 rows, i64* cells) {
   i64 row = thread_number();
   if (row >= rows) return;
   i64 cell = 0;
   UNROLL for (int axis = 0; axis < MOST_AXES; axis++) {
-    if (axis >= axes) break;
+    if (axis >= grid.axes) break;
     i64 along = sites[axis * pitch + row];
     cell = cell >= 0 && along >= 0 && along < grid.extent[axis] ? cell * grid.extent[axis] + along : -1;
   }
@@ -18,7 +18,8 @@ KERNEL unflatten(Grid grid, const i64* cells, i64 rows, T* sites) {
   i64 row = thread_number();
   if (row >= rows) return;
   i64 cell = cells[row];
-  UNROLL for (int axis = 3; axis >= 0; axis--) {
+  UNROLL for (int axis = MOST_AXES - 1; axis >= 0; axis--) {
+    if (axis >= grid.axes) continue;
     sites[axis * rows + row] = cell % grid.extent[axis];
     cell /= grid.extent[axis];
   }

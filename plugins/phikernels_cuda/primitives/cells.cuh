@@ -1,12 +1,12 @@
-// Sites are [4, rows] of T: batch, z, y, x. A cell is a site's number in its grid.
+// Sites are [axes, rows] of T: the batch, and then the spatial axes. A cell is a site's number in its grid.
 #include "runtime/common.cuh"
 
-constexpr int MOST_AXES = 4;
+constexpr int MOST_AXES = 5;
 
 struct Grid {
-  i64 extent[4];
+  i64 axes, extent[5];
 };
-static_assert(sizeof(Grid) == MOST_AXES * sizeof(i64));
+static_assert(sizeof(Grid) == (1 + MOST_AXES) * sizeof(i64));
 
 // A hash table from a cell to its row plus one, in which 0 marks an empty slot.
 struct CellTable {

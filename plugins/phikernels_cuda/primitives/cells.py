@@ -22,7 +22,12 @@ class CellTable(NamedTuple):
 
 
 class Grid(NamedTuple):
+    axes: int
     extent: tuple[int, ...]
+
+    @classmethod
+    def of(cls, extents: tuple[int, ...]) -> "Grid":
+        return cls(len(extents), extents + (1,) * (MOST_AXES - len(extents)))
 
 
 def cell_table(sites: Tensor, grid: tuple[int, ...]) -> CellTable:
@@ -33,7 +38,7 @@ def hash_sites(sites: Array, pitch: int, grid: tuple[int, ...], faults: Array) -
     """Hash sites whose axes are `pitch` elements apart. Those that are repeated or outside the grid add to `faults`."""
     launch, rows = PROGRAM(sites.dtype), sites.shape[1]
     table = CellTable(runtime.empty(rows, np.int64), runtime.zeros(2 * rows, np.int32), 2 * rows)
-    launch("flatten", rows, Grid((*grid, 1, 1, 1)[:MOST_AXES]), len(grid), sites, pitch, rows, table.cells)
+    launch("flatten", rows, Grid.of(grid), sites, pitch, rows, table.cells)
     launch("insert_cells", rows, table, rows, faults)
     return table
 
@@ -68,8 +73,8 @@ def require_valid(sites: Tensor, grid: tuple[int, ...]) -> None:
 
 def sites_at(cells: Array, grid: tuple[int, ...], dtype: Any) -> Tensor:
     """Return the frozen sites of distinct cells. They are recorded as valid, so no later call waits to check them."""
-    sites = runtime.empty((4, cells.size), dtype)
-    PROGRAM(dtype)("unflatten", cells.size, Grid(grid), cells, cells.size, sites)
+    sites = runtime.empty((len(grid), cells.size), dtype)
+    PROGRAM(dtype)("unflatten", cells.size, Grid.of(grid), cells, cells.size, sites)
     frozen = phi.tensor(sites).freeze()
     _last_valid_grid(frozen).append(grid)
     return frozen

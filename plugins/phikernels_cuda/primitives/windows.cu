@@ -1,19 +1,34 @@
-// Finds the rulebook of a sparse convolution or pooling.
+// Finds the rulebook of a sparse convolution or pooling, in a grid of AXES spatial axes.
 #include "primitives/cells.cuh"
 
 // The rows that one warp looks through for one tap.
 constexpr int STRIP = 128;
 
+// A tap's place along each axis.
+struct Steps {
+  int along[AXES];
+};
+
+// On each axis, the output is (input * multiplier + padding - step * dilation) / divisor, if that is whole. The stride
+// is the divisor. For transposed windows it is the multiplier, and the padding and the dilation are negated.
 struct Window {
   Grid out_grid;
-  i64 size[3], padding[3], dilation[3], stride[3];
+  i64 taps, size[AXES], padding[AXES], dilation[AXES], multiplier[AXES], divisor[AXES];
 
-  DEVICE int taps() const { return size[0] * size[1] * size[2]; }
+  DEVICE Steps steps_of(u32 tap) const {
+    Steps steps;
+    UNROLL for (int axis = AXES - 1; axis >= 0; axis--) {
+      steps.along[axis] = tap % (u32)size[axis];
+      tap /= (u32)size[axis];
+    }
+    return steps;
+  }
 
-  // The output coordinate that reads `along` through step `step` of an axis, or -1. A padded axis fits in an int.
+  // The output coordinate that reads `along` through a step of an axis, or -1. What is divided fits in an int.
   DEVICE int reader_along(int axis, int step, int along) const {
-    int scaled = along + (int)(padding[axis] - step * dilation[axis]), gap = stride[axis];
-    return scaled < 0 || scaled % gap || scaled / gap >= out_grid.extent[axis + 1] ? -1 : scaled / gap;
+    i64 reader = (i64)along * (int)multiplier[axis] + (padding[axis] - step * dilation[axis]);
+    if (u32 gap = divisor[axis]; gap > 1) reader = reader < 0 || (u32)reader % gap ? -1ll : (u32)reader / gap;
+    return (u64)reader < (u64)out_grid.extent[axis + 1] ? reader : -1;
   }
 };
 
@@ -23,17 +38,17 @@ struct Search {
   CellTable outputs;
   const T* sites;
   i64 rows;
+  // What find_readers wrote, with its columns in `order`. If it is not null, it is read in place of the sites.
+  const int *readers, *order;
 
-  DEVICE i64 strips() const { return divide_up(rows, STRIP); }
-  DEVICE i64 tasks() const { return window.taps() * strips(); }
+  DEVICE u32 strips() const { return divide_up(rows, STRIP); }
+  DEVICE i64 tasks() const { return window.taps * strips(); }
 
   // What reads a row through a tap: an output row if they are known, and otherwise an output cell; or -1.
-  DEVICE i64 reader_of(i64 row, int tap) const {
-    int height = window.size[1], width = window.size[2];
-    int steps[3] = {tap / width / height, tap / width % height, tap % width};
+  DEVICE i64 reader_of(i64 row, const Steps& steps) const {
     i64 cell = sites[row];
-    UNROLL for (int axis = 0; axis < 3; axis++) {
-      int along = window.reader_along(axis, steps[axis], sites[(axis + 1) * rows + row]);
+    UNROLL for (int axis = 0; axis < AXES; axis++) {
+      int along = window.reader_along(axis, steps.along[axis], sites[(axis + 1) * rows + row]);
       if (along < 0) return -1;
       cell = cell * window.out_grid.extent[axis + 1] + along;
     }
@@ -44,12 +59,25 @@ struct Search {
   // of its pairs, and returns their number.
   template <class Found>
   DEVICE int visit(i64 task, Found found) const {
-    i64 first = task % strips() * STRIP;
-    int tap = task / strips(), pairs = 0;
-    for (i64 start = first; start < min(rows, first + STRIP); start += WARP) {
-      i64 row = start + lane_number(), reader = row < rows ? reader_of(row, tap) : -1;
+    int tap = task / strips();
+    u32 first = (task - (i64)tap * strips()) * STRIP;
+    if (readers) {
+      auto reader_at = [&](u32 at) { return readers[tap * rows + at] - 1; };
+      return scan(first, reader_at, [&](int before, u32 at, i64 reader) { found(before, tap, order[at], reader); });
+    }
+    Steps steps = window.steps_of(tap);
+    auto reader_at = [&](u32 row) { return reader_of(row, steps); };
+    return scan(first, reader_at, [&](int before, u32 row, i64 reader) { found(before, tap, row, reader); });
+  }
+
+  template <class Reader, class Found>
+  DEVICE int scan(u32 first, Reader reader_at, Found found) const {
+    int pairs = 0;
+    for (u32 start = first; start < first + STRIP && start < rows; start += WARP) {
+      u32 row = start + lane_number();
+      auto reader = row < rows ? reader_at(row) : -1;
       u32 hits = __ballot_sync(ALL_LANES, reader >= 0);
-      if (reader >= 0) found(pairs + __popc(hits & ((1u << lane_number()) - 1)), tap, row, reader);
+      if (reader >= 0) found(pairs + __popc(hits & ((1u << lane_number()) - 1)), row, reader);
       pairs += __popc(hits);
     }
     return pairs;
@@ -62,10 +90,10 @@ KERNEL total_pairs(Search search, i64* total) {
   if (row >= search.rows) return;
   u64 pairs = 0;
   if (search.outputs.entries) {
-    for (int tap = 0; tap < search.window.taps(); tap++) pairs += search.reader_of(row, tap) >= 0;
+    for (int tap = 0; tap < search.window.taps; tap++) pairs += search.reader_of(row, search.window.steps_of(tap)) >= 0;
   } else {
     pairs = 1;
-    UNROLL for (int axis = 0; axis < 3; axis++) {
+    UNROLL for (int axis = 0; axis < AXES; axis++) {
       int along = search.sites[(axis + 1) * search.rows + row], readers = 0;
       for (int step = 0; step < search.window.size[axis]; step++) {
         readers += search.window.reader_along(axis, step, along) >= 0;
@@ -98,8 +126,8 @@ KERNEL find_output_cells(Search search, i64* seen, i64 slots, i64* cells, int* t
   if (!lane_number()) atomicAdd(totals, counts[task] = pairs);
 }
 
-// `ends` is the running sum of the counts, so the pairs come out by tap and then input row. `taps` may be null.
-// So may `tap_starts`, which starts as zeros.
+// `ends` is the running sum of the counts, so the pairs come out by tap, and then by input row or in the search's
+// `order`. `taps` may be null. So may `tap_starts`, which starts as zeros.
 KERNEL write_pairs(Search search, const i64* ends, int* taps, int* inputs, int* outputs, i64* tap_starts) {
   i64 task = thread_number() / WARP;
   if (task >= search.tasks()) return;
@@ -114,8 +142,13 @@ KERNEL write_pairs(Search search, const i64* ends, int* taps, int* inputs, int* 
   });
 }
 
-// [taps, rows]: the output row plus one that reads each row, or 0.
+// Fills [taps, rows], which starts as zeros, with the row plus one that reads each row through a submanifold window.
+// Where one row reads another, that one reads it through the opposite tap, so the taps past the centre need no search.
 KERNEL find_readers(Search search, int* readers) {
-  i64 at = thread_number();
-  if (at < search.window.taps() * search.rows) readers[at] = search.reader_of(at % search.rows, at / search.rows) + 1;
+  i64 task = thread_number() / WARP, last_tap = search.window.taps - 1;
+  if (task >= (last_tap / 2 + 1) * search.strips()) return;
+  search.visit(task, [&](int, int tap, i64 row, i64 reader) {
+    readers[tap * search.rows + row] = reader + 1;
+    readers[(last_tap - tap) * search.rows + reader] = row + 1;
+  });
 }

@@ -4,6 +4,7 @@ The host waits only to check new sites, and to learn how many output sites there
 """
 
 import math
+import operator
 from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
@@ -12,7 +13,7 @@ import numpy as np
 import phikernels as phi
 from phikernels import Geometry, Rulebook, Tensor
 from phikernels_cuda import runtime
-from phikernels_cuda.primitives.cells import CellTable, Grid, cell_table, require_valid, sites_at
+from phikernels_cuda.primitives.cells import MOST_AXES, CellTable, Grid, cell_table, require_valid, sites_at
 from phikernels_cuda.primitives.common import INDICES, kept
 from phikernels_cuda.primitives.pairs import INPUT, OUTPUT, Keep, Neighbours, Pairs, TapLists
 from phikernels_cuda.runtime import Array
@@ -20,7 +21,7 @@ from phikernels_cuda.runtime.programs import WARP, Program, constant, divide_up
 
 __all__ = ["pairs_for_gradient", "rulebook_for", "sites_at"]
 
-PROGRAM = Program("primitives/windows", INDICES)
+PROGRAM = Program("primitives/windows", INDICES, AXES=range(1, MOST_AXES))
 STRIP = constant("primitives/windows.cu", "STRIP")
 MAX_PAIRS = 2**31 - 1
 # Past this many outputs for each site, or taps of a submanifold layer, it is better to wait for the true number of
@@ -30,10 +31,21 @@ MOST_READERS_ASSUMED, MOST_TAPS_ASSUMED = 32, 5**3
 
 class Window(NamedTuple):
     out_grid: Grid
+    taps: int
     size: tuple[int, ...]
     padding: tuple[int, ...]
     dilation: tuple[int, ...]
-    stride: tuple[int, ...]
+    multiplier: tuple[int, ...]
+    divisor: tuple[int, ...]
+
+    @classmethod
+    def of(cls, geometry: Geometry) -> "Window":
+        _, sizes, paddings, dilations, strides, _, transposed_shape = geometry
+        ones = (1,) * len(sizes)
+        axes = paddings, dilations, ones, strides
+        if transposed_shape is not None:
+            axes = tuple(map(operator.neg, paddings)), tuple(map(operator.neg, dilations)), strides, ones
+        return cls(Grid.of(geometry.out_grid), geometry.volume, sizes, *axes)
 
 
 class Search(NamedTuple):
@@ -41,19 +53,20 @@ class Search(NamedTuple):
     outputs: CellTable
     sites: Array
     rows: int
+    readers: Array | None = None
+    order: Array | None = None
 
     @classmethod
     def of(cls, sites: Tensor, geometry: Geometry, out_sites: Tensor | None) -> "Search":
-        steps = (geometry.kernel_sizes, geometry.paddings, geometry.dilations, geometry.strides)
         outputs = CellTable(None, None, 0) if out_sites is None else cell_table(out_sites, geometry.out_grid)
-        return cls(Window(Grid(geometry.out_grid), *steps), outputs, sites.data, sites.shape[1])
+        return cls(Window.of(geometry), outputs, sites.data, sites.shape[1])
 
     @property
     def tasks(self) -> int:
-        return math.prod(self.window.size) * divide_up(self.rows, STRIP)
+        return self.window.taps * divide_up(self.rows, STRIP)
 
     def launch(self, name: str, threads: int, *arguments: Any) -> None:
-        PROGRAM(self.sites.dtype)(name, threads, self, *arguments)
+        PROGRAM(self.sites.dtype, len(self.window.size))(name, threads, self, *arguments)
 
     def total_pairs(self) -> int:
         """Wait for the number of pairs, and raise if it is past the limit."""
@@ -66,10 +79,9 @@ class Search(NamedTuple):
         self.launch("count_pairs", self.tasks * WARP, counts)
         return counts
 
-    def write_table(self, counts: Array, total: int) -> Array:
+    def write_table(self, ends: Array, total: int) -> Array:
         table = runtime.empty((3, total), np.int32)
         if total:
-            ends = runtime.cumulative(counts)
             self.launch("write_pairs", self.tasks * WARP, ends, table[0], table[INPUT], table[OUTPUT], None)
         return table
 
@@ -82,28 +94,30 @@ class SubmanifoldPairs(Pairs):
         self._sites, self._geometry = sites, geometry
 
     def _search(self) -> Search:
-        return Search.of(self._sites, self._geometry, self._sites)
-
-    def _room_for_pairs(self, search: Search) -> int:
-        most = self.taps * search.rows
-        return most if self.taps <= MOST_TAPS_ASSUMED and most <= MAX_PAIRS else search.total_pairs()
+        """Return a search, unless it would find too many pairs."""
+        search = Search.of(self._sites, self._geometry, self._sites)
+        if self.taps * search.rows > MAX_PAIRS:
+            search.total_pairs()
+        return search
 
     @property
     def table(self) -> Array:
         def build() -> Array:
             search = self._search()
-            total = search.total_pairs()
-            return search.write_table(search.counts(), total)
+            return search.write_table(*runtime.running_sum(search.counts()))
 
         return self._form("table", build)
 
     def by_tap(self) -> TapLists:
+        """Gather the lists from the neighbours that the forward pass found, and so in their order of rows."""
+        most = self.taps * self.rows[INPUT]
+        if self.taps > MOST_TAPS_ASSUMED or most > MAX_PAIRS:
+            return super().by_tap()
+
         def build() -> TapLists:
-            search = self._search()
-            rows, starts = (
-                runtime.empty((2, self._room_for_pairs(search)), np.int32),
-                runtime.zeros(self.taps + 1, np.int64),
-            )
+            known = self.neighbours(INPUT)
+            search = self._search()._replace(readers=known.sources, order=known.order)
+            rows, starts = runtime.empty((2, most), np.int32), runtime.zeros(self.taps + 1, np.int64)
             ends = runtime.cumulative(search.counts())
             search.launch("write_pairs", search.tasks * WARP, ends, None, rows[0], rows[1], starts)
             return TapLists(rows[0], rows[1], starts)
@@ -116,10 +130,8 @@ class SubmanifoldPairs(Pairs):
 
     def _sources(self, side: int) -> Array:
         search = self._search()
-        if self.taps * search.rows > MAX_PAIRS:
-            search.total_pairs()
-        readers = runtime.empty((self.taps, search.rows), np.int32)
-        search.launch("find_readers", readers.size, readers)
+        readers = runtime.zeros((self.taps, search.rows), np.int32)
+        search.launch("find_readers", (self.taps // 2 + 1) * divide_up(search.rows, STRIP) * WARP, readers)
         return readers
 
 
@@ -160,14 +172,12 @@ def _find_outputs(sites: Tensor, geometry: Geometry) -> tuple[Array, Tensor]:
     search = Search.of(sites, geometry, None)
     counts, total, cells = _output_cells(search, geometry)
     out_sites = sites_at(cells, geometry.out_grid, sites.dtype)
-    return Search.of(sites, geometry, out_sites).write_table(counts, total), out_sites
+    return Search.of(sites, geometry, out_sites).write_table(runtime.cumulative(counts), total), out_sites
 
 
 def _output_cells(search: Search, geometry: Geometry) -> tuple[Array, int, Array]:
     """Return each task's number of pairs, their total, and the sorted output cells."""
-    # On each axis, only one tap in every stride / gcd(stride, dilation) lands on an output.
-    axes = zip(geometry.kernel_sizes, geometry.strides, geometry.dilations, strict=True)
-    readers = math.prod(divide_up(size, stride // math.gcd(stride, gap)) for size, stride, gap in axes)
+    readers = geometry.most_outputs_per_site
     most = readers * search.rows
     if readers > MOST_READERS_ASSUMED or most > MAX_PAIRS:
         most = search.total_pairs()
