@@ -148,7 +148,10 @@ def _check_table(name: str, table: Any, taps: int, in_rows: int, out_rows: int) 
             )
         if what != "tap":
             # Kernels rely on this to work on a tap's pairs all at once.
-            keys = np.sort(table[0].astype(np.int64) * count + values.astype(np.int64))
+            keys = table[0].astype(np.int64) * count + values.astype(np.int64)
+            if (keys[1:] > keys[:-1]).all():
+                continue
+            keys.sort()
             if (repeats := keys[1:][keys[1:] == keys[:-1]]).size:
                 tap, row = divmod(int(repeats[0]), count)
                 raise InvalidArgumentError(f"{name}: {what} {row} occurs twice under tap {tap}")

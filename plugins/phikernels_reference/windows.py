@@ -27,16 +27,22 @@ def _build(sites: Tensor, geometry: Geometry) -> tuple[Array, Tensor | None]:
     """The table, and the output sites unless they are the input's."""
     # Sites that were built with check=False are checked now; for any others this is remembered.
     phi.sparse_coo(sites, np.empty((sites.shape[1], 0)), (*geometry.grid, 0))
-    taps, in_rows, cells = np.concatenate([_hits(sites.data, geometry, tap) for tap in range(geometry.volume)], axis=1)
-    if not geometry.subm:
-        out_cells, out_rows = np.unique(cells, return_inverse=True)
-        out_sites = np.array(np.unravel_index(out_cells, _addressable(geometry)), sites.dtype)
-        return np.array([taps, in_rows, out_rows], np.int32), phi.tensor(out_sites).freeze()
+    hits = (_hits(sites.data, geometry, tap) for tap in range(geometry.volume))
+    if geometry.subm:
+        own_cells = np.ravel_multi_index(tuple(sites.data), _addressable(geometry))
+        order = np.argsort(own_cells)
 
-    own_cells = np.ravel_multi_index(tuple(sites.data), _addressable(geometry))
-    order = np.argsort(own_cells)
-    out_rows = order[np.searchsorted(own_cells, cells, sorter=order).clip(max=len(order) - 1)]
-    return np.array([taps, in_rows, out_rows], np.int32)[:, own_cells[out_rows] == cells], None
+        def on_sites(taps: Array, in_rows: Array, cells: Array) -> Array:
+            out_rows = order[np.searchsorted(own_cells, cells, sorter=order).clip(max=len(order) - 1)]
+            return np.array([taps, in_rows, out_rows], np.int32)[:, own_cells[out_rows] == cells]
+
+        # Each tap's misses are dropped before the next is tried, so that memory follows the pairs.
+        return np.concatenate([on_sites(*each) for each in hits], axis=1), None
+
+    taps, in_rows, cells = np.concatenate(list(hits), axis=1)
+    out_cells, out_rows = np.unique(cells, return_inverse=True)
+    out_sites = np.array(np.unravel_index(out_cells, _addressable(geometry)), sites.dtype)
+    return np.array([taps, in_rows, out_rows], np.int32), phi.tensor(out_sites).freeze()
 
 
 def _addressable(geometry: Geometry) -> tuple[int, ...]:

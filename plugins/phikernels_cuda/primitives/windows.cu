@@ -13,7 +13,7 @@ struct Steps {
 // is the divisor. For transposed windows it is the multiplier, and the padding and the dilation are negated.
 struct Window {
   Grid out_grid;
-  i64 taps, size[AXES], padding[AXES], dilation[AXES], multiplier[AXES], divisor[AXES];
+  i64 taps, size[4], padding[4], dilation[4], multiplier[4], divisor[4];
 
   DEVICE Steps steps_of(u32 tap) const {
     Steps steps;
@@ -26,11 +26,17 @@ struct Window {
 
   // The output coordinate that reads `along` through a step of an axis, or -1. What is divided fits in an int.
   DEVICE int reader_along(int axis, int step, int along) const {
-    i64 reader = (i64)along * (int)multiplier[axis] + (padding[axis] - step * dilation[axis]);
-    if (u32 gap = divisor[axis]; gap > 1) reader = reader < 0 || (u32)reader % gap ? -1ll : (u32)reader / gap;
-    return (u64)reader < (u64)out_grid.extent[axis + 1] ? reader : -1;
+    i64 shift = padding[axis] - step * dilation[axis];
+    u32 gap = divisor[axis], extent = out_grid.extent[axis + 1];
+    if (gap > 1) {
+      int scaled = along + (int)shift;
+      return scaled < 0 || (u32)scaled % gap || (u32)scaled / gap >= extent ? -1 : (u32)scaled / gap;
+    }
+    u64 reader = (i64)along * (int)multiplier[axis] + shift;
+    return reader < extent ? reader : -1;
   }
 };
+static_assert(AXES <= 4);
 
 struct Search {
   Window window;

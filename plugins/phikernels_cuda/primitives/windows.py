@@ -41,11 +41,11 @@ class Window(NamedTuple):
     @classmethod
     def of(cls, geometry: Geometry) -> "Window":
         _, sizes, paddings, dilations, strides, _, transposed_shape = geometry
-        ones = (1,) * len(sizes)
+        ones, unused = (1,) * len(sizes), (1,) * (MOST_AXES - 1 - len(sizes))
         axes = paddings, dilations, ones, strides
         if transposed_shape is not None:
             axes = tuple(map(operator.neg, paddings)), tuple(map(operator.neg, dilations)), strides, ones
-        return cls(Grid.of(geometry.out_grid), geometry.volume, sizes, *axes)
+        return cls(Grid.of(geometry.out_grid), geometry.volume, *[each + unused for each in (sizes, *axes)])
 
 
 class Search(NamedTuple):
@@ -66,7 +66,7 @@ class Search(NamedTuple):
         return self.window.taps * divide_up(self.rows, STRIP)
 
     def launch(self, name: str, threads: int, *arguments: Any) -> None:
-        PROGRAM(self.sites.dtype, len(self.window.size))(name, threads, self, *arguments)
+        PROGRAM(self.sites.dtype, self.window.out_grid.axes - 1)(name, threads, self, *arguments)
 
     def total_pairs(self) -> int:
         """Wait for the number of pairs, and raise if it is past the limit."""
