@@ -1,6 +1,5 @@
 import io
 import re
-import warnings
 
 import numpy as np
 import pytest
@@ -42,7 +41,7 @@ def read(tmp_path):
 @pytest.mark.parametrize(
     ("name", "width"), [("000008.bin", 4), ("scan.raw", 4), ("LIDAR_TOP__1533.PCD.BIN", 5), ("converted.pcd.bin", 4)]
 )
-def test_kitti_and_nuscenes_scans_are_read_with_no_flag_and_no_warning(read, name, width):
+def test_kitti_and_nuscenes_scans_are_read_with_no_flag(read, name, width):
     assert np.array_equal(read(name, SCAN[:, :width].tobytes()), SCAN[:, :width])
 
 
@@ -57,11 +56,11 @@ def test_kitti_and_nuscenes_scans_are_read_with_no_flag_and_no_warning(read, nam
     ],
     ids=["no-reflectance", "millimetres", "zeros-for-no-return", "nan-for-no-return", "alternating-beams"],
 )
-def test_an_unusual_scan_of_four_columns_gives_no_warning(read, points):
+def test_an_unusual_scan_of_four_columns_needs_no_flag(read, points):
     assert np.array_equal(read("scan.bin", points.tobytes()), points, equal_nan=True)
 
 
-def test_no_part_of_a_real_kitti_scan_gives_a_warning(read, data_dir):
+def test_no_part_of_a_real_kitti_scan_needs_a_flag(read, data_dir):
     scan = read_points(data_dir / "kitti_000008.bin")
     for count in (3, 30, 300, 3000):
         for part in (scan[start : start + count] for start in range(0, len(scan), 1000)):
@@ -71,34 +70,56 @@ def test_no_part_of_a_real_kitti_scan_gives_a_warning(read, data_dir):
 @pytest.mark.parametrize("scan", [SCAN, _random.permutation(SCAN), SCAN.round()], ids=["swept", "shuffled", "rounded"])
 @pytest.mark.parametrize(
     ("width", "dtype"),
-    [(3, "f4"), (5, "f4"), (6, "f4"), (7, "f4"), (3, "f8"), (4, "f8"), (5, "f8"), (4, ">f4"), (3, ">f8")],
+    [*((n, "f4") for n in (3, 5, 6, 7)), (3, "f8"), (4, "f8"), (5, "f8"), (4, ">f4"), (3, ">f8")],
 )
-def test_another_raw_layout_gives_a_warning_whose_advice_reads_it_rightly(read, scan, width, dtype):
+def test_another_raw_layout_is_refused_with_advice_that_reads_it_rightly(read, scan, width, dtype):
     stored = scan[:, :width].astype(dtype)
-    with pytest.warns(UserWarning, match="scan.bin may be misread: .* implausible") as caught:
+    with pytest.raises(phi.InvalidArgumentError, match=r"scan.bin: it does not record its layout") as caught:
         read("scan.bin", stored.tobytes())
-    columns, advised = re.search(r"try --columns (\d+)(?: --dtype '(.+?)')?", str(caught[0].message)).groups()
+    columns, advised = re.search(r"give --columns (\d+)(?: --dtype '(.+?)')?", str(caught.value)).groups()
     assert np.array_equal(read("scan.bin", stored.tobytes(), columns=int(columns), dtype=advised), stored)
 
 
+ONES, NORMALS = np.ones((1200, 1)), _random.normal(0, 0.5, (1200, 3))
+OTHER_ROWS = {
+    "padded-xyzi": np.c_[_xyz, ONES, SCAN[:, 3], 0 * _xyz],
+    "padded-with-zeros": np.c_[FOUR, 0 * FOUR],
+    "normals": np.c_[FOUR, NORMALS, SCAN[:, 3]],
+    "padded-normals": np.c_[_xyz, ONES, NORMALS, 0 * ONES, FOUR[:, 3:], 0 * _xyz],
+    "colours": np.c_[_xyz, _random.integers(256, size=(1200, 3))],
+    "unit-cube": _random.random((1200, 3)),
+    "unit-cube-with-colours": _random.random((1200, 6)),
+    "features": np.c_[FOUR, _random.random((1200, 16))],
+}
+
+
+@pytest.mark.parametrize("count", [1200, 20])
+@pytest.mark.parametrize("name", ["scan.bin", "scan.pcd.bin"])
+@pytest.mark.parametrize("rows", OTHER_ROWS)
+def test_rows_of_another_length_are_never_cut_as_kitti_or_nuscenes(read, rows, name, count):
+    stored = OTHER_ROWS[rows][:count].astype(np.float32)
+    with pytest.raises(phi.InvalidArgumentError, match="--columns"):
+        read(name, stored.tobytes())
+    assert np.array_equal(read(name, stored.tobytes(), columns=stored.shape[1]), stored)
+
+
 def test_a_raw_file_that_is_not_whole_rows_is_refused_with_its_likely_width(read):
-    with pytest.raises(phi.InvalidArgumentError, match=r"try --columns 3 \(in Python, columns=3\)"):
+    with pytest.raises(phi.InvalidArgumentError, match=r"give --columns 3 \(in Python, columns=3\)"):
         read("scan.bin", SCAN[:-1, :3].tobytes())
 
 
-def test_bytes_that_are_no_scan_give_a_warning(read):
-    with pytest.warns(UserWarning, match="--columns and --dtype"):
+def test_bytes_that_are_no_scan_are_refused(read):
+    with pytest.raises(phi.InvalidArgumentError, match="--columns and --dtype"):
         read("noise.bin", np.random.default_rng(0).bytes(16_000))
 
 
-def test_the_demo_shows_the_warning_and_takes_the_flags(cli, tmp_path):
+def test_the_demo_refuses_a_doubtful_file_and_takes_the_flags(cli, mistake, tmp_path):
     SCAN[:, :3].astype(np.float64).tofile(tmp_path / "scan.bin")
     demo = "demo", tmp_path / "scan.bin", "--steps", 2
     with phi.options(backends=["reference"]):
         result = cli(*demo, "--columns", 3, "--dtype", "Float64")
         assert ("1,200 points" in result.stdout, result.stderr) == (True, "")
-        with warnings.catch_warnings(action="always"):
-            assert "try --columns 3 --dtype 'float64'" in cli(*demo, "--dtype", "float64").stderr
+    assert "give --columns 3 --dtype 'float64'" in mistake(*demo, "--dtype", "float64")
 
 
 RECORDS = np.rec.fromarrays(FOUR.T[[3, 0, 1, 2]], dtype=[("intensity", "f4"), ("X", ">f4"), ("Y", "f4"), ("Z", "f4")])
@@ -126,8 +147,11 @@ def test_columns_settles_an_ambiguous_shape(read):
     assert np.array_equal(read("flat.npy", npy(FOUR.ravel()), columns=4), FOUR)
     assert np.array_equal(read("small.npy", npy(FOUR[:10].T), columns=4), FOUR[:10])
     assert np.array_equal(read("wide.npy", npy(FOUR[:20].T), columns=20), FOUR[:20].T)
-    with pytest.warns(UserWarning, match="10 values for each point; --columns"):
-        read("small.npy", npy(FOUR[:10].T))
+    batch = FOUR.reshape(8, 150, 4).transpose(0, 2, 1)
+    assert np.array_equal(read("batch.npy", npy(batch), columns=4), FOUR)
+    for doubtful in (FOUR[:10].T, FOUR[:6].T, batch, np.tile(FOUR, 5).T, FOUR[:, :2].T, FOUR.T.reshape(4, 100, 12)):
+        with pytest.raises(phi.InvalidArgumentError, match=r"not clear which axis .* --columns"):
+            read("doubtful.npy", npy(doubtful))
 
 
 @pytest.mark.parametrize(
@@ -165,7 +189,7 @@ BAD_FILES = {
     "missing.npy": (None, "No such file"),
     "empty.npy": (b"", "is empty"),
     "empty.bin": (b"", "is empty"),
-    "scan.pcd": (b"VERSION .7", "must be a NumPy .npy or .npz file, or a raw .bin"),
+    "scan.e57": (b"ASTM-E57", "must end in one of .npy, .npz, .bin"),
     "cut.bin": (bytes(20), "truncated"),
     "cut.npy": (npy(POINTS)[:-1], "truncated"),
     "cut-header.npy": (npy(POINTS)[:20], "truncated"),

@@ -18,14 +18,15 @@ from phikernels.registry.places import as_place
 @click.argument("path", metavar="[POINTS]", required=False, type=click.Path(readable=False, path_type=Path))
 @click.option("--place", default="cpu", metavar="PLACE", help="Where to run: cpu (the default), gpu, gpu:1.")
 @click.option("--steps", default=12, type=click.IntRange(min=2), metavar="N", help="Training steps; 12 by default.")
-@click.option("--columns", type=click.IntRange(min=3), metavar="N", help="Values for each point; 4 in a raw file.")
+@click.option("--columns", type=click.IntRange(min=3), metavar="N", help="The number of values for each point.")
 @click.option("--dtype", metavar="DTYPE", help="The type of a raw file's values: float32 (the default), float64, >f4.")
 def command(path: Path | None, place: str, steps: int, columns: int | None, dtype: str | None) -> None:
     """Train a small sparse network on a LiDAR scan.
 
-    POINTS is a KITTI .bin, a nuScenes .pcd.bin, another raw file, or a NumPy .npy or .npz file. Each point starts with
-    x, y, z in metres. Without it, a street is generated. Prints each op with the backend that served it, its time and
-    its difference from reference, and exits with status 1 if any disagrees.
+    POINTS is a KITTI .bin, a nuScenes .pcd.bin, another raw file, a NumPy .npy or .npz file, or, with the extra
+    "scans", a .ply, .pcd, .las or .laz file. Each point starts with x, y, z in metres. Without it, a street is
+    generated. Prints each op with the backend that served it, its time and its difference from reference, and exits
+    with status 1 if any disagrees.
     """
     if path is None and (columns or dtype):
         raise click.UsageError("--columns and --dtype describe a POINTS file, and none was given")

@@ -1,21 +1,21 @@
-"""Arranges an array of any usual shape as one row for each point."""
+"""Arranges an array of any usual shape, or named fields, as one row for each point."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from phikernels.datasets.scans.raw import WIDTHS, apparent_width, flags
+from phikernels.datasets.scans.raw import WIDTHS, advice
 
 COORDINATES = ("x", "y", "z")
-# An array with more columns than this, and fewer rows than columns, is more likely transposed than not.
-USUAL_WIDTH = 8
+# An axis of such a length could hold a point's values wherever it stands.
+USUAL_WIDTHS = range(3, 9)
 
 
-def as_rows(array: NDArray[Any], columns: int | None) -> tuple[NDArray[Any], str | None]:
-    """Return the points, and a reason to doubt them if there is one."""
+def as_rows(array: NDArray[Any], columns: int | None) -> NDArray[Any]:
     if array.dtype.names:
-        array = _from_records(array)
+        return from_fields(fields_of(array), columns)
     if array.dtype.kind not in "iuf":
         raise ValueError(f"it must hold real numbers, got dtype {array.dtype}")
     if not array.size:
@@ -24,39 +24,46 @@ def as_rows(array: NDArray[Any], columns: int | None) -> tuple[NDArray[Any], str
     if array.ndim > 2:
         array = np.atleast_2d(array.squeeze())
     if array.ndim == 1 or (columns and array.size in array.shape):
-        return _from_flat(array.ravel(), columns), None
-    if array.ndim and _has_columns_first(array.shape, columns):
-        array = np.moveaxis(array, 0, -1)
-    if not array.ndim or array.shape[-1] < 3 or (array.ndim > 2 and array.shape[-1] not in (*WIDTHS, columns)):
-        raise ValueError(f"its first or last axis must hold x, y, z and any other values of a point; got {shape}")
-    rows = array.reshape(-1, array.shape[-1])
-    count, width = rows.shape
-    if columns not in (None, width):
-        raise ValueError(f"neither end of its shape {shape} is the {columns} that --columns gives")
-    if columns is None and width > max(count, USUAL_WIDTH):
-        return rows, f"its shape {shape} was taken to have {width} values for each point; --columns N says how many"
-    return rows, None
+        if columns is None or array.size % columns:
+            raise ValueError(f"it is a flat array of {array.size:,} values; {advice(array.tobytes(), array.dtype)}")
+        return array.reshape(-1, columns)
+    axis = _stated_axis(array.shape, columns, shape) if columns else _evident_axis(array.shape, shape)
+    return np.moveaxis(array, axis, -1).reshape(-1, array.shape[axis])
 
 
-def _has_columns_first(shape: tuple[int, ...], columns: int | None) -> bool:
-    if columns:
-        return shape[0] == columns != shape[-1]
-    return shape[0] in WIDTHS and shape[-1] > WIDTHS[-1]
+def _stated_axis(shape: tuple[int, ...], columns: int, stored: list[int]) -> int:
+    if columns not in shape:
+        raise ValueError(f"no axis of its shape {stored} is the {columns} that --columns gives")
+    return -1 if shape[-1] == columns else shape.index(columns)
 
 
-def _from_flat(values: NDArray[Any], columns: int | None) -> NDArray[Any]:
-    if columns is None or len(values) % columns:
-        width = apparent_width(values)
-        advice = f"they look like rows of {width}, so try {flags(width)}" if width else "--columns N gives a row's size"
-        raise ValueError(f"it is a flat array of {len(values):,} values; {advice}")
-    return values.reshape(-1, columns)
+def _evident_axis(shape: tuple[int, ...], stored: list[int]) -> int:
+    """Find the axis that holds a point's values: the last, unless only the first is short enough."""
+    if len(shape) == 2 and (3 <= shape[1] <= shape[0] or (shape[0] < 3 and shape[1] in USUAL_WIDTHS)):
+        return -1
+    if len(shape) > 2 and shape[-1] in WIDTHS and (shape[-1] in USUAL_WIDTHS or shape[0] not in USUAL_WIDTHS):
+        return -1
+    if shape and shape[0] in WIDTHS and shape[-1] > WIDTHS[-1] and not set(shape[1:]) & set(USUAL_WIDTHS):
+        return 0
+    raise ValueError(
+        f"it is not clear which axis holds x, y, z and any other values of a point; got {stored}. "
+        "Give that axis's length with --columns (in Python, columns=)"
+    )
 
 
-def _from_records(records: NDArray[Any]) -> NDArray[Any]:
-    """Put the fields x, y and z first, as ROS and PLY readers name them, and then the other fields that are numbers."""
-    fields = {name.lower(): records[name].ravel() for name in records.dtype.names or () if not records.dtype[name].ndim}
-    numbers = {name: field for name, field in fields.items() if field.dtype.kind in "iuf"}
+def fields_of(records: NDArray[Any]) -> dict[str, NDArray[Any]]:
+    return {name: records[name].ravel() for name in records.dtype.names or () if not records.dtype[name].ndim}
+
+
+def from_fields(fields: Mapping[str, NDArray[Any]], columns: int | None) -> NDArray[Any]:
+    """Put the fields x, y and z first, and then the other fields that are numbers, in their order."""
+    numbers = {name.lower(): field for name, field in fields.items() if field.dtype.kind in "iuf"}
     if not numbers.keys() >= set(COORDINATES):
-        raise ValueError(f"its records must have numbers named x, y and z, got the fields {records.dtype.names}")
+        raise ValueError(f"its records must have numbers named x, y and z, got the fields {list(fields)}")
     coordinates = [numbers.pop(name) for name in COORDINATES]
-    return np.stack([*coordinates, *numbers.values()], axis=1)
+    points = np.stack([*coordinates, *numbers.values()], axis=1)
+    if not len(points):
+        raise ValueError("it holds no points")
+    if columns not in (None, points.shape[1]):
+        raise ValueError(f"it states that a point has {points.shape[1]} values, not the {columns} that --columns gives")
+    return points

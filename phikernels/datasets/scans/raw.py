@@ -1,5 +1,10 @@
-"""Reads a file of bare numbers, and judges from its content whether the assumed width and dtype are plausible."""
+"""Reads a file of bare numbers, which does not record its layout.
 
+KITTI's and nuScenes' layouts are assumed only if the content rules out the others. The content never chooses another
+layout: it only makes the advice in a refusal.
+"""
+
+import math
 from pathlib import Path
 from typing import Any
 
@@ -10,18 +15,18 @@ from phikernels.errors import InvalidArgumentError
 
 KITTI_WIDTH, NUSCENES_WIDTH = 4, 5
 WIDTHS = range(3, 17)
-# The dtypes that the content is tried as, by the names that advice gives them. The first is the default.
+# Rows that are cut at a wrong width repeat their pattern, with a period that is a multiple of one of these.
+PERIODS = (2, 3, 4, 5, 7, 11, 13)
+# The dtypes that advice may give, by name. The first is the default.
 ELEMENTS: dict[str, np.dtype[Any]] = {name: np.dtype(name) for name in ("float32", "float64", ">f4", ">f8")}
 # The sizes that a coordinate can have in any unit, and the share of coordinates that may be outside them.
 SMALLEST, LARGEST, STRAY_SHARE = 1e-18, 1e12, 0.1
 HALVES_SHARE = 0.4
-
-SAMPLE_VALUES = 50_000
-BINS = 8
-# A width is believed if it has this share of the best width's evidence. A multiple of the true width can have somewhat
-# more, since some scanners alternate between high and low beams.
-ENOUGH_SHARE = 0.7
-LEAST_EVIDENCE = 10.0
+# Two samples differ if their distribution functions are this far apart, and farther than CHANCE / sqrt(size).
+DISTANCE, CHANCE = 0.3, 1.7
+# A difference that leads to accepting a file must be farther from chance than one that leads to refusing it.
+SURE = 2.5
+SAMPLE_ROWS = 20_000
 
 
 def element_type(dtype: DTypeLike) -> np.dtype[Any]:
@@ -34,53 +39,48 @@ def element_type(dtype: DTypeLike) -> np.dtype[Any]:
     return element
 
 
-def read(file: Path, columns: int | None, element: np.dtype[Any] | None) -> tuple[NDArray[Any], str | None]:
-    """Return the points, and a reason to doubt them if there is one. What the caller states is not doubted."""
-    content = file.read_bytes()
-    assumed = ELEMENTS["float32"] if element is None else element
-    values = _values(content, assumed)
-    apparent = columns or apparent_width(values)
-    is_nuscenes = file.name.lower().endswith(".pcd.bin") and apparent != KITTI_WIDTH
-    width = columns or (NUSCENES_WIDTH if is_nuscenes else KITTI_WIDTH)
-    reading = f"rows of {width} {assumed} values"
-    candidates = ELEMENTS if element is None else {str(element): element}
-    if len(content) % (width * assumed.itemsize):
-        advice = _advice(content, width, candidates)
-        raise ValueError(f"it is truncated, or its {len(content):,} bytes are not {reading}; {advice}")
-    points = values.reshape(-1, width)
-    if apparent not in (None, width) or (element is None and not _are_coordinates(points)):
-        return points, f"its content is implausible as {reading}; {_advice(content, width, candidates)}"
-    return points, None
+def read(file: Path, columns: int | None, element: np.dtype[Any] | None) -> NDArray[Any]:
+    """Return the points. What the caller states is not doubted."""
+    content, assumed = file.read_bytes(), ELEMENTS["float32"] if element is None else element
+    usual = [NUSCENES_WIDTH, KITTI_WIDTH] if file.name.lower().endswith(".pcd.bin") else [KITTI_WIDTH]
+    widths = [columns] if columns else usual
+    for width in widths:
+        points = _rows(content, assumed, width)
+        is_whole = points.nbytes == len(content)
+        if is_whole and (element is not None or _are_coordinates(points)) and (columns or _has_its_width(points)):
+            return points
+    reading = f"rows of {widths[0]} {assumed} values"
+    if len(content) % (widths[0] * assumed.itemsize):
+        raise ValueError(
+            f"it is truncated, or its {len(content):,} bytes are not {reading}; {advice(content, element)}"
+        )
+    raise ValueError(f"it does not record its layout, and it may not be {reading}; {advice(content, element)}")
 
 
-def flags(width: int, dtype: str = "float32") -> str:
-    """Spell a width and a dtype for the command line and for Python."""
-    if dtype == "float32":
-        return f"--columns {width} (in Python, columns={width})"
-    return f"--columns {width} --dtype '{dtype}' (in Python, columns={width}, dtype='{dtype}')"
+def advice(content: bytes, stated: np.dtype[Any] | None) -> str:
+    """Name the flags that say what `content` holds, with the values that fit it, if any do."""
+    for name, element in ELEMENTS.items() if stated is None else [(str(stated), stated)]:
+        for width in WIDTHS:
+            points = _rows(content, element, width)
+            if points.nbytes == len(content) and _are_coordinates(points) and not _has_period(points):
+                flags, keywords = f"--columns {width}", f"columns={width}"
+                if name != "float32":
+                    flags, keywords = f"{flags} --dtype '{name}'", f"{keywords}, dtype='{name}'"
+                return f"if it is rows of {width} {name} values, give {flags} (in Python, {keywords})"
+    return "say what it holds with --columns and --dtype (in Python, columns= and dtype=)"
 
 
-def _advice(content: bytes, tried_width: int, candidates: dict[str, np.dtype[Any]]) -> str:
-    for name, element in candidates.items():
-        values = _values(content, element)
-        width = apparent_width(values) or tried_width
-        if _are_coordinates(values[: len(values) // width * width].reshape(-1, width)):
-            if len(content) % (width * element.itemsize):
-                break
-            return f"it looks like rows of {width} {name} values, so try {flags(width, name)}"
-    return "--columns and --dtype (in Python, columns= and dtype=) say what a raw file holds"
-
-
-def _values(content: bytes, element: np.dtype[Any]) -> NDArray[Any]:
-    return np.frombuffer(content, element, len(content) // element.itemsize)
+def _rows(content: bytes, element: np.dtype[Any], width: int) -> NDArray[Any]:
+    return np.frombuffer(content, element, len(content) // (width * element.itemsize) * width).reshape(-1, width)
 
 
 def _are_coordinates(points: NDArray[Any]) -> bool:
     """Say whether the first three columns could be positions. Bytes read as the wrong dtype have arbitrary sizes."""
     with np.errstate(invalid="ignore"):
-        sizes = np.abs(points[:, :3])
+        sizes = np.abs(points[:SAMPLE_ROWS, :3].astype(np.float64))
         strays = np.isfinite(sizes) & ((sizes > LARGEST) | ((sizes > 0) & (sizes < SMALLEST)))
-    are_halves = _are_halves(points.ravel()) or _are_halves(points[:, :4].ravel())
+    # In rows of odd length the halves change places from row to row. Later columns may be padding.
+    are_halves = _are_halves(points[:SAMPLE_ROWS, : None if points.shape[1] % 2 else 4].ravel())
     return int(strays.sum()) <= STRAY_SHARE * sizes.size and not are_halves
 
 
@@ -89,33 +89,48 @@ def _are_halves(values: NDArray[Any]) -> bool:
     with np.errstate(invalid="ignore"):
         pairs = values[: len(values) // 2 * 2].reshape(-1, 2) != 0
     used = int(pairs.any(axis=1).sum())
-    return used > LEAST_EVIDENCE and int(pairs.sum(axis=0).min()) < HALVES_SHARE * used
+    return used > 10 and int(pairs.sum(axis=0).min()) < HALVES_SHARE * used
 
 
-def apparent_width(values: NDArray[Any]) -> int | None:
-    """Return the length of a row in a flat run of values, or None if they do not show it.
+def _has_its_width(points: NDArray[Any]) -> bool:
+    """Say whether the values rule out every other length of row.
 
-    The columns of a scan have different distributions: heights are not spread as distances or intensities are. So a
-    value's position, modulo the true width, predicts its size, and modulo a wrong width it predicts less. This holds
-    for points in any order.
+    If the true length is a multiple of this one, some rows are unlike the others. If it is any other, the true columns
+    are dealt out among these, so that each column after z is distributed as one of the coordinates is.
     """
+    if not any(points.size % other == 0 for other in WIDTHS if points.shape[1] != other < points.size):
+        return True
+    columns = points[_returns(points)].T
+    # KITTI's reflectance is from 0 to 1, and nuScenes' ring is a whole number. These show even in a few points.
+    marks = ((columns >= 0) & (columns <= 1)).all(axis=1), (columns == np.floor(columns)).all(axis=1)
+    has_mark = any(mark[3:].any() and not mark[:3].all() for mark in marks)
+    has_own_column = any(all(_differ(extra, axis, SURE) for axis in columns[:3]) for extra in columns[3:])
+    return (has_mark or has_own_column) and not _has_period(points)
+
+
+def _has_period(points: NDArray[Any]) -> bool:
+    """Say whether x or y depends on a row's number modulo some period. z may, since a scanner's beams take turns."""
+    rows = _returns(points)
+    for period in (each for each in PERIODS if len(points) % each == 0):
+        for is_chosen in (rows % period == phase for phase in range(period)):
+            chosen, others = points[rows[is_chosen]], points[rows[~is_chosen]]
+            is_padding = period == 2 and len(chosen) == 0 < len(others)
+            if is_padding or any(_differ(chosen[:, axis], others[:, axis]) for axis in (0, 1)):
+                return True
+    return False
+
+
+def _returns(points: NDArray[Any]) -> NDArray[np.intp]:
+    """Number the first rows that hold a point. Scanners record a missing return as zeros or NaN."""
     with np.errstate(invalid="ignore"):
-        # Scanners record a missing return as zeros or NaN, and there may be a long run of them.
-        positions = np.flatnonzero(np.isfinite(values) & (values != 0))[:SAMPLE_VALUES]
-    if not len(positions):
-        return None
-    sample = values[positions]
-    bins = np.searchsorted(np.sort(sample), sample) * BINS // len(sample)
-    evidence = {width: _evidence(positions % width, bins, width) for width in WIDTHS}
-    best = max(evidence.values())
-    if best < LEAST_EVIDENCE:
-        return None
-    return next(width for width in WIDTHS if evidence[width] >= ENOUGH_SHARE * best)
+        xyz = points[:, :3]
+        return np.flatnonzero((np.isfinite(xyz) & (xyz != 0)).any(axis=1))[:SAMPLE_ROWS]
 
 
-def _evidence(columns: NDArray[Any], bins: NDArray[Any], width: int) -> float:
-    """Return the log-likelihood ratio for each column having its own distribution, less twice what chance gives."""
-    counts = np.bincount(columns * BINS + bins, minlength=width * BINS).reshape(width, BINS)
-    independent = np.outer(counts.sum(axis=1), counts.sum(axis=0)) / len(bins)
-    seen = counts > 0
-    return float((counts[seen] * np.log(counts[seen] / independent[seen])).sum()) - (width - 1) * (BINS - 1)
+def _differ(first: NDArray[Any], second: NDArray[Any], chance: float = CHANCE) -> bool:
+    """Say whether two samples have clearly different distributions, by the Kolmogorov-Smirnov distance."""
+    if not (size := min(len(first), len(second))):
+        return False
+    both = np.concatenate([first, second])
+    below_first, below_second = (np.searchsorted(np.sort(each), both) / len(each) for each in (first, second))
+    return bool(np.abs(below_first - below_second).max() > max(DISTANCE, chance / math.sqrt(size)))
