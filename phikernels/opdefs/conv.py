@@ -19,18 +19,16 @@ from phikernels.tensors.base import Tensor
 from phikernels.tensors.conversion import tensor
 
 
-def _normalize_inverse(
-    x: Meta, kernel: Meta, *others: Meta | None, paddings: Any, dilations: Any, strides: Any, groups: Any
+def _normalize(
+    x: Meta, kernel: Meta, *others: Meta | None, paddings: Any, dilations: Any, strides: Any, groups: Any, **flags: Any
 ) -> dict[str, Any]:
     windows.require_voxels("x", x)
     weights.require_kernel(kernel)
-    return windows.normalize_window(paddings, dilations, strides) | {"groups": attributes.integer("groups", groups, 1)}
-
-
-def _normalize(x: Meta, kernel: Meta, *others: Meta | None, subm: Any, **rest: Any) -> dict[str, Any]:
-    attrs = _normalize_inverse(x, kernel, **rest)
-    attrs["subm"] = attributes.flag("subm", subm)
-    if attrs["subm"]:
+    attrs = windows.normalize_window(paddings, dilations, strides)
+    attrs["groups"] = attributes.integer("groups", groups, 1)
+    for name, value in flags.items():
+        attrs[name] = attributes.flag(name, value)
+    if attrs.get("subm"):
         attrs["paddings"] = windows.centred_paddings(kernel.shape[:3], attrs)
     return attrs
 
@@ -93,10 +91,6 @@ def sparse_conv3d(
     return out, windows.RULEBOOK
 
 
-def _normalize_fused(*metas: Any, relu: Any, **rest: Any) -> dict[str, Any]:
-    return _normalize(*metas, **rest) | {"relu": attributes.flag("relu", relu)}
-
-
 def _fused_geometry(*metas: Any, relu: bool, **attrs: Any) -> Geometry:
     return _geometry(*metas, **attrs)
 
@@ -107,7 +101,7 @@ def _fused_flops(*tensors: Any, relu: bool, **attrs: Any) -> int:
 
 @define_op(
     "sparse_conv3d_fused",
-    normalize=_normalize_fused,
+    normalize=_normalize,
     geometry=_fused_geometry,
     flops=_fused_flops,
     samples="phikernels.testing.samples.conv:sparse_conv3d_fused",
@@ -148,7 +142,8 @@ def _table_range(x: Meta, kernel: Meta, rulebook: Meta | None, *others: Meta, **
 def _validate_grad(
     x: Tensor, kernel: Tensor, rulebook: Tensor | None, out_grad: Tensor, *others: Tensor, **attrs: Any
 ) -> None:
-    windows.validate_rulebook(x, rulebook, _geometry(x.meta, kernel.meta, **attrs), out_grad=out_grad)
+    if rulebook is not None:
+        windows.validate_rulebook(x, rulebook, _geometry(x.meta, kernel.meta, **attrs), out_grad=out_grad)
 
 
 @define_op(
@@ -233,7 +228,7 @@ def _inverse_output(x: Meta, kernel: Meta, target: Meta, groups: int, *window: P
 @define_op(
     "sparse_conv3d_inverse",
     grad="sparse_conv3d_inverse_grad",
-    normalize=_normalize_inverse,
+    normalize=_normalize,
     geometry=_inverse_geometry,
     structure={"out": "target"},
     flops=partial(_inverse_flops, 1),
@@ -262,7 +257,7 @@ def sparse_conv3d_inverse(
     outputs=("x_grad", "kernel_grad"),
     grad="sparse_conv3d_inverse_grad_grad",
     flops=partial(_inverse_flops, 2),
-    normalize=_normalize_inverse,
+    normalize=_normalize,
     geometry=_inverse_geometry,
     shape_only=("target",),
     autocast="lower",
@@ -288,7 +283,7 @@ def sparse_conv3d_inverse_grad(
     "sparse_conv3d_inverse_grad_grad",
     outputs=weights.SECOND_GRADIENTS,
     flops=partial(_inverse_flops, 4),
-    normalize=_normalize_inverse,
+    normalize=_normalize,
     geometry=_inverse_geometry,
     shape_only=("target",),
     autocast="lower",

@@ -1,5 +1,6 @@
 """What the convolution ops share: the checks on their weights, and the count of their arithmetic."""
 
+from phikernels.core.layouts import STRUCTURED
 from phikernels.core.metas import Meta
 from phikernels.errors import InvalidArgumentError
 from phikernels.opdefs.checks import require_dense, require_same_dtype, require_values
@@ -9,8 +10,8 @@ SECOND_GRADIENTS = ("x_grad", "kernel_grad", "out_grad_grad")
 
 
 def require_kernel(kernel: Meta) -> None:
-    require_dense("kernel", kernel)
-    if kernel.ndim != 5 or 0 in kernel.shape[:3]:
+    if kernel.layout in STRUCTURED or kernel.ndim != 5 or 0 in kernel.shape[:3]:
+        require_dense("kernel", kernel)
         raise InvalidArgumentError(f"kernel must be [kd, kh, kw, C / groups, OC] with at least one tap, got {kernel}")
 
 

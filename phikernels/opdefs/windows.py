@@ -25,21 +25,22 @@ COUNTS = {1: "one", 2: "two", 3: "three", 4: "four"}
 
 def per_axis(name: str, value: Any, least: int, axes: int = 3) -> tuple[int, ...]:
     """Return an integer for each axis, from one integer or that many."""
-    is_several = isinstance(value, list | tuple | range) or getattr(value, "ndim", 0) == 1
-    values = tuple(value) if is_several else (value,) * axes
-    if len(values) != axes:
+    is_several = isinstance(value, (list, tuple, range)) or getattr(value, "ndim", 0) == 1
+    if is_several and len(value) != axes:
         raise InvalidArgumentError(f"{name} must be one number or {COUNTS[axes]} in a sequence, got {value!r}")
-    if set(map(type, values)) == {int} and least <= min(values) and max(values) <= MAX_EXTENT:
-        return values
-    return tuple(attributes.integer(name, each, least, MAX_EXTENT) for each in values)
+    return tuple(
+        [attributes.integer(name, each, least, MAX_EXTENT) for each in (value if is_several else [value] * axes)]
+    )
 
 
 def normalize_window(paddings: Any, dilations: Any, strides: Any, axes: int = 3) -> dict[str, Any]:
-    return {
-        "paddings": per_axis("paddings", paddings, 0, axes),
-        "dilations": per_axis("dilations", dilations, 1, axes),
-        "strides": per_axis("strides", strides, 1, axes),
-    }
+    window = {"paddings": paddings, "dilations": dilations, "strides": strides}
+    for (name, value), least in zip(window.items(), (0, 1, 1), strict=True):
+        # This runs for each new number of sites, and a layer's attributes are canonical already.
+        is_canonical = type(value) is tuple and tuple(map(type, value)) == (int,) * axes
+        if not (is_canonical and least <= min(value) and max(value) <= MAX_EXTENT):
+            window[name] = per_axis(name, value, least, axes)
+    return window
 
 
 def centred_paddings(kernel_sizes: tuple[int, ...], window: dict[str, Any]) -> tuple[int, ...]:

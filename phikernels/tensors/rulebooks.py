@@ -9,7 +9,7 @@ from phikernels.core.devices import Place
 from phikernels.core.geometry import Geometry
 from phikernels.core.layouts import Layout
 from phikernels.errors import InvalidArgumentError
-from phikernels.tensors.base import Tensor, as_dense, assemble, same_content, sealed
+from phikernels.tensors.base import Tensor, as_dense, assemble, in_form, same_content, sealed, wrapped
 from phikernels.tensors.conversion import tensor
 from phikernels.tensors.forms import form_of
 
@@ -30,7 +30,7 @@ class Rulebook(Tensor):
 
     def __init__(self, sites: Tensor, geometry: Geometry, out_sites: Tensor, table: Callable[[], Any]) -> None:
         self.sites, self.geometry, self.out_sites, self._table = sites, geometry, out_sites, table
-        self._form = form_of((3, None), np.dtype(np.int32), Layout.DENSE, sites.place, True)
+        self._form = form_of((3, None), np.dtype(np.int32), Layout.DENSE, sites._form.place, True)
         self._data, self._structure, self._cache = None, (), {}
 
     @property
@@ -53,21 +53,24 @@ class Rulebook(Tensor):
 
     def check_outputs(self, **arguments: Tensor) -> None:
         """Raise unless each named argument lines up with the output sites: row for row, and site for site if sparse."""
-        rows = self.out_sites.shape[1]
+        rows = self.out_sites._data.shape[1]
         for name, value in arguments.items():
-            if value.data.shape[0] != rows:
-                raise InvalidArgumentError(
-                    f"{name} must have one row for each of the {rows} output sites, got {value.data.shape[0]}"
-                )
-            if value.layout is Layout.SPARSE_COO and not same_content(value.indices, self.out_sites):
+            if (found := value.data.shape[0]) != rows:
+                raise InvalidArgumentError(f"{name} must have one row for each of the {rows} output sites, got {found}")
+            if value._form.meta.layout is Layout.SPARSE_COO and not same_content(value.indices, self.out_sites):
                 raise InvalidArgumentError(f"{name} is not on the output sites of this geometry, in their order")
 
     def on_outputs(self, values: Any) -> Tensor:
         """Build the sparse tensor that has one row of `values` at each output site."""
-        stored, sites = as_dense(values, "values"), self.out_sites.freeze()
-        if stored.shape[:1] != sites.shape[1:]:
-            raise InvalidArgumentError(f"values must have a row for each of {sites.shape[1]} sites, got {stored.meta}")
-        return assemble(stored.data, stored.place, Layout.SPARSE_COO, (sites.to(stored.place),), self.geometry.out_grid)
+        stored, sites = wrapped(values), self.out_sites
+        if type(stored) is not Tensor or stored._structure:
+            stored = as_dense(values, "values")
+        meta, place = stored._form.meta, stored._form.place
+        if meta.shape[:1] != sites._data.shape[1:]:
+            raise InvalidArgumentError(f"values must have a row for each of {sites.shape[1]} sites, got {meta}")
+        if sites._cache is None or sites._form.place != place:
+            sites = sites.freeze().to(place)
+        return assemble(stored.data, place, Layout.SPARSE_COO, (sites,), self.geometry.out_grid)
 
     @staticmethod
     def for_gradient(
@@ -98,5 +101,6 @@ class Rulebook(Tensor):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
-        table = self._data
-        Rulebook.__init__(self, state["sites"], Geometry(**state["geometry"]), state["out_sites"], lambda: table)
+        table = in_form(self._data, self._form)
+        table._cache = self._cache
+        Rulebook.__init__(self, state["sites"], Geometry(**state["geometry"]), state["out_sites"], lambda: table.data)

@@ -73,7 +73,7 @@ class Staging(NamedTuple):
 @Loop
 def fill_panels(
     weights: Array,
-    steps: tuple[int, int, int, int],
+    steps: Array,
     panels: Array,
     channels: Channels,
     depth: int,
@@ -84,7 +84,7 @@ def fill_panels(
 ) -> None:
     """Copy `[taps, groups, inputs, outputs]`, which has these strides, to `[taps, groups, strips, depth, lanes]`."""
     groups, inputs, outputs, padded = channels
-    tap_step, group_step, input_step, output_step = steps
+    tap_step, group_step, input_step, output_step = steps[0], steps[1], steps[2], steps[3]
     lanes, whole = lanes_of(strip), leading(strip, lanes_of(strip))
     for matrix in range(first * groups, last * groups):
         start = matrix // groups * tap_step + matrix % groups * group_step

@@ -26,7 +26,7 @@ def fold(ctx: Context, rule: str, pairs: Pairs, x: Array, **operands: Array) -> 
     arrays = (x, *(operands.get(name, x) for name in ("by_tap", "by_source", "by_target")), out)
 
     def job(first: int, last: int) -> None:
-        partial, walk = ctx.empty((block, padded), wide), (pairs, pairs.new_cursors())
+        partial, walk = ctx.empty((block, padded), wide), (pairs, np.empty(pairs.taps, np.int64))
         loops.pool.fold_pairs(loops.pool.Fold[rule], *arrays, *walk, width, padded, partial, block, strip, first, last)
 
     run_range(ctx, job, count, pairs.size * padded)

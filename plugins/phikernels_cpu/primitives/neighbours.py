@@ -1,7 +1,6 @@
 """Searches a set of sites for the pairs that a window makes, and refuses too many before storing any."""
 
 import functools
-import itertools
 import math
 from collections.abc import Callable
 from typing import Any, TypeAlias
@@ -29,7 +28,7 @@ NEAR_TAPS = 8
 Search: TypeAlias = Callable[[Array, Array, int, int], int]
 
 
-def submanifold(ctx: Context, indices: Array, geometry: Geometry) -> Routes:
+def submanifold(ctx: Context, indices: Array, geometry: Geometry) -> tuple[Routes, None]:
     """Pair the sites with each other. The taps after the centre have the pairs of those before it, reversed."""
     padded, shifts, source_lists = _centred_taps(geometry)
     count, taps, gap = indices.shape[1], len(source_lists), geometry.dilations[-1]
@@ -43,10 +42,8 @@ def submanifold(ctx: Context, indices: Array, geometry: Geometry) -> Routes:
     rows, mirrored = ranks if order is None else _rows_of(ctx, ranks, order), starts[::-1].copy()
     # The centre's list pairs each site with itself.
     in_order = rows[list_starts[-1] :]
-    return Routes(
-        Pairs(rows, starts, ranks, mirrored, counts, taps, in_order),
-        Pairs(rows, mirrored, ranks, starts, counts, taps, in_order),
-    )
+    forward = Pairs(rows, starts, ranks, mirrored, counts, taps, in_order, len(rows))
+    return Routes(forward, Pairs(rows, mirrored, ranks, starts, counts, taps, in_order, len(rows))), None
 
 
 @functools.lru_cache(maxsize=64)
@@ -103,8 +100,9 @@ def regular(ctx: Context, indices: Array, geometry: Geometry) -> tuple[Routes, T
     del cells
 
     rows = inputs if order is None else _rows_of(ctx, inputs, order)
-    forward = Pairs(rows, starts, outputs, starts, counts, taps, np.arange(len(out_cells), dtype=np.int32))
-    backward = Pairs(outputs, starts, inputs, starts, counts, taps, in_order)
+    out_order = np.arange(len(out_cells), dtype=np.int32)
+    forward = Pairs(rows, starts, outputs, starts, counts, taps, out_order, len(rows))
+    backward = Pairs(outputs, starts, inputs, starts, counts, taps, in_order, len(rows))
     return Routes(forward, backward), sites.sites_of(ctx, out_cells, out_grid, indices.dtype)
 
 
@@ -160,34 +158,36 @@ def _rows_of(ctx: Context, ranks: Array, order: Array) -> Array:
     return rows
 
 
-def _stretches(ctx: Context, count: int, taps: int, most_per_site: int) -> tuple[int, list[int]]:
-    """Return the number of threads to search with, and the cuts between the stretches of sites."""
+def _stretches(ctx: Context, count: int, taps: int, most_per_site: int) -> tuple[int, int]:
+    """Return the number of threads to search with, and the number of sites in a stretch."""
     thread_count = threads.thread_count(ctx, SEARCH_COST * count * taps)
     longest = min(max(ROOM // most_per_site, LEAST_SITES), MOST_SITES)
-    return thread_count, threads.even_cuts(count, -(-count // (longest * thread_count)) * thread_count)
+    stretches = -(-count // (longest * thread_count)) * thread_count
+    return thread_count, -(-count // stretches) if count else 1
 
 
 def _count_pairs(ctx: Context, search: Search, count: int, taps: int) -> None:
     """Run a submanifold search without keeping its lists, and raise as soon as they pass the limit."""
-    (thread_count, cuts), totals = _stretches(ctx, count, taps, taps), []
+    (thread_count, step), totals = _stretches(ctx, count, taps, taps), []
 
-    def job(first: int, last: int) -> None:
-        totals.append(search(np.empty(taps * (last - first + 1), np.int32), np.empty(taps, np.int64), first, last))
+    def job(first: int) -> None:
+        lists, lengths = np.empty(taps * (step + 1), np.int32), np.empty(taps, np.int64)
+        totals.append(search(lists, lengths, first, min(first + step, count)))
         _check_pairs(sum(totals))
 
-    threads.run_jobs(ctx, thread_count, job, itertools.pairwise(cuts))
+    threads.run_jobs(ctx, thread_count, job, zip(range(0, count, step)))
 
 
 def _collect(ctx: Context, search: Search, count: int, taps: int, most_per_site: int) -> tuple[Array, Array, Array]:
     """Search every stretch, and join the results into `taps` lists. Return them, and each one's start and length."""
-    thread_count, cuts = _stretches(ctx, count, taps, most_per_site)
-    lengths, stretches = np.empty((len(cuts) - 1, taps), np.int64), range(len(cuts) - 1)
+    thread_count, step = _stretches(ctx, count, taps, most_per_site)
+    stretches = range(max(-(-count // step), 1))
+    lengths = np.empty((len(stretches), taps), np.int64)
     found: dict[int, Array] = {}
 
     def find(stretch: int) -> None:
-        first, last = cuts[stretch : stretch + 2]
-        lists = np.empty(most_per_site * (last - first + 1), np.int32)
-        found[stretch] = lists[: search(lists, lengths[stretch], first, last)].copy()
+        first, lists = stretch * step, np.empty(most_per_site * (step + 1), np.int32)
+        found[stretch] = lists[: search(lists, lengths[stretch], first, min(first + step, count))].copy()
 
     threads.run_jobs(ctx, thread_count, find, zip(stretches))
     totals = lengths.sum(axis=0)

@@ -6,105 +6,89 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from phikernels import Context
+from phikernels import Context, Tensor
 from phikernels_cpu import loops
+from phikernels_cpu.primitives import tilings, weights
 from phikernels_cpu.primitives.elementwise import cast, widened
 from phikernels_cpu.primitives.folds import fold
-from phikernels_cpu.primitives.weights import Weights
 from phikernels_cpu.runtime import threads
-from phikernels_cpu.runtime.arrays import LONG_SUM, Array, accumulator, rounded, zeros
+from phikernels_cpu.runtime.arrays import Array, rounded, zeros
 from phikernels_cpu.runtime.pairs import Pairs
 
-# Targets are taken in blocks whose rows stay in the second-level cache while every tap visits them.
-# Each block reads all the weights once, so even wide rows come in large blocks.
-BLOCK_ROWS = 1024
-BLOCK_BYTES = 1 << 20
-# A job reads all the weights too, so it gets at least this many targets, unless a thread would be left idle.
+# A job reads all the weights, so it gets at least this many targets, unless a thread would be left idle.
 JOB_ROWS = 256
 # The weight gradient is summed in up to `PARTS` parts, or in more if they would be longer than `PART_ROWS` and lose
 # precision. Their number depends on the sizes alone, never on the number of threads.
 PARTS = 16
 PART_ROWS = 1 << 16
-# This many multiply-adds take about as long as streaming one element.
-PRODUCTS_PER_ELEMENT = 8
-# With fewer inputs or outputs than this, bfloat16 is widened: the matrix unit would multiply mostly padding.
-MATRIX_CHANNELS = 32
-
-
-def _channels(weights: Weights, strip: Any) -> Any:
-    _, groups, inputs, outputs = weights.shape
-    return loops.conv.Channels(groups, inputs, outputs, -(-outputs // strip.lanes) * strip.lanes)
-
-
-def _block_rows(row_bytes: int) -> int:
-    return min(max(BLOCK_BYTES // max(row_bytes, 1), BLOCK_ROWS // 8), BLOCK_ROWS)
-
-
-def _new_offsets(count: int) -> Any:
-    return loops.conv.Offsets(np.empty(count, np.int64), np.empty(count, np.int64))
-
-
-def _work(pairs: Pairs, channels: Any) -> int:
-    return int(pairs.size * channels.groups * channels.padded * (1 + channels.inputs // PRODUCTS_PER_ELEMENT))
 
 
 class Epilogue(NamedTuple):
     """What follows the sum: a bias, a residual with the output's rows, and ReLU."""
 
-    bias: Array | None = None
-    residual: Array | None = None
-    relu: bool = False
+    bias: Array
+    residual: Array | None
+    relu: bool
 
     def for_loop(self, ctx: Context, out: Array) -> Any:
-        # An array that is not read still needs a type to compile.
-        arrays = [out if each is None else widened(ctx, each, out.dtype) for each in (self.bias, self.residual)]
-        return loops.conv.Epilogue(*arrays, int(self.bias is not None), int(self.residual is not None), int(self.relu))
+        residual = out if self.residual is None else widened(ctx, self.residual, out.dtype)
+        flags = 1, int(self.residual is not None), int(self.relu)
+        return loops.conv.Epilogue(widened(ctx, self.bias, out.dtype), residual, *flags)
 
-    def applied(self, out: Array) -> Array:
+    def apply(self, out: Array) -> None:
         with np.errstate(all="ignore"):
             for term in (self.bias, self.residual):
                 if term is not None:
                     out += term.astype(out.dtype, copy=False)
-            return np.maximum(out, 0, out=out) if self.relu else out
+            if self.relu:
+                np.maximum(out, 0, out=out)
 
 
-NO_EPILOGUE = Epilogue()
-
-
-def convolve(ctx: Context, x: Array, weights: Weights, pairs: Pairs, epilogue: Epilogue = NO_EPILOGUE) -> Array:
-    """Give each target the sum of `x[source] @ weights[tap]`, and then apply the epilogue."""
-    if max(pairs.taps, weights.shape[2]) > LONG_SUM and x.dtype != np.float64:
-        return rounded(convolve(ctx, x.astype(np.float64), weights, pairs, epilogue), x.dtype)
-    has_many_channels = min(weights.shape[2:]) >= MATRIX_CHANNELS
-    if has_many_channels and (strip := loops.strips.for_matrix_unit(x.dtype)):
-        return _multiply(ctx, x, weights, pairs, epilogue, strip, by_matrices=True)
-    in_twos = has_many_channels and weights.shape[2] % 2 == 0 and loops.strips.multiplies_in_twos(x.dtype)
-    # Otherwise a half type is widened once, since each element is then used for every tap and output.
-    rows = x if in_twos else cast(ctx, x, accumulator(x.dtype))
-    if weights.shape[2:] == (1, 1):
-        by_tap = np.ascontiguousarray(weights.array(ctx, rows.dtype))
-        return cast(ctx, epilogue.applied(fold(ctx, "WEIGHTED", pairs, rows, by_tap=by_tap)), x.dtype)
-    strip = loops.strips.for_products(rows.dtype, weights.shape[3])
-    return cast(ctx, _multiply(ctx, rows, weights, pairs, epilogue, strip), x.dtype)
+def convolve(
+    ctx: Context,
+    x: Array,
+    kernel: Tensor,
+    groups: int,
+    pairs: Pairs,
+    epilogue: Epilogue | None = None,
+    *,
+    transposed: bool = False,
+) -> Array:
+    """Give each target the sum of `x[source] @ kernel[tap]`, or of its transpose, and then apply any epilogue."""
+    tiling = tilings.for_product(kernel.shape, groups, x.dtype, transposed)
+    rows = x if x.dtype == tiling.dtype else widened(ctx, x, tiling.dtype)
+    if tiling.is_depthwise:
+        by_tap = np.ascontiguousarray(weights.matrices(ctx, kernel.data, tiling))
+        out = fold(ctx, "WEIGHTED", pairs, rows, by_tap=by_tap)
+        if epilogue:
+            epilogue.apply(out)
+    else:
+        out = _multiply(ctx, rows, weights.panels(ctx, kernel, tiling), tiling, pairs, epilogue)
+    if rows is x:
+        return out
+    return rounded(out, x.dtype) if out.dtype == np.float64 else cast(ctx, out, x.dtype)
 
 
 def _multiply(
-    ctx: Context, x: Array, weights: Weights, pairs: Pairs, epilogue: Epilogue, strip: Any, by_matrices: bool = False
+    ctx: Context, x: Array, panels: Array, tiling: tilings.Tiling, pairs: Pairs, epilogue: Epilogue | None
 ) -> Array:
-    channels, count, wide = _channels(weights, strip), len(pairs.order), accumulator(x.dtype)
+    channels, block, strip, count = tiling.channels, tiling.block, tiling.strip, len(pairs.order)
     out: Array = ctx.empty((count, channels.groups * channels.outputs), x.dtype)
-    panels = weights.panels(ctx, x.dtype, strip.lanes, strip.lanes if by_matrices else 1)
-    after, sums_width = epilogue.for_loop(ctx, out), channels.groups * channels.padded
-    block = _block_rows(sums_width * wide.itemsize)
+    # An array that is not read still needs a type to compile.
+    after = epilogue.for_loop(ctx, out) if epilogue else loops.conv.Epilogue(out, out, 0, 0, 0)
 
     def job(first: int, last: int) -> None:
-        sums = zeros(ctx, (min(block, last - first), sums_width), wide)
-        factors = (None, _staging(ctx, x, panels, channels)) if by_matrices else (panels, None)
-        walk = pairs, pairs.new_cursors(), _new_offsets(block + (loops.conv.TILES_AHEAD + 1) * strip.rows)
+        sums = zeros(ctx, (min(block, last - first), channels.groups * channels.padded), tiling.sum_dtype)
+        factors = (None, _staging(ctx, x, panels, channels)) if tiling.by_matrices else (panels, None)
+        listed = block + (loops.conv.TILES_AHEAD + 1) * strip.rows
+        offsets = loops.conv.Offsets(np.empty(listed, np.int64), np.empty(listed, np.int64))
+        walk = pairs, np.empty(pairs.taps, np.int64), offsets
         loops.conv.convolve(x, *factors, after, out, *walk, channels, sums, block, strip, first, last)
 
-    thread_count = threads.thread_count(ctx, _work(pairs, channels))
-    threads.run_jobs(ctx, thread_count, job, itertools.pairwise(_job_cuts(count, thread_count)))
+    if (thread_count := threads.thread_count(ctx, pairs.size * tiling.work_per_pair)) == 1:
+        job(0, count)
+    else:
+        threads.run_jobs(ctx, thread_count, job, itertools.pairwise(_job_cuts(count, thread_count)))
     return out
 
 
@@ -122,41 +106,43 @@ def _staging(ctx: Context, x: Array, panels: Array, channels: Any) -> Any:
     return loops.conv.Staging(panels, rows, depth, products)
 
 
-def weight_gradient(ctx: Context, x: Array, out_grad: Array, weights: Weights, pairs: Pairs) -> Array:
-    """Sum `outer(x[source], out_grad[target])` over each tap's pairs, into `[taps, inputs, groups, outputs]`."""
-    x, out_grad = (cast(ctx, each, accumulator(each.dtype)) for each in (x, out_grad))
-    strip = loops.strips.for_products(x.dtype, weights.shape[3])
-    channels, count, is_depthwise = _channels(weights, strip), len(pairs.order), weights.shape[2:] == (1, 1)
-    thread_count = threads.thread_count(ctx, _work(pairs, channels))
-    if is_depthwise:
-        channels, strip = channels._replace(padded=1), loops.strips.for_rows(x.dtype, channels.groups)
-    shape = (pairs.taps, channels.inputs, channels.groups, channels.padded)
-    wanted = max(min(PARTS, count // (2 * BLOCK_ROWS)), count // PART_ROWS)
+def weight_gradient(
+    ctx: Context, x: Array, out_grad: Array, shape: tuple[int, ...], groups: int, pairs: Pairs
+) -> Array:
+    """Sum `outer(x[source], out_grad[target])` over each tap's pairs, for a kernel of this shape."""
+    tiling, dtype, count = tilings.for_weight_gradient(shape, groups, x.dtype), x.dtype, len(pairs.order)
+    channels, block, strip = tiling.channels, tiling.block, tiling.strip
+    if dtype != tiling.dtype:
+        x, out_grad = cast(ctx, x, tiling.dtype), cast(ctx, out_grad, tiling.dtype)
+    part_shape = pairs.taps, channels.inputs, groups, channels.padded
+    wanted = max(min(PARTS, count // (2 * tilings.BLOCK_ROWS)), count // PART_ROWS)
     # Together the parts take no more memory than the rulebook's table would.
-    parts = max(min(wanted, 3 * pairs.size // max(math.prod(shape), 1)), 1)
-    sums, cuts = ctx.empty((parts, *shape), x.dtype), threads.even_cuts(count, parts)
-    block = _block_rows(out_grad.shape[1] * x.itemsize)
-
-    def job(part: int, taps: tuple[int, int]) -> None:
-        sums[part, slice(*taps)] = 0
-        operands = (x, out_grad, sums[part], pairs, pairs.new_cursors(), channels, block, strip)
-        share = (*taps, cuts[part], cuts[part + 1])
-        if is_depthwise:
-            loops.conv_weights.sum_products(*operands, *share)
-        else:
-            run_grads = ctx.empty((loops.conv_weights.RUN, strip.lanes), x.dtype)
-            loops.conv_weights.sum_outer_products(*operands, _new_offsets(block), run_grads, *share)
-
+    parts = max(min(wanted, 3 * pairs.size // max(math.prod(part_shape), 1)), 1)
+    sums = ctx.empty((parts, *part_shape), x.dtype)
     # Taps have sums of their own, so sharing them out among threads changes no bit.
-    tap_ranges = itertools.pairwise(threads.even_cuts(pairs.taps, -(-threads.job_count(thread_count) // parts)))
-    threads.run_jobs(ctx, thread_count, job, itertools.product(range(parts), tap_ranges))
-    return _sum_of_parts(ctx, sums[..., : channels.outputs])
+    thread_count = threads.thread_count(ctx, pairs.size * tiling.work_per_pair)
+    shares = min(-(-threads.job_count(thread_count) // parts), pairs.taps)
+
+    def job(part: int, share: int) -> None:
+        taps = pairs.taps * share // shares, pairs.taps * (share + 1) // shares
+        sums[part, slice(*taps)] = 0
+        operands = x, out_grad, sums[part], pairs, np.empty(pairs.taps, np.int64), channels, block, strip
+        bounds = *taps, count * part // parts, count * (part + 1) // parts
+        if tiling.is_depthwise:
+            loops.conv_weights.sum_products(*operands, *bounds)
+        else:
+            offsets = loops.conv.Offsets(np.empty(block, np.int64), np.empty(block, np.int64))
+            run_grads = ctx.empty((loops.conv_weights.RUN, strip.lanes), x.dtype)
+            loops.conv_weights.sum_outer_products(*operands, offsets, run_grads, *bounds)
+
+    threads.run_jobs(ctx, thread_count, job, itertools.product(range(parts), range(shares)))
+    sums = sums[..., : channels.outputs]
+    total: Array = (sums if parts == 1 and sums.flags.c_contiguous else _sum_of_parts(ctx, sums)).reshape(shape)
+    return total if dtype == tiling.dtype else cast(ctx, total, dtype)
 
 
 def _sum_of_parts(ctx: Context, parts: Array) -> Array:
     """Add the parts in order. Threads share the taps, so their number changes no bit."""
-    if len(parts) == 1 and parts.flags.c_contiguous:
-        return parts.reshape(parts.shape[1:])
     total: Array = ctx.empty(parts.shape[1:], parts.dtype)
 
     def job(first: int, last: int) -> None:

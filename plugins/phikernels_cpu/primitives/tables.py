@@ -23,7 +23,8 @@ def routes_of(table: Array, volume: int, input_count: int, output_count: int) ->
 
     def toward(targets: Array, sources: Array, target_count: int) -> Pairs:
         ranks, rows = _sorted_within_taps(targets, sources, bounds)
-        return Pairs(rows, bounds, ranks, bounds, np.diff(bounds), volume, np.arange(target_count, dtype=np.int32))
+        order = np.arange(target_count, dtype=np.int32)
+        return Pairs(rows, bounds, ranks, bounds, np.diff(bounds), volume, order, len(rows))
 
     return Routes(toward(outputs, inputs, output_count), toward(inputs, outputs, input_count))
 
@@ -31,7 +32,7 @@ def routes_of(table: Array, volume: int, input_count: int, output_count: int) ->
 def to_table(routes: Routes) -> Array:
     """Build PHI's table. The two routes of a search list their sources in the same order of pairs."""
     counts = routes.forward.counts
-    table, bounds = np.empty((3, counts.sum()), np.int32), np.concatenate([[0], counts.cumsum()])
+    table, bounds = np.empty((3, routes.forward.size), np.int32), np.concatenate([[0], counts.cumsum()])
     for tap, (start, stop) in enumerate(itertools.pairwise(bounds.tolist())):
         table[0, start:stop] = tap
         for row, pairs in enumerate(routes, 1):

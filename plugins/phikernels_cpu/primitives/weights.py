@@ -1,53 +1,49 @@
 """Rearranges a convolution's weights into panels, which the product's loop reads in order."""
 
-import math
-from typing import Any
+import functools
 
 import numpy as np
 
 from phikernels import Context, Tensor
 from phikernels_cpu import loops
 from phikernels_cpu.primitives.elementwise import widened
+from phikernels_cpu.primitives.tilings import Tiling
 from phikernels_cpu.runtime import threads
 from phikernels_cpu.runtime.arrays import Array
 
 
-class Weights:
-    """A kernel seen as `[taps, groups, inputs, outputs]`, or for the input gradient with the last two swapped."""
+def matrices(ctx: Context, kernel: Array, tiling: Tiling) -> Array:
+    """Return `[taps, groups, inputs, outputs]`, over memory that has no gaps."""
+    # A layer's `[OC, *sizes, C]` weight is used as it lies.
+    stored, axes = kernel.transpose(4, 0, 1, 2, 3), (1, 2, 3, 4, 0)
+    if kernel.flags.c_contiguous or not stored.flags.carray:
+        stored, axes = kernel if kernel.flags.c_contiguous and kernel.flags.aligned else kernel.copy(), (0, 1, 2, 3, 4)
+    if stored.dtype != tiling.dtype:
+        stored = widened(ctx, stored, tiling.dtype)
+    groups = tiling.channels.groups
+    by_group = stored.transpose(axes).reshape(tiling.taps, kernel.shape[3], groups, kernel.shape[4] // groups)
+    return by_group.transpose(0, 2, 3, 1) if tiling.transposed else by_group.transpose(0, 2, 1, 3)
 
-    def __init__(self, kernel: Tensor, groups: int, transposed: bool = False) -> None:
-        *sizes, inputs, outputs = kernel.shape
-        self._kernel, self._transposed = kernel, transposed
-        taps, outputs = math.prod(sizes), outputs // groups
-        self._stored_shape = taps, inputs, groups, outputs
-        self.shape = (taps, groups, outputs, inputs) if transposed else (taps, groups, inputs, outputs)
 
-    def _viewed(self, array: Array) -> Array:
-        by_group = array.reshape(self._stored_shape).swapaxes(1, 2)
-        return by_group.mT if self._transposed else by_group
+def panels(ctx: Context, kernel: Tensor, tiling: Tiling) -> Array:
+    """Return `[taps, groups, strips, inputs, lanes]`. A frozen kernel keeps its panels.
 
-    def array(self, ctx: Context, dtype: Any) -> Array:
-        """Return a view of memory that has no gaps. A layer's `[OC, *sizes, C]` weight is used as it lies."""
-        data = self._kernel.data
-        if not data.flags.c_contiguous and (stored := np.moveaxis(data, -1, 0)).flags.carray:
-            return self._viewed(np.moveaxis(widened(ctx, stored, dtype), 0, -1))
-        return self._viewed(widened(ctx, np.require(data, requirements=["C", "A"]), dtype))
+    In bfloat16, two inputs share an element. For AMX, the inputs are padded as the outputs are.
+    """
+    return kernel.cached(tiling, functools.partial(_rearranged, ctx, kernel.data, tiling), evictable=True)
 
-    def panels(self, ctx: Context, dtype: Any, lanes: int, multiple: int) -> Array:
-        """Return `[taps, groups, strips, inputs, lanes]`, with the inputs padded to a `multiple`.
 
-        In bfloat16, two inputs share an element. A frozen kernel keeps its panels.
-        """
-        inputs = -(-self.shape[2] // multiple) * multiple
-
-        def build() -> Array:
-            weights = self.array(ctx, dtype)
-            if weights.itemsize > 2:
-                return _panels(ctx, weights, inputs, lanes)
-            return _panels(ctx, _in_twos(weights), inputs // 2, lanes)
-
-        key = Weights, self.shape, self._transposed, dtype, lanes, inputs
-        return self._kernel.cached(key, build, evictable=True)
+def _rearranged(ctx: Context, kernel: Array, tiling: Tiling) -> Array:
+    weights, channels, lanes = matrices(ctx, kernel, tiling), tiling.channels, tiling.strip.lanes
+    depth = -(-channels.inputs // lanes) * lanes if tiling.by_matrices else channels.inputs
+    if weights.itemsize == 2:
+        weights, depth = _in_twos(weights), depth // 2
+        channels = channels._replace(inputs=weights.shape[2])
+    made: Array = ctx.empty((tiling.taps, channels.groups, channels.padded // lanes, depth, lanes), weights.dtype)
+    steps, strip = np.array(weights.strides, np.int64) // weights.itemsize, loops.strips.for_panels(weights.dtype)
+    job = loops.conv.fill_panels.over_range(weights.ravel("K"), steps, made, channels, depth, lanes, strip)
+    threads.run_range(ctx, job, tiling.taps, 2 * made.size)
+    return made
 
 
 def _in_twos(weights: Array) -> Array:
@@ -55,14 +51,3 @@ def _in_twos(weights: Array) -> Array:
     twos = bits[:, :, ::2].astype(np.uint32)
     twos[:, :, : bits.shape[2] // 2] |= np.left_shift(bits[:, :, 1::2], 16, dtype=np.uint32)
     return twos.view(np.float32)
-
-
-def _panels(ctx: Context, weights: Array, depth: int, lanes: int) -> Array:
-    taps, groups, inputs, outputs = weights.shape
-    strips = -(-outputs // lanes)
-    panels: Array = ctx.empty((taps, groups, strips, depth, lanes), weights.dtype)
-    channels = loops.conv.Channels(groups, inputs, outputs, strips * lanes)
-    steps, strip = tuple(each // weights.itemsize for each in weights.strides), loops.strips.for_panels(weights.dtype)
-    job = loops.conv.fill_panels.over_range(weights.ravel("K"), steps, panels, channels, depth, lanes, strip)
-    threads.run_range(ctx, job, taps, 2 * panels.size)
-    return panels

@@ -2,8 +2,6 @@
 
 from typing import NamedTuple
 
-import numpy as np
-
 from phikernels_cpu.runtime.arrays import Array
 
 
@@ -23,14 +21,8 @@ class Pairs(NamedTuple):
     taps: int
     # Each rank's row.
     order: Array
-
-    @property
-    def size(self) -> int:
-        return int(self.counts.sum())
-
-    def new_cursors(self) -> Array:
-        """Make room for one job to keep its place in each tap's lists."""
-        return np.empty(self.taps, np.int64)
+    # The number of pairs.
+    size: int
 
 
 class Routes(NamedTuple):

@@ -50,11 +50,12 @@ class Loop:
         self._compiled: dict[Hashable, Callable[..., Any]] = {}
 
     def __call__(self, *arguments: Any) -> Any:
-        return self._for(arguments)(*arguments)
+        return (self._compiled.get(_variant(arguments)) or self._for(arguments))(*arguments)
 
     def over_range(self, *arguments: Any) -> Callable[[int, int], Any]:
         """Return the loop with all its arguments but the last two, `first` and `last`."""
-        return functools.partial(self._for((*arguments, 0, 0)), *arguments)
+        whole = (*arguments, 0, 0)
+        return functools.partial(self._compiled.get(_variant(whole)) or self._for(whole), *arguments)
 
     def compiled_for(self, signature: tuple[Any, ...]) -> Callable[..., Any]:
         """Return the machine code for these Numba types, loading or compiling it the first time."""
@@ -77,8 +78,10 @@ variants: dict[tuple[Loop, tuple[Any, ...]], Callable[..., Any]] = {}
 
 def _variant(arguments: tuple[Any, ...]) -> Hashable:
     """Return what the arguments' `_numba_type` depends on, in a form that is quick to compare."""
-    parts: list[object] = [type(arguments)]
-    for argument in arguments:
+    parts: list[object] = []
+    # The members of a tuple join the end of the list.
+    waiting = list(arguments)
+    for argument in waiting:
         kind = type(argument)
         if kind is int or argument is None:
             parts.append(kind)
@@ -86,7 +89,8 @@ def _variant(arguments: tuple[Any, ...]) -> Hashable:
             assert argument.flags.c_contiguous
             parts.append(argument.dtype.num)
         elif isinstance(argument, tuple):
-            parts.append(_variant(argument))
+            parts += kind, len(argument)
+            waiting += argument
         else:
             parts.append(argument.name if kind is Strip or isinstance(argument, enum.Enum) else kind)
     return tuple(parts)
