@@ -190,14 +190,12 @@ def _collect(ctx: Context, search: Search, count: int, taps: int, most_per_site:
         found[stretch] = lists[: search(lists, lengths[stretch], first, min(first + step, count))].copy()
 
     threads.run_jobs(ctx, thread_count, find, zip(stretches))
-    totals = lengths.sum(axis=0)
-    starts = totals.cumsum() - totals
-    if len(stretches) == 1:
-        return found[0], starts, totals
-    joined, places = np.empty(totals.sum(), np.int32), lengths.cumsum(axis=0) - lengths + starts
+    # The pieces lie list by list, and within a list stretch by stretch.
+    ends = lengths.T.cumsum().reshape(taps, -1).T
+    joined, places = np.empty(ends[-1, -1], np.int32), np.subtract(ends, lengths, order="C")
 
     def place(stretch: int) -> None:
         loops.windows.place_lists(found.pop(stretch), taps, lengths[stretch], places[stretch], joined)
 
     threads.run_jobs(ctx, threads.thread_count(ctx, len(joined)), place, zip(stretches))
-    return joined, starts, totals
+    return joined, places[0].copy(), ends[-1] - places[0]
