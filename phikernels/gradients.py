@@ -1,72 +1,131 @@
-"""`vjp`, and the recipes by which it and the PyTorch bridge call a gradient op."""
+"""The backward plan, by which `vjp`, the conformance kit and the PyTorch bridge all call a gradient op."""
 
-from collections.abc import Callable, Mapping, Sequence
+import enum
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from phikernels.core import lists
+from phikernels.core.caches import cache
 from phikernels.core.devices import CPU, Place
 from phikernels.core.host import untouched_zeros
 from phikernels.core.metas import Meta
 from phikernels.dispatcher.analysis import analyse
 from phikernels.dispatcher.arguments import finish_writes
 from phikernels.dispatcher.calls import as_tuple, bind_to_run, dispatch
-from phikernels.dispatcher.candidates import Key
 from phikernels.dispatcher.mutation import separated
-from phikernels.dispatcher.resolution import resolve_key
 from phikernels.dispatcher.settings import current, using
 from phikernels.errors import InvalidArgumentError
 from phikernels.registry.discovery import find_op
-from phikernels.registry.links import Link, Role, Source, link_of, sources_by_name
+from phikernels.registry.links import Role, Source, link_of
 from phikernels.registry.places import kind_of
-from phikernels.registry.schema import Attrs, Metas, Op
+from phikernels.registry.schema import UNNEEDED, Attrs, Op, hashable_unread, unread_inputs
 from phikernels.registry.tables import registry
 from phikernels.tensors.base import Tensor, assemble
 
 
-class Recipe(NamedTuple):
-    """How to compute the gradients of one call."""
+class Keep(enum.Enum):
+    """What must be kept of a forward's input or output, for one argument of the gradient op."""
+
+    VALUES = enum.auto()
+    # Enough to make zeros in its place, since its values are not read.
+    SHAPE = enum.auto()
+    # Enough to make zeros that are shaped like its values, in case its gradient does not arrive.
+    GRADIENT = enum.auto()
+    NOTHING = enum.auto()
+
+
+class BackwardPlan(NamedTuple):
+    """What to keep of a forward call, and how to call the gradient op with it. It holds no sizes."""
 
     op: Op
-    # One for each input of `op`.
+    # For each input of `op`: what it is to the forward call.
     sources: tuple[Source, ...]
-    attrs: Attrs
-    # One name for each output of `op`. The gradient of the forward's input `x` is the one named `x_grad`.
-    outputs: tuple[str, ...]
-    # The inputs of `op` whose values are not read, and so need not be saved.
-    shape_only: frozenset[str]
+    # For each input of `op`: a position among the forward's inputs followed by its outputs, and what to keep of that.
+    keeps: tuple[tuple[int, Keep], ...]
+    # The positions of the forward's outputs that have a gradient.
+    differentiable: tuple[int, ...]
+    # For each of the forward's inputs, the position of its gradient among the outputs of `op`, if it is computed.
+    gradients: tuple[int | None, ...]
+    # The forward's attributes that `op` takes.
+    attributes: tuple[str, ...]
+    unneeded: tuple[str, ...]
+
+    def attrs(self, forward_attrs: Attrs) -> Attrs:
+        """Return the attributes of the gradient op's call, from the forward's canonical ones."""
+        attrs: Attrs = {UNNEEDED: self.unneeded} if self.unneeded else {}
+        for name in self.attributes:
+            attrs[name] = forward_attrs[name]
+        return attrs
+
+    def kept(self, inputs: Sequence[Any], outputs: Sequence[Any], save: Callable[[Any, Keep], Any]) -> list[Any]:
+        """Return, for each argument of the gradient op, what `save` keeps of the forward's tensor, or None."""
+        known, kept = (*inputs, *outputs), []
+        for position, keep in self.keeps:
+            kept.append(None if known[position] is None or keep is NOTHING else save(known[position], keep))
+        return kept
+
+    def arguments(self, kept: Sequence[Any], out_grads: Sequence[Any], zeros: Callable[[Any], Any]) -> list[Any]:
+        """Return the gradient op's arguments. `out_grads` has an entry for each output, with None for no gradient.
+
+        zeros: makes a tensor, or a list of them, from what was kept in place of values.
+        """
+        arguments = []
+        for name, (position, keep), each in zip(self.op.inputs, self.keeps, kept, strict=True):
+            if each is None or keep is VALUES:
+                arguments.append(each)
+            elif keep is SHAPE or (grad := out_grads[position - len(self.gradients)]) is None:
+                is_absent = keep is GRADIENT and name in self.op.annotations.optional_inputs
+                arguments.append(None if is_absent else zeros(each))
+            elif type(each) is list and isinstance(grad, list | tuple) and len(grad) == len(each):
+                arguments.append([zeros(like) if part is None else part for part, like in zip(grad, each, strict=True)])
+            else:
+                arguments.append(grad)
+        return arguments
 
 
-def recipe_for(forward: Op, attrs: Attrs) -> Recipe:
-    """Return the call of the gradient op that goes with the forward's canonical attributes."""
-    backward, sources, _ = link_of(forward)
-    attrs = {name: value for name, value in attrs.items() if name in backward.defaults}
-    return Recipe(backward, sources, attrs, backward.outputs, backward.shape_only_inputs(attrs))
+# Reading a member from its enum takes as long as a function call.
+VALUES, SHAPE, GRADIENT, NOTHING = Keep
 
 
-def shortcut_for(forward: Op, wanted: frozenset[str], metas: Metas, attrs: Attrs, key: Key) -> Recipe | None:
-    """Return a cheaper recipe for the gradients of the inputs in `wanted` alone, if the op has one and it may be used.
+def backward_plan(forward: Op, attrs: Attrs, needs: tuple[bool, ...] | None = None) -> BackwardPlan:
+    """Plan the backward pass of a call with these canonical attributes.
 
-    `key` is that of the gradient op's call. The kernel that would serve it must allow the shortcut.
+    needs: for each input, whether its gradient is needed; by default all are.
     """
-    found = forward.shortcut(wanted, *metas, **attrs) if forward.shortcut else None
-    if found is None or not _allows_shortcut(key):
-        return None
-    name, arguments, own_attrs, outputs = found
-    op, known = find_op(name), sources_by_name(forward, tuple(arguments))
-    return Recipe(op, tuple(known[each] for each in arguments), own_attrs, tuple(outputs), frozenset())
+    backward = link_of(forward).backward
+    unread: Any = backward.shape_only
+    if callable(unread):
+        taken = backward.defaults.copy()
+        for name in taken.keys() & attrs.keys():
+            taken[name] = attrs[name]
+        unread = unread(**taken)
+    return _planned(registry.revision, forward, needs, unread if type(unread) is tuple else hashable_unread(unread))
 
 
-def _allows_shortcut(key: Key) -> bool:
-    settings = current()
-    allowed: bool | None = registry.derived.get((_allows_shortcut, key, settings))
-    if allowed is None:
-        with registry.lock:
-            kernel = resolve_key(key, settings).kernel
-            # A kernel that may decline, or a tuned choice, could hand the call to another kernel.
-            is_certain = kernel and not kernel.supports and not (settings.tuned and key.op.name in settings.tuned.ops)
-            allowed = bool(kernel and is_certain and kernel.allows_shortcut)
-            registry.derived[_allows_shortcut, key, settings] = allowed
-    return allowed
+@cache(1024)
+def _planned(revision: int, forward: Op, needs: tuple[bool, ...] | None, unread: tuple[Any, ...]) -> BackwardPlan:
+    backward, sources, differentiable = link_of(forward)
+    wanted = [f"{name}_grad" for at, name in enumerate(forward.inputs) if needs is None or needs[at]]
+    shape_only = unread_inputs(unread, wanted)
+
+    def keep(name: str, source: Source) -> tuple[int, Keep]:
+        if source.role is Role.INPUT:
+            return forward.inputs.index(source.name), SHAPE if name in shape_only else VALUES
+        position = len(forward.inputs) + forward.outputs.index(source.name)
+        if source.role is Role.GRADIENT or name not in shape_only:
+            return position, GRADIENT if source.role is Role.GRADIENT else VALUES
+        return position, NOTHING if name in backward.annotations.optional_inputs else SHAPE
+
+    computed = {name: at for at, name in enumerate(backward.outputs) if name in wanted}
+    return BackwardPlan(
+        op=backward,
+        sources=sources,
+        keeps=tuple(map(keep, backward.inputs, sources)),
+        differentiable=tuple(map(forward.outputs.index, differentiable)),
+        gradients=tuple(computed.get(f"{name}_grad") for name in forward.inputs),
+        attributes=tuple(name for name in backward.defaults if name in forward.defaults),
+        unneeded=tuple(name for name in backward.outputs if name not in computed),
+    )
 
 
 class Blank(NamedTuple):
@@ -87,71 +146,51 @@ class Blank(NamedTuple):
         return assemble(data, place, meta.layout, self.structure, meta.shape)
 
 
+def save_tensor(tensor: Any, keep: Keep) -> Any:
+    """Keep a Tensor, or a list of them, for `BackwardPlan.kept`. Values are frozen, out of the reach of edits."""
+    if keep is GRADIENT:
+        return lists.mapped(lambda each: Blank.of(each.values), tensor)
+    return lists.mapped(Tensor.freeze if keep is VALUES else Blank.of, tensor)
+
+
+def zero_tensor(blank: Any) -> Any:
+    """Make zeros of what `save_tensor` kept, for `BackwardPlan.arguments`."""
+    return lists.mapped(Blank.zeros, blank)
+
+
 def vjp(op: str, /, *tensors: Any, **attrs: Any) -> tuple[Any, Callable[..., tuple[Any, ...]]]:
     """Run an op, and return its outputs with a pullback.
 
-    The pullback takes the gradient of each differentiable output, in the outputs' order. It returns one entry for each
-    tensor argument, None where there is no gradient, and runs under the options of this call. Gradients are dense, and
-    shaped like the values.
+    The pullback takes the gradient of each differentiable output, in the outputs' order, or None for an output that
+    was not used. It returns one entry for each tensor argument, which is None where there is no gradient. Gradients
+    are dense, and shaped like the values. It runs under the options of this call, on copies of the inputs and outputs
+    that it reads, so you may edit them afterwards. A frozen tensor is not copied.
     """
-    forward = find_op(op)
-    link, settings = link_of(forward), current()
+    forward, settings = find_op(op), current()
+    differentiable = link_of(forward).differentiable
     inputs, attrs, written = bind_to_run(forward, tensors, attrs)
     inputs = tuple(separated(forward, inputs)) if forward.mutates else inputs
-    recipe = recipe_for(forward, analyse(forward, inputs, attrs).attrs)
-    saved = _saved(recipe, Role.INPUT, dict(zip(forward.inputs, inputs, strict=True)), forward.mutates)
-    outputs = dispatch(op, *inputs, **attrs)
+    analysis = analyse(forward, inputs, attrs)
+    plan, saved = backward_plan(forward, analysis.attrs), list(inputs)
+    for position, keep in plan.keeps:
+        if keep is VALUES and position < len(saved):
+            saved[position] = lists.mapped(Tensor.freeze, saved[position])
+    # The forward gets the frozen indices too, so that the two kernels share whatever they derive from them.
+    shared = [saved[at] if name in analysis.ranges else inputs[at] for at, name in enumerate(forward.inputs)]
+    outputs = dispatch(op, *(inputs if forward.mutates else shared), **attrs)
     finish_writes(written)
-    results = dict(zip(forward.outputs, as_tuple(outputs), strict=True))
-    saved |= _saved(recipe, Role.OUTPUT, results, ())
-    blanks = {name: lists.mapped(lambda out: Blank.of(out.values), results[name]) for name in link.differentiable}
+    kept = plan.kept(saved, as_tuple(outputs), save_tensor)
 
-    def pullback(*grads: Any, **named: Any) -> tuple[Any, ...]:
-        given, arguments = _by_output(forward, link, grads, named), []
-        for name, source in zip(recipe.op.inputs, recipe.sources, strict=True):
-            if source.role is not Role.GRADIENT:
-                arguments.append(lists.mapped(Blank.zeros, saved[name]) if name in recipe.shape_only else saved[name])
-            elif name in recipe.op.annotations.optional_inputs and given[source.name] is None:
-                arguments.append(None)
-            else:
-                arguments.append(_or_zeros(given[source.name], blanks[source.name], len(given) > 1))
+    def pullback(*grads: Any) -> tuple[Any, ...]:
+        if len(grads) != len(differentiable) or (len(grads) == 1 and grads[0] is None):
+            raise InvalidArgumentError(
+                f"{forward.name}: its pullback takes one gradient for each of ({', '.join(differentiable)}), "
+                f"got {sum(grad is not None for grad in grads)}"
+            )
+        given = dict(zip(differentiable, grads, strict=True))
+        arguments = plan.arguments(kept, list(map(given.get, forward.outputs)), zero_tensor)
         with using(settings):
-            gradients = as_tuple(dispatch(recipe.op.name, *arguments, **recipe.attrs))
-        by_name = dict(zip(recipe.outputs, gradients, strict=True))
-        return tuple(by_name.get(f"{name}_grad") for name in forward.inputs)
+            gradients = as_tuple(dispatch(plan.op.name, *arguments, **plan.attrs(analysis.attrs)))
+        return tuple(None if at is None else gradients[at] for at in plan.gradients)
 
     return outputs, pullback
-
-
-def _saved(recipe: Recipe, role: Role, values: Mapping[str, Any], mutated: Sequence[str]) -> dict[str, Any]:
-    saved = {}
-    for name, source in zip(recipe.op.inputs, recipe.sources, strict=True):
-        if source.role is role:
-            saved[name] = values[source.name]
-            if name in recipe.shape_only:
-                saved[name] = lists.mapped(Blank.of, saved[name])
-            elif source.name in mutated:
-                saved[name] = lists.mapped(lambda tensor: tensor._copied(tensor.dtype), saved[name])
-    return saved
-
-
-def _by_output(forward: Op, link: Link, grads: Sequence[Any], named: Mapping[str, Any]) -> dict[str, Any]:
-    """Match a pullback's arguments to the differentiable outputs. It may also get one for every output."""
-    names = forward.outputs if len(grads) == len(forward.outputs) else link.differentiable
-    given = dict(zip(names, grads, strict=False))
-    known = sources_by_name(forward, link.backward.inputs)
-    given |= {known[key].name: grad for key, grad in named.items() if key in known and known[key].role is Role.GRADIENT}
-    extra = [name for name, grad in given.items() if name not in link.differentiable and grad is not None]
-    if extra or len(given) != len(grads) + len(named) or not given.keys() >= set(link.differentiable):
-        raise InvalidArgumentError(
-            f"{forward.name}: its pullback takes one gradient for each of ({', '.join(link.differentiable)}), "
-            f"got {len(grads) + len(named)}"
-        )
-    return {name: given[name] for name in link.differentiable}
-
-
-def _or_zeros(grad: Any, blank: Any, has_others: bool) -> Any:
-    """Read None as zeros, for an output or a list member that was not used. The only gradient must be given."""
-    if isinstance(blank, list) and isinstance(grad, list | tuple) and len(grad) == len(blank):
-        return [_or_zeros(*pair, True) for pair in zip(grad, blank, strict=True)]
-    return lists.mapped(Blank.zeros, blank) if grad is None and has_others else grad

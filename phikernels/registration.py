@@ -1,7 +1,6 @@
 """The public ways to add ops, backends, places and kernels."""
 
 import functools
-import inspect
 import math
 import warnings
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
@@ -18,7 +17,7 @@ from phikernels.dispatcher.calls import dispatch
 from phikernels.errors import InvalidArgumentError, PhiError, PluginWarning, UnknownOpError
 from phikernels.registry import annotations, discovery
 from phikernels.registry.entries import Arg, Backend, Kernel, KernelKey, qualified_name
-from phikernels.registry.schema import BUILT_IN_PREFIX, Op, Samples, Shortcut, Workloads
+from phikernels.registry.schema import BUILT_IN_PREFIX, Op, Samples, Workloads
 from phikernels.registry.signatures import check_definition, check_kernel
 from phikernels.registry.tables import registry
 
@@ -42,38 +41,56 @@ def define_op(
     views: Mapping[str, str] | None = None,
     structure: Mapping[str, str] | None = None,
     geometry: Callable[..., Geometry] | None = None,
-    rulebooks: Sequence[str] | None = None,
+    rulebooks: Sequence[str] = (),
     shape_only: Collection[str] | Callable[..., Collection[str]] = (),
-    shortcut: Callable[..., Shortcut | None] | None = None,
-    autocast: str | None = None,
+    per_entry: Mapping[str, str] | None = None,
+    columnwise: Sequence[str] = (),
+    implied: Mapping[str, Any] | None = None,
+    grad_only: Sequence[str] = (),
+    autocast: str = "promote",
     tolerance: float | Mapping[Any, float] | None = None,
     random: bool = False,
-    flops: Callable[..., int] | None = None,
+    known_as: Sequence[str] = (),
+    flops: Callable[..., int | dict[str, int]] | None = None,
 ) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
     """Define an op from a function whose signature is its schema, and return the callable op.
 
     Positional parameters are tensors, and keyword-only ones are attributes. The body receives a Meta for each tensor,
     raises on bad arguments and returns a Meta for each output. It must depend on nothing else, as it is not run again
-    for a repeated call. One dot in `name` makes a namespace. docs/adding-an-op.md explains each rule.
+    for a repeated call. One dot in `name` makes a namespace. Below, `metas` are the inputs' Metas.
 
-    key: the tensor whose layout and dtype choose the kernel; by default the first.
+    outputs: the outputs' names.
+    key: the input whose layout and dtype choose the kernel; by default the first, or with none the first output.
     grad: the gradient op. Its parameters bind by name to this op's inputs, outputs, attributes and `<output>_grad`.
-    normalize: `(*metas, **attrs)` to the attributes that it makes canonical.
-    bounds: `(*metas, **attrs)` to the valid `range` of each index argument, by name.
+    normalize: `(*metas, **attrs)` to a dict of the attributes that it makes canonical.
+    bounds: `(*metas, **attrs)` to the valid `range` of each index argument, by name. The dispatcher checks them.
     samples: `(dtype)` to `(tensors, attrs)` pairs for `phikernels check`, or such a function's "module:name".
     validate: `(*tensors, **attrs)`, for any other check that needs the data. It runs on every call.
-    workloads: `(dtype)` to `(name, (tensors, attrs))` pairs for `phikernels bench`, or its "module:name".
+    workloads: `(dtype)` to `(name, (tensors, attrs))` pairs for `phikernels bench`, or its "module:name". By default
+        the largest sample is timed.
     mutates: the inputs that kernels write in place.
     views: for each output that may share an input's memory, that input.
-    structure: for each output that has an input's sites or offsets, that input. Kernels may return bare values.
+    structure: for each output that has an input's sites or offsets, that input. Kernels may then return bare values.
+        A ragged output with fewer levels keeps the outer ones.
     geometry: `(*metas, **attrs)` to the Geometry that kernels find as `ctx.geometry`.
-    rulebooks: the inputs and outputs that may be a Rulebook; by default those named `rulebook`.
-    shape_only: a gradient op's inputs whose values are not read, or a function from `(**attrs)` to them.
-    shortcut: `(wanted, *metas, **attrs)` to a cheaper call that gives the gradients of the `wanted` inputs, or None.
-    autocast: "lower", "promote" or "float32"; by default "lower" if an input is named `kernel`, else "promote".
+    rulebooks: the inputs and outputs that may be a Rulebook, whose table is built only on request.
+    shape_only: a gradient op's inputs whose values are not read, or a function from `(**attrs)` to them. Kernels get
+        zeros, or None for an optional input that is an output of the forward op. In a dict, each such input has the
+        names of the outputs that do read it, and is left out only when none of those is needed.
+    per_entry: for each dense input or output that has a row for each entry of a sparse matrix, that matrix. `{}` says
+        that there is none. It lets a CSR kernel serve a COO matrix that is not sorted by row.
+    columnwise: the inputs and outputs of shape `[rows, ...]` whose columns the op treats one by one, in the same way.
+        `torch.vmap` over these inputs is then one call, and not a loop.
+    implied: the value of an attribute for a kernel or a case file that does not name it, where that is not its
+        default. With it, a default can change and kernels that were written before stay right.
+    grad_only: the attributes that only the gradient op reads, so that this op's kernels need not take them.
+    autocast: what PyTorch's autocast computes in: "lower" for its low precision, "promote" for the widest dtype among
+        the inputs, or "float32".
     tolerance: how far kernels may differ from `reference`, for all dtypes or by dtype.
     random: whether the outputs differ from run to run, so that their values are not compared.
-    flops: `(*tensors, **attrs)` to the floating-point operations of a call, for PyTorch's FlopCounterMode.
+    known_as: other libraries' names for the op. They do not call it, but the error for an unknown op leads here.
+    flops: `(*tensors, **attrs)` to the floating-point operations of a call, for PyTorch's FlopCounterMode. A dict
+        gives them for each output, so that an output which is not needed is not counted.
     """
     is_valid = isinstance(name, str) and name.count(".") <= 1 and all(map(str.isidentifier, name.split(".")))
     if not is_valid or name.startswith(BUILT_IN_PREFIX):
@@ -89,9 +106,6 @@ def define_op(
             return dispatch(op.name, *tensors, **attrs)
 
         call.__name__ = name.rpartition(".")[2]
-        inputs = [p.name for p in inspect.signature(body).parameters.values() if p.kind is not p.KEYWORD_ONLY]
-        named_rulebook = [*(each for each in inputs if "rulebook" in each), *({"rulebook"} & set(output_names))]
-        usual_autocast = "lower" if "kernel" in inputs else "promote"
         op = Op(
             name=name,
             body=body,
@@ -109,10 +123,14 @@ def define_op(
             views=dict(views or {}),
             structure=dict(structure or {}),
             geometry=geometry,
-            rulebooks=frozenset(named_rulebook if rulebooks is None else _names(rulebooks)),
-            shape_only=shape_only if callable(shape_only) else _names(shape_only),
-            shortcut=shortcut,
-            autocast=attributes.choice(f"{name}: autocast", autocast or usual_autocast, AUTOCASTS),
+            rulebooks=frozenset(_names(rulebooks)),
+            shape_only=shape_only if callable(shape_only) or isinstance(shape_only, Mapping) else _names(shape_only),
+            per_entry=None if per_entry is None else dict(per_entry),
+            known_as=_names(known_as),
+            columnwise=frozenset(_names(columnwise)),
+            implied=dict(implied or {}),
+            grad_only=frozenset(_names(grad_only)),
+            autocast=attributes.choice(f"{name}: autocast", autocast, AUTOCASTS),
             tolerance=_tolerances(f"{name}: tolerance", tolerance),
             random=attributes.flag(f"{name}: random", random),
             flops=flops,
@@ -177,7 +195,7 @@ def register_kernel(
     override: bool = False,
     variant: str | None = None,
     priority: int = 0,
-    allows_shortcut: bool = False,
+    deterministic: bool = True,
 ) -> Callable[[F], F]:
     """Register `kernel(ctx, *tensors, **attrs)` under one key for each of `dtypes`. The function is returned as it is.
 
@@ -186,7 +204,8 @@ def register_kernel(
     override: go before another function's kernel of the same variant, until `unregister_kernel`.
     variant: a name that tells this kernel from others under the same key.
     priority: among a key's variants, the highest is tried first.
-    allows_shortcut: for a gradient kernel, whether the forward op's `shortcut` may be used in its place.
+    deterministic: False if the last bits may vary from run to run, as with atomics. Such a kernel is never chosen
+        while the option `deterministic` is set.
     """
     is_one = isinstance(dtypes, str | type | np.dtype) or not isinstance(dtypes, Iterable)
     listed = [as_dtype(dtype, "dtypes") for dtype in ([dtypes] if is_one else dtypes)]
@@ -195,6 +214,7 @@ def register_kernel(
     if variant is not None and (not isinstance(variant, str) or not variant or "/" in variant):
         raise InvalidArgumentError(f"{op}: variant must be a name with no slash, got {variant!r}")
     rank, kernel_layout = attributes.integer(f"{op}: priority", priority), as_layout(layout)
+    is_deterministic = attributes.flag(f"{op}: deterministic", deterministic)
 
     def register(function: F) -> F:
         with registry.lock:
@@ -203,7 +223,7 @@ def register_kernel(
                 discovery.find_backend(backend)
             definition, plugin = _op_for_kernel(op), discovery.running_plugin()
             keys = [KernelKey(definition.name if definition else op, backend, kernel_layout, each) for each in listed]
-            rest = function, dict(inputs or {}), supports, plugin, variant, rank, allows_shortcut
+            rest = function, dict(inputs or {}), supports, plugin, variant, rank, is_deterministic
             kernels = [Kernel(key, *rest) for key in keys]
             if definition is None:
                 registry.waiting += [(kernel, override) for kernel in kernels]

@@ -53,17 +53,13 @@ def scratch_registry():
     """Undoes whatever ops, backends, places and kernels a test registers."""
     listing.load_everything()
     tables = {name: table.copy() for name, table in vars(registry).items() if isinstance(table, dict | list)}
-    del tables["derived"], tables["_probed"]
-    # A built-in op is renamed when a test defines its name again.
-    names = {op: (op.name, op.grad) for op in registry.ops.values()}
+    del tables["_probed"]
     loaded = {plugin: set(plugin.loaded_backends) for plugin in discovery.plugins()}
     yield
     vars(registry).update(tables)
-    for op, (name, grad) in names.items():
-        op.name, op.grad = name, grad
     for plugin, backends in loaded.items():
         plugin.loaded_backends = backends
-    registry.derived.clear()
+    registry.changed()
 
 
 @pytest.fixture

@@ -37,6 +37,8 @@ def real(name: str, value: Any) -> float:
 
 
 def flag(name: str, value: Any) -> bool:
+    if type(value) is bool:
+        return value
     if isinstance(value, int | np.bool_ | np.integer) and value in (0, 1):
         return bool(value)
     raise InvalidArgumentError(f"{name} must be True or False, got {value!r}")
@@ -44,6 +46,8 @@ def flag(name: str, value: Any) -> bool:
 
 def choice(name: str, value: Any, choices: Sequence[str]) -> str:
     """Return the one of `choices` that `value` spells, in any letter case."""
+    if type(value) is str and value in choices:
+        return value
     for known in choices:
         if isinstance(value, str) and value.lower() == known.lower():
             return known

@@ -11,6 +11,8 @@ DType: TypeAlias = np.dtype[Any]
 
 BFLOAT16: DType = np.dtype(ml_dtypes.bfloat16)
 INDEX_DTYPES: tuple[DType, ...] = (np.dtype(np.int32), np.dtype(np.int64))
+# The classes of the usual numeric dtypes.
+DTYPE_CLASSES = frozenset(type(np.dtype(code)) for code in (*"?bhilqBHILQefdFD", BFLOAT16))
 
 
 def as_dtype(value: Any, name: str = "dtype") -> DType:
@@ -41,7 +43,7 @@ def is_integer(dtype: DType) -> bool:
 
 def can_index(dtype: DType, shape: tuple[Any, ...]) -> bool:
     """Accept integers, or no elements at all, since an empty list becomes an array of floats."""
-    return is_integer(dtype) or (is_floating(dtype) and 0 in shape)
+    return dtype.kind in "iu" or (is_floating(dtype) and 0 in shape)
 
 
 def is_floating(dtype: DType) -> bool:

@@ -2,13 +2,13 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from phikernels.core.dtypes import DType, as_dtype
+from phikernels.core.dtypes import DTYPE_CLASSES, DType, as_dtype
 from phikernels.core.layouts import SPARSE, STRUCTURED, Layout, as_layout
 
 
-@dataclass(frozen=True, slots=True, init=False)
+@dataclass(frozen=True, init=False)
 class Meta:
     """A tensor's shape, dtype and layout. An extent that depends on the data is None.
 
@@ -34,20 +34,25 @@ class Meta:
         sparse_dims: int | None = None,
         sequences: Iterable[int | None] = (),
     ) -> None:
-        shape, layout = tuple(shape), as_layout(layout)
+        shape, layout = tuple(shape), layout if type(layout) is Layout else as_layout(layout)
         if sparse_dims is None:
-            sparse_dims = len(shape) - 1 if layout is Layout.SPARSE_COO else 2 if layout is Layout.SPARSE_CSR else 0
-        assign = object.__setattr__
-        assign(self, "shape", shape)
-        assign(self, "dtype", as_dtype(dtype))
-        assign(self, "layout", layout)
-        assign(self, "nnz", nnz)
-        assign(self, "sparse_dims", sparse_dims)
-        assign(self, "sequences", tuple(sequences))
+            sparse_dims = 0 if layout not in SPARSE else 2 if layout is Layout.SPARSE_CSR else len(shape) - 1
+        # Every new size makes several of these, and `object.__setattr__` is three times as slow.
+        fields = self.__dict__
+        fields["shape"], fields["ndim"], fields["layout"] = shape, len(shape), layout
+        fields["dtype"] = dtype if type(dtype) in DTYPE_CLASSES and dtype.isnative else as_dtype(dtype)
+        fields["nnz"], fields["sparse_dims"], fields["sequences"] = nnz, sparse_dims, tuple(sequences)
 
-    @property
-    def ndim(self) -> int:
-        return len(self.shape)
+    if TYPE_CHECKING:
+
+        @property
+        def ndim(self) -> int: ...
+
+    def __getstate__(self) -> list[Any]:
+        return [self.shape, self.dtype, self.layout, self.nnz, self.sparse_dims, self.sequences]
+
+    def __setstate__(self, state: list[Any]) -> None:
+        Meta.__init__(self, *state[:3], nnz=state[3], sparse_dims=state[4], sequences=state[5])
 
     @property
     def values(self) -> "Meta":
@@ -65,11 +70,11 @@ class Meta:
 
 
 def fits(actual: Meta, inferred: Meta) -> bool:
-    """Whether `actual` agrees with everything that `inferred` knows."""
+    """Say whether `actual` agrees with everything that `inferred` knows."""
     return (
         actual.dtype == inferred.dtype
         and actual.layout is inferred.layout
-        and _same_extents(actual.shape, inferred.shape)
+        and (actual.shape == inferred.shape or _same_extents(actual.shape, inferred.shape))
         and inferred.nnz in (None, actual.nnz)
         and (not inferred.sequences or _same_extents(actual.sequences, inferred.sequences))
     )

@@ -14,12 +14,16 @@ EXTREMES = object()
 def check_range(name: str, index: Tensor, valid: range) -> None:
     """Raise unless every element is in `valid`. A frozen index is read only once, whatever ranges it meets later."""
     data, form = index._data, index._form
-    if not can_index(form.meta.dtype, data.shape):
+    if form.meta.dtype.kind not in "iu" and not can_index(form.meta.dtype, data.shape):
         raise InvalidArgumentError(f"{name} must be integers, got {index.dtype}")
     if 0 in data.shape:
         return
-    extremes = kind_of(form.place).extremes
-    least, greatest = extremes(data) if index._cache is None else index.cached(EXTREMES, lambda: extremes(data))
+    kept = index._cache
+    if kept is None or (extremes := kept.get(EXTREMES)) is None:
+        extremes = kind_of(form.place).extremes(index.data)
+        if kept is not None:
+            kept[EXTREMES] = extremes
+    least, greatest = extremes
     if least < valid.start or greatest >= valid.stop:
         values = index.values.numpy()
         # There may be none, if the place gave looser bounds than the true extremes.

@@ -1,25 +1,27 @@
 """`dispatch`, `infer` and `explain`.
 
-A call's plan depends only on its signature: the op, the options, the attributes and the forms of the tensors. The plan
-is made once for each signature, and kept until the registry changes or a kernel's `supports` changes its answer.
+A call's plan depends only on the registry, the op, the options, the attributes and the forms of the tensors. It is made
+once for each combination of those, and kept unless a kernel's `supports` changes its answer.
 """
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 from numpy import ndarray
 
+from phikernels.core.caches import cache
 from phikernels.core.devices import Place
 from phikernels.core.metas import Meta
-from phikernels.dispatcher.analysis import analyse
+from phikernels.dispatcher.analysis import analyse, analyse_forms
 from phikernels.dispatcher.arguments import Arguments, as_argument, bind, bind_to_inspect, finish_writes, is_copied
 from phikernels.dispatcher.execution import execute
 from phikernels.dispatcher.explanations import Explanation
-from phikernels.dispatcher.notices import announce
+from phikernels.dispatcher.notices import announced
 from phikernels.dispatcher.observation import execute_observed
 from phikernels.dispatcher.planning import Plan, make_plan
 from phikernels.dispatcher.resolution import Answers, ask_supports, resolve
-from phikernels.dispatcher.settings import chosen, current
+from phikernels.dispatcher.settings import Settings, chosen, current
 from phikernels.dispatcher.tracing import open_traces
 from phikernels.errors import InvalidArgumentError
 from phikernels.registry.discovery import find_op
@@ -27,8 +29,6 @@ from phikernels.registry.schema import Attrs, Op
 from phikernels.registry.tables import registry
 from phikernels.tensors.base import Tensor, wrapped
 
-# Sparse tensors change shape on every training step, so their plans must not pile up.
-MAX_PLANS = 2048
 # The longest list attribute that a kept plan may have.
 MAX_ITEMS = 256
 NUMPY_DTYPES = [np.dtype(code) for code in (*"?bhilqBHILQefdFD", "bfloat16", "float8_e4m3fn", "float8_e5m2")]
@@ -40,10 +40,6 @@ SCALARS: frozenset[type] = frozenset(
 )
 # Of those, the types whose values are the same if they are equal.
 EXACT: frozenset[type] = frozenset({bool, int, str, type(None)} | {np.dtype(code).type for code in "?bhilqBHILQ"})
-IMMUTABLE = SCALARS | {tuple}
-PLAIN = IMMUTABLE | {list}
-
-plans = registry.derived
 
 
 def dispatch(op: str, /, *tensors: Any, **attrs: Any) -> Any:
@@ -51,68 +47,98 @@ def dispatch(op: str, /, *tensors: Any, **attrs: Any) -> Any:
 
     An op with one output returns a Tensor, or a list of them, and any other op returns a tuple.
     """
-    # This repeats `_signature`, so that the same pass wraps the arrays. A function call is a tenth of a dispatch.
-    signature: tuple[Any, ...] = (op, chosen.get())
-    arguments = []
+    arguments, forms = [], []
     for tensor in tensors:
         if type(tensor) is ndarray:
             tensor = wrapped(tensor)
+        if type(tensor) is not Tensor and tensor is not None:
+            return _bind_and_run(op, tensors, attrs)
         arguments.append(tensor)
-        signature += (tensor._form if type(tensor) is Tensor else _form_of(tensor),)
-    try:
-        plan = plans[signature + _described(attrs) if attrs else signature]
-    except (KeyError, TypeError):
-        plan = None
+        forms.append(None if tensor is None else tensor._form)
+    described = _described(attrs) if attrs else ()
+    is_plain = described is not None and type(op) is str
+    plan = _kept_plan(registry.revision, op, chosen.get(), described, *forms) if is_plain else None
     if plan is None:
-        return _bind_and_run(op, tuple(arguments), attrs)
+        return _bind_and_run(op, tensors, attrs)
     if plan.answers:
-        plan = _still_valid(plan, op, tuple(arguments), attrs)
+        plan = _still_valid(plan)
     if plan.is_observed or open_traces.get():
         return execute_observed(plan, arguments)
     return execute(plan, arguments)
 
 
-def _signature(op: str, tensors: Arguments, attrs: Attrs) -> tuple[Any, ...]:
-    return op, chosen.get(), *map(_form_of, tensors), *_described(attrs)
-
-
-def _form_of(argument: Any) -> Any:
-    """Return what a plan depends on. For an argument that has yet to be converted, that equals nothing else."""
-    if argument is None:
-        return None
-    if type(argument) is list:
-        try:
-            return tuple([member._form for member in argument])
-        except AttributeError:
-            return object()
-    return argument._form if isinstance(argument, Tensor) else object()
-
-
-def _described(attrs: Attrs) -> tuple[Any, ...]:
-    """Describe the attributes so that 1, 1.0 and True differ, and so do 0.0 and -0.0, although they are equal."""
+def _described(attrs: Attrs) -> tuple[Any, ...] | None:
+    """Return the attributes as a key in which 1, 1.0 and True differ, as do 0.0 and -0.0. None if they cannot be."""
     described: tuple[Any, ...] = ()
     for name, value in attrs.items():
         kind = type(value)
-        described += (name, kind, value if kind in EXACT else repr(value) if kind in PLAIN else object())
+        if kind in EXACT:
+            described += (name, value, kind, None)
+        elif kind in SCALARS:
+            described += (name, value, kind, repr(value))
+        elif (kind is tuple or kind is list) and len(value) <= MAX_ITEMS and SCALARS.issuperset(map(type, value)):
+            described += (name, tuple(value), kind, repr(value))
+        else:
+            return None
     return described
 
 
 def _bind_and_run(name: str, arguments: Arguments, keywords: Attrs) -> Any:
     op = find_op(name)
     tensors, attrs, written = bind_to_run(op, arguments, keywords)
-    # Converted now, so that `torch.float32` or a tensor with no axes finds the plan of the plain value.
-    for attribute in attrs.keys() & op.annotations.converters.keys():
-        attrs[attribute] = op.annotations.converters[attribute](f"{op.name}: {attribute}", attrs[attribute])
-    plan = plan_for(name, tensors, attrs)
-    outputs = (execute_observed if plan.is_observed or open_traces.get() else execute)(plan, tensors)
+    outputs = run(plan_for(op, tensors, attrs, current()), tensors)
     finish_writes(written)
     return outputs
 
 
-def plan_for(name: str, tensors: Arguments, attrs: Attrs) -> Plan:
+def run(plan: Plan, tensors: Sequence[Any]) -> Any:
+    return (execute_observed if plan.is_observed or open_traces.get() else execute)(plan, tensors)
+
+
+def plan_for(op: Op, tensors: Sequence[Any], attrs: Attrs, settings: Settings) -> Plan:
     """Find or make the plan of a call whose arguments are bound."""
-    plan: Plan | None = plans.get(_signature(name, tensors, attrs))
-    return _new_plan(name, tensors, attrs) if plan is None else _still_valid(plan, name, tensors, attrs)
+    forms: list[Any] = []
+    for tensor in tensors:
+        forms.append(
+            None if tensor is None else tuple([each._form for each in tensor]) if type(tensor) is list else tensor._form
+        )
+    described = _described(attrs) if attrs else ()
+    if described is None:
+        # Converted now, so that `torch.float32` or a tensor with no axes finds the plan of the plain value.
+        converters = op.annotations.converters
+        attrs = attrs | {
+            name: converters[name](f"{op.name}: {name}", attrs[name]) for name in converters.keys() & attrs
+        }
+        described = _described(attrs)
+    plan = None if described is None else _kept_plan(registry.revision, op.name, settings, described, *forms)
+    if plan is None:
+        return announced(make_plan(analyse(op, tensors, attrs), settings))
+    return _still_valid(plan) if plan.answers else plan
+
+
+# Sparse tensors change shape on every training step, so their plans must not pile up.
+@cache(2048)
+def _kept_plan(
+    revision: int, name: str, settings: Settings | None, described: tuple[Any, ...], *forms: Any
+) -> Plan | None:
+    """Return None for a call that must be bound first, and for one whose kernel could edit the attributes it shares."""
+    op, attrs = registry.ops.get(name) or find_op(name), {}
+    for at in range(0, len(described), 4):
+        attribute, value, kind = described[at : at + 3]
+        attrs[attribute] = list(value) if kind is list else value
+    if len(forms) != len(op.inputs) or not op.attribute_names.issuperset(attrs):
+        return None
+    if lists := op.annotations.list_inputs:
+        if any(form and type(form) is not tuple for each, form in zip(op.inputs, forms, strict=True) if each in lists):
+            return None
+        forms = tuple([list(form) if type(form) is tuple else form for form in forms])
+    analysis = analyse_forms(op, forms, attrs)
+    for value in analysis.attrs.values():
+        if type(value) not in SCALARS and not (type(value) is tuple and SCALARS.issuperset(map(type, value))):
+            return None
+    plan = announced(make_plan(analysis, settings or current()))
+    plan.is_new = True
+    return plan
 
 
 def bind_to_run(op: Op, arguments: Arguments, keywords: Attrs) -> tuple[Arguments, Attrs, list[tuple[Any, Tensor]]]:
@@ -135,35 +161,20 @@ def bind_to_run(op: Op, arguments: Arguments, keywords: Attrs) -> tuple[Argument
     return *bind(op, arguments, keywords, convert), written
 
 
-def _still_valid(plan: Plan, name: str, tensors: Arguments, attrs: Attrs) -> Plan:
-    """Ask each `supports` that took part in the plan, once, and plan again if one has changed its answer."""
-    for answer in plan.answers:
+def _still_valid(plan: Plan) -> Plan:
+    """Ask each `supports` that took part in the plan, once for a call, and plan again if one changes its answer."""
+    if plan.is_new:
+        plan.is_new = False
+        return plan
+    latest = plan.replacement or plan
+    for answer in latest.answers:
         reason = ask_supports(answer.kernel, answer.ask)
         if bool(reason) is not bool(answer.reason):
-            asked = [*plan.answers[: plan.answers.index(answer)], answer._replace(reason=reason)]
-            return _new_plan(name, tensors, attrs, {each.kernel: each for each in asked})
-    return plan
-
-
-def _new_plan(name: str, tensors: Arguments, attrs: Attrs, answers: Answers | None = None) -> Plan:
-    # Under the lock, so that no plan outlives the registry that it was made from.
-    with registry.lock:
-        plan = make_plan(analyse(find_op(name), tensors, attrs), current(), answers=answers)
-        announce(plan)
-        if plan.decision.repeatable and is_plain(attrs, PLAIN) and is_plain(plan.analysis.attrs, IMMUTABLE):
-            if len(plans) >= MAX_PLANS:
-                plans.clear()
-            plans[_signature(name, tensors, attrs)] = plan
-    return plan
-
-
-def is_plain(attrs: Attrs, types: frozenset[type]) -> bool:
-    """Say whether the attributes are scalars or short, flat sequences of them, which their text describes in full."""
-    return all(
-        type(value) in SCALARS
-        or (type(value) in types and len(value) <= MAX_ITEMS and SCALARS.issuperset(map(type, value)))
-        for value in attrs.values()
-    )
+            asked = [*latest.answers[: latest.answers.index(answer)], answer._replace(reason=reason)]
+            answers: Answers = {each.kernel: each for each in asked}
+            latest = plan.replacement = announced(make_plan(plan.analysis, plan.settings, answers=answers))
+            break
+    return latest
 
 
 def infer(op: str, /, *tensors: Any, **attrs: Any) -> Any:

@@ -61,14 +61,7 @@ def preferred(op: Op, settings: Settings) -> tuple[Favourite, ...]:
 
 def order_for(key: Key, chosen: tuple[str, ...] | None, favourites: tuple[Favourite, ...]) -> Order:
     """Return every backend's kernels for a key, best first, and for a backend with none, the reason."""
-    cache_key = (order_for, key, chosen, favourites)
-    is_settled = discovery.is_settled()
-    order: Order | None = registry.derived.get(cache_key)
-    if order is None:
-        order = _favourites_first(list(_candidates(key, chosen, favourites)), favourites)
-        if is_settled:
-            registry.derived[cache_key] = order
-    return order
+    return _favourites_first(list(_candidates(key, chosen, favourites)), favourites)
 
 
 def _candidates(

@@ -6,8 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from phikernels.core.devices import Place
+from phikernels.core.devices import CPU, Place
 from phikernels.core.geometry import Geometry
+from phikernels.core.host import HOST
 from phikernels.dispatcher.bounds import EXTREMES
 from phikernels.errors import InvalidArgumentError
 from phikernels.registry.places import kind_of
@@ -23,21 +24,27 @@ class Context:
     `outputs` has the inferred Meta of each output. `tf32` is the option of that name.
     """
 
-    __slots__ = ("_device", "_geometry", "_kind", "_threads", "outputs", "place", "tf32")
+    __slots__ = ("_device", "_geometry", "_kind", "_threads", "_unneeded", "outputs", "place", "tf32")
 
     def __init__(self, place: Place, threads: int | None) -> None:
         self.place = place
-        self._kind, self._device, self._threads = kind_of(place), place.device, threads
+        self._kind, self._device = (HOST, 0) if place is CPU else (kind_of(place), place.device)
+        self._threads = threads
         self.outputs: Metas = ()
         self.tf32 = False
+        self._unneeded: tuple[str, ...] = ()
         self._geometry: Geometry | None = None
 
     def empty(self, shape: int | Sequence[int], dtype: Any) -> Any:
         """Allocate an uninitialised array on this place. `phikernels check` guards memory that comes from here."""
-        return self._kind.empty(_as_shape(shape), np.dtype(dtype), self._device)
+        return self._kind.empty(shape if type(shape) is tuple else _as_shape(shape), np.dtype(dtype), self._device)
 
     def zeros(self, shape: int | Sequence[int], dtype: Any) -> Any:
-        return self._kind.zeros(_as_shape(shape), np.dtype(dtype), self._device)
+        return self._kind.zeros(shape if type(shape) is tuple else _as_shape(shape), np.dtype(dtype), self._device)
+
+    def needs(self, output: str) -> bool:
+        """Say whether the caller needs this output, such as "x_grad". If not, the kernel may return None for it."""
+        return output not in self._unneeded
 
     def frozen(self, array: Any, *, within: range | None = None) -> Tensor:
         """Freeze an array that the kernel has just made and will not write again, without copying it.
@@ -70,6 +77,4 @@ class Context:
 
 
 def _as_shape(shape: int | Sequence[int]) -> tuple[int, ...]:
-    if type(shape) is tuple:
-        return shape
     return (int(shape),) if isinstance(shape, INTEGERS) else tuple(shape)

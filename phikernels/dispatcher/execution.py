@@ -5,7 +5,6 @@ from typing import Any
 
 from phikernels.core import lists
 from phikernels.dispatcher import mutation, reordering, transforms
-from phikernels.dispatcher.analysis import blame_missing
 from phikernels.dispatcher.bounds import check_range
 from phikernels.dispatcher.planning import Plan
 from phikernels.dispatcher.results import collect
@@ -21,7 +20,6 @@ def execute(plan: Plan, given: Sequence[Any]) -> Any:
         if isinstance(error, InvalidArgumentError):
             open_with(plan.analysis.op.name, error)
         error.add_note(f"raised in the kernel {plan.kernel}")
-        blame_missing(plan.analysis.op, tensors, error)
         raise
     if plan.sole_output is not None and (output := as_expected(returned, plan.sole_output)) is not None:
         return output
@@ -46,8 +44,5 @@ def _prepared(plan: Plan, given: Sequence[Any]) -> Sequence[Any]:
             tensors = reordering.to_kernel(plan, given, transforms.apply(op, plan.decision.transforms, tensors))
     except InvalidArgumentError as error:
         open_with(op.name, error)
-        raise
-    except (AttributeError, TypeError) as error:
-        blame_missing(op, given, error)
         raise
     return tensors

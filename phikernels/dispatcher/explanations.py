@@ -44,8 +44,6 @@ class Explanation:
     runs_on: Place = CPU
     transforms: tuple[Transform, ...] = ()
     fallback: bool = False
-    # False while a plugin is loading, since the next call may be decided differently.
-    repeatable: bool = field(default=True, repr=False)
     # The preference or tuned choice that put the winner first, if one did.
     chosen_by: str | None = None
     # The kernel that the tuned file chooses for this call, if it is not installed.
@@ -62,7 +60,8 @@ class Explanation:
         else:
             label, because = self.kernel.label, f", because {self.chosen_by}" if self.chosen_by else ""
             title = f"{self.op} for {self.asked} runs on {label}{', as a fallback' if self.fallback else because}"
-            rows.insert(0, (label, f"wins with {qualified_name(self.kernel.function)}"))
+            caveat = "" if self.kernel.deterministic else ", which is not deterministic"
+            rows.insert(0, (label, f"wins with {qualified_name(self.kernel.function)}{caveat}"))
             endings = [f"Converts {transform}" for transform in self.transforms]
         width = max((len(name) for name, _ in rows), default=0)
         return "\n".join([title, *(f"  {name:{width}}  {reason}" for name, reason in rows), *endings])

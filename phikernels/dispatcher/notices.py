@@ -9,13 +9,15 @@ from phikernels.dispatcher.explanations import Cause
 from phikernels.dispatcher.planning import Plan
 from phikernels.errors import FallbackWarning, PluginWarning
 
+UNAVAILABLE = Cause.UNAVAILABLE
+
 _given: set[Hashable] = set()
 
 
-def announce(plan: Plan) -> None:
+def announced(plan: Plan) -> Plan:
     decision, key = plan.decision, plan.kernel.key
     for loser in decision.rejected:
-        if loser.cause is Cause.UNAVAILABLE:
+        if loser.cause is UNAVAILABLE:
             _warn_once((loser.backend, loser.reason), PluginWarning(f"{key.backend} serves {key.op} because {loser}"))
     if decision.absent_choice and (tuned := plan.settings.tuned):
         message = f"{tuned.path} chooses {decision.absent_choice} for {key.op}, but that kernel is not installed"
@@ -23,6 +25,7 @@ def announce(plan: Plan) -> None:
     if decision.fallback and plan.settings.fallback == "warn":
         message = f"{key.op} has no kernel for {decision.asked}, so it is copied to the host and runs on {key.backend}"
         _warn_once((key.op, decision.asked), FallbackWarning(message))
+    return plan
 
 
 def _warn_once(subject: Hashable, warning: Warning) -> None:

@@ -15,13 +15,12 @@ from phikernels.dispatcher.resolution import Answer, Answers, resolve
 from phikernels.dispatcher.settings import Settings, changed, using
 from phikernels.dispatcher.tracing import watchers
 from phikernels.registry.entries import COMPOSITE, Kernel
-from phikernels.registry.places import kind_of
-from phikernels.registry.signatures import accepted_by
+from phikernels.registry.signatures import attributes_of
 from phikernels.registry.tables import registry
 from phikernels.tensors.forms import Form, form_of
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Plan:
     analysis: Analysis
     settings: Settings
@@ -35,10 +34,14 @@ class Plan:
     needs_preparing: bool
     # Whether the call is verified or watched.
     is_observed: bool
-    # The form of each output that is expected to be a bare host array, with nothing to convert.
-    simple_outputs: tuple[Form | None, ...]
-    # That form, if the op has no other output.
+    # The form of each output that is expected to be a bare array, with nothing to convert.
+    simple_outputs: list[Form | None]
+    # That form, if the op has no other output and runs on the host.
     sole_output: Form | None
+    # True until its first call, for which the `supports` functions have just been asked.
+    is_new: bool = False
+    # The plan that took its place when an answer changed.
+    replacement: "Plan | None" = None
 
 
 def make_plan(
@@ -54,31 +57,33 @@ def make_plan(
     decision = resolve(analysis, settings, answers, among)
     if (kernel := decision.kernel) is None:
         raise decision.error()
-    context = new_context(decision.runs_on, settings.threads)
-    context.outputs, context.tf32 = analysis.outputs, settings.tf32
+    place = decision.runs_on
+    context = new_context(place, settings.threads)
+    context.outputs, context.tf32, context._unneeded = analysis.outputs, settings.tf32, analysis.unneeded
     if op.geometry:
         context._geometry = op.geometry(*analysis.metas, **analysis.attrs)
-    attrs = accepted_by(kernel, op, analysis.attrs)
+    attrs, taken = analysis.attrs, attributes_of(kernel, op)
+    if len(taken) < len(attrs):
+        attrs = {name: attrs[name] for name in taken}
     if attrs.get(name := op.annotations.place_attribute or ""):
-        attrs[name] = decision.runs_on
+        attrs = attrs | {name: place}
     call: Callable[..., Any] = functools.partial(kernel.function, context, **attrs)
     if registry.backends.get(kernel.key.backend) is COMPOSITE:
         others = tuple(name for name in settings.backends or () if name != COMPOSITE.name)
         call = functools.partial(_under, changed(settings, backends=others or None), call)
-    elif decision.runs_on is not CPU:
-        call = functools.partial(_on_device, decision.runs_on, call)
-    forms = tuple([_simple_form(meta, analysis, decision) for meta in analysis.outputs])
+    elif place is not CPU:
+        call = functools.partial(_on_device, context._kind.activate, place.device, call)
+    is_simple, forms = place == decision.place and not op.mutates, []
+    for transform in decision.transforms:
+        is_simple = is_simple and transform.kind != "layout"
+    for meta in analysis.outputs:
+        is_bare = is_simple and type(meta) is Meta and meta.layout not in STRUCTURED
+        forms.append(form_of(meta.shape, meta.dtype, meta.layout, place, True) if is_bare else None)
+    needs_preparing = bool(analysis.ranges or op.validate or op.mutates or decision.transforms)
+    sole = forms[0] if len(forms) == 1 and place is CPU and not analysis.unneeded else None
+    is_observed = settings.verify or bool(watchers)
     return Plan(
-        analysis,
-        settings,
-        decision,
-        kernel,
-        call,
-        answers=tuple(answers.values()),
-        needs_preparing=bool(analysis.ranges or op.validate or op.mutates or decision.transforms),
-        is_observed=settings.verify or bool(watchers),
-        simple_outputs=forms,
-        sole_output=forms[0] if len(forms) == 1 else None,
+        analysis, settings, decision, kernel, call, (*answers.values(),), needs_preparing, is_observed, forms, sole
     )
 
 
@@ -87,15 +92,6 @@ def _under(settings: Settings, call: Callable[..., Any], *tensors: Any) -> Any:
         return call(*tensors)
 
 
-def _on_device(place: Place, call: Callable[..., Any], *tensors: Any) -> Any:
-    with kind_of(place).activate(place.device):
+def _on_device(activate: Callable[[int], Any], device: int, call: Callable[..., Any], *tensors: Any) -> Any:
+    with activate(device):
         return call(*tensors)
-
-
-def _simple_form(meta: Any, analysis: Analysis, decision: Explanation) -> Form | None:
-    is_on_host = decision.runs_on is CPU and decision.place is CPU
-    if not isinstance(meta, Meta) or meta.layout in STRUCTURED or not is_on_host:
-        return None
-    if analysis.op.mutates or any(transform.kind == "layout" for transform in decision.transforms):
-        return None
-    return form_of(meta.shape, meta.dtype, meta.layout, CPU, True)

@@ -1,24 +1,30 @@
 """The third step of a call: decides which kernel serves it, and records why the others do not. It runs no kernel."""
 
 import functools
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from dataclasses import replace
-from typing import NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
 from phikernels.core import lists
+from phikernels.core.caches import cache
+from phikernels.core.devices import Place
+from phikernels.core.dtypes import DType
+from phikernels.core.layouts import Layout
+from phikernels.core.metas import Meta
 from phikernels.dispatcher import transforms
 from phikernels.dispatcher.analysis import Analysis
-from phikernels.dispatcher.candidates import Candidate, Favourite, Key, order_for, preferred, unusable
+from phikernels.dispatcher.candidates import Candidate, Favourite, Key, Order, order_for, preferred, unusable
 from phikernels.dispatcher.explanations import Cause, Explanation, Rejection
 from phikernels.dispatcher.settings import Settings
 from phikernels.errors import InvalidArgumentError
 from phikernels.registry import discovery
 from phikernels.registry.entries import COMPOSITE, Kernel
 from phikernels.registry.schema import Op
-from phikernels.registry.signatures import accepted_by, attributes_of
+from phikernels.registry.signatures import attributes_of
 from phikernels.registry.tables import registry
+from phikernels.tensors.forms import form_with
 
 
 class Answer(NamedTuple):
@@ -43,38 +49,67 @@ def resolve(
     answers: what `supports` functions have said about this call already. Those that are asked now are added.
     among: ignore every kernel for which this is false.
     """
-    op, known = analysis.op, {} if answers is None else answers
+    op, key, choice = analysis.op, analysis.key, settings.tuned.choice_for(analysis) if settings.tuned else None
+    tuned = choice and (choice.backend, choice.variant)
+    if among is None:
+        # A batch of another size needs a plan of its own, but it is seldom decided differently.
+        outlines = []
+        for form in analysis.forms:
+            outlines.append(tuple([each.outline for each in form]) if type(form) is list else form and form.outline)
+        place = analysis.attrs.get(op.annotations.place_attribute or "")
+        asked = analysis.key_argument, key.layout, key.dtype, place
+        if decision := _for_any_size(registry.revision, op, settings, tuned, asked, (*analysis.ranges,), *outlines):
+            return decision
+    return _resolved(analysis, settings, tuned, functools.partial(_declined, analysis, answers), among)
+
+
+class _DependsOnTheCall(Exception):
+    """A kernel may decline because of a size, or of an attribute's value."""
+
+
+@cache(1024)
+def _for_any_size(
+    revision: int,
+    op: Op,
+    settings: Settings,
+    tuned: tuple[str, str | None] | None,
+    asked: tuple[str, Layout, DType, Place | None],
+    indexes: tuple[str, ...],
+    *outlines: Any,
+) -> Explanation | None:
+    """Decide without the sizes and the attributes, or return None if they matter."""
+    forms = tuple(
+        None if each is None else list(map(form_with, each)) if name in op.annotations.list_inputs else form_with(each)
+        for name, each in zip(op.inputs, outlines, strict=True)
+    )
+    metas, (key_argument, layout, dtype, place) = tuple(lists.mapped(lambda f: f.meta, each) for each in forms), asked
+    attrs, ranges = {op.annotations.place_attribute or "": place}, dict.fromkeys(indexes, range(0))
+    outline = Analysis(op, forms, metas, attrs, (), ranges, key_argument, Meta((), dtype, layout, sparse_dims=0))
+
+    def declined(kernel: Kernel) -> None:
+        if kernel.supports or _lacking(kernel, op) or transforms.impossible(outline, kernel):
+            raise _DependsOnTheCall
+
+    try:
+        return _resolved(outline, settings, tuned, declined, None)
+    except _DependsOnTheCall:
+        return None
+
+
+def _resolved(
+    analysis: Analysis,
+    settings: Settings,
+    tuned: tuple[str, str | None] | None,
+    declined: Callable[[Kernel], str | None],
+    among: Callable[[Kernel], bool] | None,
+) -> Explanation:
+    op = analysis.op
     key, favourites = Key(op, analysis.place, analysis.key.layout, analysis.key.dtype), preferred(op, settings)
-    if settings.tuned and (choice := settings.tuned.choice_for(analysis)):
-        favourites += (Favourite(choice.backend, choice.variant, f"it is tuned in {settings.tuned.path}", True),)
-    # A batch of another size needs a plan of its own, but it is seldom decided differently.
-    situation = None if among else (resolve, key, settings, favourites, _without_sizes(analysis))
-    with registry.lock:
-        decision: Explanation | None = registry.derived.get(situation)
-        if decision is None:
-            decision = _decide(key, settings, favourites, lambda kernel: _declined(analysis, kernel, known), among)
-            needed = transforms.needed(analysis, decision.kernel, decision.runs_on) if decision.kernel else ()
-            decision = replace(decision, key_argument=analysis.key_argument, transforms=needed)
-            if situation and _holds_for_any_size(decision, op):
-                registry.derived[situation] = decision
-    return decision
-
-
-def _without_sizes(analysis: Analysis) -> Hashable:
-    """Return all that `transforms` reads of a call."""
-    arguments = [
-        (label, form.meta.layout, form.meta.dtype, form.meta.ndim, form.meta.sparse_dims, form.place, form.packed)
-        for _, label, form in lists.labelled(analysis.op.inputs, analysis.forms)
-    ]
-    return analysis.key_argument, *analysis.ranges, *arguments
-
-
-def _holds_for_any_size(decision: Explanation, op: Op) -> bool:
-    """Say whether the decision was made without looking at a size or at an attribute's value."""
-    kernel, has_declined = decision.kernel, any(each.cause is Cause.DECLINED for each in decision.rejected)
-    if kernel is None or kernel.supports or has_declined or not decision.repeatable:
-        return False
-    return len(attributes_of(kernel, op)) == len(op.defaults)
+    if tuned and settings.tuned:
+        favourites += (Favourite(*tuned, f"it is tuned in {settings.tuned.path}", True),)
+    decision = _decide(key, settings, favourites, declined, among)
+    needed = transforms.needed(analysis, decision.kernel, decision.runs_on) if decision.kernel else ()
+    return replace(decision, key_argument=analysis.key_argument, transforms=needed)
 
 
 def resolve_key(key: Key, settings: Settings) -> Explanation:
@@ -92,7 +127,8 @@ def _decide(
     winner: Candidate | None = None
     rejected: list[Rejection] = []
     with registry.lock:
-        order = order_for(key, settings.backends, favourites)
+        is_settled = discovery.is_settled()
+        order = _order_for(registry.revision, key, settings.backends, favourites)
         for candidate in order:
             if isinstance(candidate, Rejection):
                 rejected.append(candidate)
@@ -104,7 +140,9 @@ def _decide(
                 rejected.append(rejection)
             else:
                 winner = candidate
-        is_settled = discovery.is_settled()
+        if not is_settled:
+            # A plugin is still loading, so the next call may be decided differently.
+            registry.changed()
     on_offer = [each.kernel for each in order if isinstance(each, Candidate)]
     absent = [each for each in favourites if each.is_exact and not any(map(each.names, on_offer))]
     op = key.op
@@ -118,10 +156,14 @@ def _decide(
         kernel=winner.kernel if winner else None,
         runs_on=winner.place if winner else key.place,
         fallback=bool(winner and winner.is_fallback),
-        repeatable=is_settled,
         chosen_by=winner.favourite.reason if winner and winner.favourite else None,
         absent_choice="/".join(filter(None, absent[0][:2])) if absent and not settings.backends else None,
     )
+
+
+@cache(1024)
+def _order_for(revision: int, key: Key, chosen: tuple[str, ...] | None, favourites: tuple[Favourite, ...]) -> Order:
+    return order_for(key, chosen, favourites)
 
 
 def _rejection(candidate: Candidate, reason: str, cause: Cause) -> Rejection:
@@ -162,17 +204,24 @@ def _objection(candidate: Candidate, settings: Settings, declined: Callable[[Ker
         return _rejection(candidate, "would need a copy to the host, and fallback is off", Cause.FALLBACK_OFF)
     if cannot_run := unusable(candidate.backend):
         return cannot_run
+    if settings.deterministic and not candidate.kernel.deterministic:
+        return _rejection(candidate, "is not deterministic, and determinism was asked for", Cause.DECLINED)
     if reason := declined(candidate.kernel):
         return _rejection(candidate, f"declines: {reason}", Cause.DECLINED)
     return None
 
 
-def _declined(analysis: Analysis, kernel: Kernel, answers: Answers) -> str | None:
-    op, attrs = analysis.op, analysis.attrs
-    taken = accepted_by(kernel, op, attrs)
-    for name in attrs:
-        # A kernel finds the place in its context, so it need not take that attribute.
-        if name not in taken and name != op.annotations.place_attribute and not _is_default(analysis, name):
+def _lacking(kernel: Kernel, op: Op) -> list[str]:
+    """List the attributes that a kernel does not take, and that could change its result."""
+    # A kernel finds the place in its context.
+    known = {*attributes_of(kernel, op), *op.grad_only, op.annotations.place_attribute}
+    return [name for name in op.defaults if name not in known]
+
+
+def _declined(analysis: Analysis, answers: Answers | None, kernel: Kernel) -> str | None:
+    op, attrs, answers = analysis.op, analysis.attrs, {} if answers is None else answers
+    for name in _lacking(kernel, op):
+        if not _is_implied(analysis, name):
             return f"it has no attribute {name}, so it cannot honour {name}={attrs[name]!r}"
     if reason := transforms.impossible(analysis, kernel):
         return reason
@@ -193,11 +242,11 @@ def ask_supports(kernel: Kernel, ask: Callable[[], str | None]) -> str | None:
         raise
 
 
-def _is_default(analysis: Analysis, name: str) -> bool:
+def _is_implied(analysis: Analysis, name: str) -> bool:
     """Compare in canonical form, where `axis=-1` is the last axis and `paddings=0` is three zeros."""
     op, attrs = analysis.op, analysis.attrs
     try:
-        default = op.canonical(analysis.metas, attrs | {name: op.defaults[name]})[name]
+        default = op.canonical(analysis.metas, attrs | {name: op.implied.get(name, op.defaults[name])})[name]
     except InvalidArgumentError:
         return False
     return default is attrs[name] or bool(np.array_equal(default, attrs[name]))

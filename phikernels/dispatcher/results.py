@@ -5,35 +5,51 @@ from dataclasses import dataclass
 from typing import Any
 
 from phikernels.core import lists
+from phikernels.core.devices import CPU
 from phikernels.core.layouts import SPARSE, STRUCTURED, Layout, can_label
 from phikernels.core.metas import Meta, fits
 from phikernels.dispatcher import mutation, reordering
 from phikernels.dispatcher.planning import Plan
 from phikernels.errors import InvalidArgumentError, VerificationError
-from phikernels.tensors.base import Tensor, as_expected, assemble, in_layout
+from phikernels.registry.places import kind_of
+from phikernels.tensors.base import Tensor, as_expected, assemble, in_form, in_layout
 from phikernels.tensors.conversion import converted
+from phikernels.tensors.forms import Form
 from phikernels.tensors.matrices import in_sparse_layout
 
 
 def collect(plan: Plan, returned: Any, given: Sequence[Any], tensors: Sequence[Any]) -> Any:
     """Return the op's one output, or else a tuple. The caller passed `given`, and the kernel received `tensors`."""
-    op, run = plan.analysis.op, _Run(plan, given, tensors)
-    names = op.outputs
+    op, names = plan.analysis.op, plan.analysis.op.outputs
     if len(names) == 1:
         is_wrapped = isinstance(returned, tuple) and len(returned) == 1 and not op.annotations.list_outputs
         returned = returned if is_wrapped else (returned,)
-    elif not isinstance(returned, tuple | list) or len(returned) != len(names):
+    elif not isinstance(returned, (tuple, list)) or len(returned) != len(names):
         found = f"{len(returned)} outputs" if isinstance(returned, tuple | list) else type(returned).__name__
-        raise run.contradiction(found, f"({', '.join(names)})")
-    each = zip(names, returned, plan.analysis.outputs, plan.simple_outputs, strict=True)
-    outputs = []
-    for name, value, meta, form in each:
-        is_absent = value is None and meta is None
-        output = as_expected(value, form) if form else None
-        outputs.append(output if is_absent or output is not None else run.output(name, value, meta))
+        raise _Run(plan, given, tensors).contradiction(found, f"({', '.join(names)})")
+    outputs: list[Any] = []
+    for name, value, meta, form in zip(names, returned, plan.analysis.outputs, plan.simple_outputs, strict=True):
+        if (value is None and meta is None) or name in plan.analysis.unneeded:
+            outputs.append(None)
+        elif (output := _as_it_is(plan, value, meta, form)) is not None:
+            outputs.append(output)
+        else:
+            outputs.append(_Run(plan, given, tensors).output(name, value, meta))
     if op.mutates:
-        run.finish_writing(outputs)
+        _Run(plan, given, tensors).finish_writing(outputs)
     return outputs[0] if len(names) == 1 else tuple(outputs)
+
+
+def _as_it_is(plan: Plan, value: Any, inferred: Any, form: Form | None) -> Tensor | None:
+    """Return the Tensor of a result that is already in the inferred form and on the call's place, as most are."""
+    if isinstance(value, Tensor):
+        is_there = type(inferred) is Meta and value._form.place == plan.decision.place and not plan.decision.transforms
+        return value if is_there and fits(value._form.meta, inferred) else None
+    if form is None or form.place is CPU:
+        return form and as_expected(value, form)
+    kind, meta = kind_of(form.place), form.meta
+    is_own = kind.device_of(value) == form.place.device and (value.shape, value.dtype) == (meta.shape, meta.dtype)
+    return in_form(value, form) if is_own and kind.is_packed(value) else None
 
 
 @dataclass(slots=True)

@@ -9,6 +9,7 @@ from dataclasses import dataclass, fields
 from typing import Any
 
 from phikernels.core import attributes
+from phikernels.core.caches import cache
 from phikernels.core.limits import MAX_THREADS
 from phikernels.dispatcher import tuning
 from phikernels.errors import BackendUnavailableError, InvalidArgumentError, suggest
@@ -29,15 +30,16 @@ class Settings:
     prefer: tuple[tuple[str, str, str | None], ...] = ()
     tuned: tuning.Tuning | None = None
     tf32: bool = False
+    deterministic: bool = False
 
 
 # Equal settings are one object, which hashes by identity in the key of a call's plan.
-settings_of = functools.lru_cache(maxsize=256)(Settings)
+settings_of = cache(256)(Settings)
 # None stands for the environment's defaults.
 chosen: ContextVar[Settings | None] = ContextVar("phikernels_options", default=None)
 
 
-@functools.lru_cache(maxsize=256)
+@cache(256)
 def changed(settings: Settings, **changes: Any) -> Settings:
     """Return the settings with some fields replaced."""
     return settings_of(*(changes.get(field.name, getattr(settings, field.name)) for field in fields(Settings)))
@@ -61,6 +63,7 @@ def _from_environment() -> Settings:
         attributes.choice(*verify, YES + NO) in YES if verify[1] else False,
         (),
         tuning.load(*tuned) if tuned[1] else None,
+        False,
         False,
     )
 
@@ -128,6 +131,7 @@ def options(
     prefer: Mapping[str, str] | None = None,
     tuned: str | os.PathLike[str] | None = None,
     tf32: bool | None = None,
+    deterministic: bool | None = None,
 ) -> Iterator[None]:
     """Change how calls are served within a `with` block. An option that is left out keeps its value.
 
@@ -138,6 +142,7 @@ def options(
     prefer: for each op name or glob, the "backend" or "backend/variant" to try first.
     tuned: a file from `phikernels tune`, whose choices are tried first, after those of `prefer`.
     tf32: allow a GPU kernel to round the factors of float32 products to TF32.
+    deterministic: pass over every kernel that was registered with `deterministic=False`.
     """
     outer = current()
     inner = settings_of(
@@ -148,6 +153,7 @@ def options(
         outer.prefer if prefer is None else _preferences(prefer) + outer.prefer,
         outer.tuned if tuned is None else tuning.load("tuned", tuned),
         outer.tf32 if tf32 is None else attributes.flag("tf32", tf32),
+        outer.deterministic if deterministic is None else attributes.flag("deterministic", deterministic),
     )
     with using(inner):
         yield

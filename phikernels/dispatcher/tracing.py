@@ -1,6 +1,7 @@
 """Records the calls made within a block."""
 
 import contextlib
+import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass
@@ -33,6 +34,8 @@ watchers: list[Watcher] = []
 
 # The lists of the traces that are open, outermost first.
 open_traces: ContextVar[tuple[list[TraceRecord], ...]] = ContextVar("phikernels_traces", default=())
+# Every open trace in the process, with the thread that opened it.
+opened_on: dict[int, tuple[int, list[TraceRecord]]] = {}
 
 
 @contextlib.contextmanager
@@ -43,8 +46,22 @@ def trace() -> Iterator[list[TraceRecord]]:
     """
     calls: list[TraceRecord] = []
     token = open_traces.set((*open_traces.get(), calls))
+    opened_on[id(calls)] = threading.get_ident(), calls
     try:
         yield calls
+    finally:
+        del opened_on[id(calls)]
+        open_traces.reset(token)
+
+
+@contextlib.contextmanager
+def on_behalf_of(thread: int) -> Iterator[None]:
+    """Record calls in the traces that another thread has open, as when it waits for a backward pass that runs here."""
+    own = open_traces.get()
+    others = (calls for opener, calls in opened_on.copy().values() if opener == thread != threading.get_ident())
+    token = open_traces.set((*own, *(calls for calls in others if not any(calls is each for each in own))))
+    try:
+        yield
     finally:
         open_traces.reset(token)
 
@@ -55,10 +72,10 @@ def watching(watcher: Watcher) -> Iterator[None]:
     # A plan records whether it is watched, so that other calls pay nothing for this.
     with registry.lock:
         watchers.append(watcher)
-        registry.derived.clear()
+        registry.changed()
     try:
         yield
     finally:
         with registry.lock:
             watchers.remove(watcher)
-            registry.derived.clear()
+            registry.changed()

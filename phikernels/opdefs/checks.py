@@ -27,10 +27,14 @@ def require_same_dtype(name: str, meta: Meta, other_name: str, other: Meta) -> N
 
 def require_shape(name: str, meta: Meta, shape: tuple[Any, ...]) -> None:
     """`meta` is dense and has `shape`, in which None stands for any extent."""
-    require_dense(name, meta)
-    if meta.ndim != len(shape) or any(b is not None and a != b for a, b in zip(meta.shape, shape, strict=False)):
-        wanted = ", ".join("any" if extent is None else str(extent) for extent in shape)
-        raise InvalidArgumentError(f"{name} must have shape [{wanted}], got {meta}")
+    if meta.layout in STRUCTURED:
+        require_dense(name, meta)
+    is_right = meta.ndim == len(shape)
+    for found, wanted in zip(meta.shape, shape, strict=False):
+        is_right = is_right and (wanted is None or found == wanted)
+    if not is_right:
+        extents = ", ".join("any" if extent is None else str(extent) for extent in shape)
+        raise InvalidArgumentError(f"{name} must have shape [{extents}], got {meta}")
 
 
 def require_values(name: str, meta: Meta, shape: tuple[Any, ...], x: Meta, x_name: str = "x") -> None:

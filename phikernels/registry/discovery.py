@@ -179,7 +179,7 @@ def find_op(name: str) -> Op:
         raise UnknownOpError(f"an op's name must be a string, got {name!r}")
     with registry.lock:
         op = registry.op_named(name)
-        if op is None or op.gives_way:
+        if op is None:
             plugins()
             op = registry.op_named(name)
         if op is None:

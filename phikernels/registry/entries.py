@@ -84,8 +84,8 @@ class Kernel:
     plugin: str | None = field(repr=False)
     variant: str | None = field(default=None, repr=False)
     priority: int = field(default=0, repr=False)
-    # Whether the forward op's `shortcut` may be used in place of this gradient kernel.
-    allows_shortcut: bool = field(default=False, repr=False)
+    # False if the last bits of its results may differ from run to run.
+    deterministic: bool = field(default=True, repr=False)
 
     @property
     def label(self) -> str:

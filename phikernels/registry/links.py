@@ -3,6 +3,7 @@
 import enum
 from typing import NamedTuple
 
+from phikernels.core.caches import cache
 from phikernels.errors import InvalidArgumentError
 from phikernels.registry.discovery import find_op
 from phikernels.registry.schema import REQUIRED, Op
@@ -35,14 +36,11 @@ class Link(NamedTuple):
 
 def link_of(forward: Op) -> Link:
     """Find an op's gradient op, and check that each of its parameters and outputs has a meaning."""
-    link: Link | None = registry.derived.get((link_of, forward))
-    if link is None:
-        with registry.lock:
-            link = registry.derived[link_of, forward] = _link(forward)
-    return link
+    return _link(registry.revision, forward)
 
 
-def _link(forward: Op) -> Link:
+@cache(1024)
+def _link(revision: int, forward: Op) -> Link:
     if forward.grad is None:
         raise InvalidArgumentError(f"{forward.name} has no gradient")
     backward = find_op(forward.grad)

@@ -1,11 +1,11 @@
 """From names and arrays to places, and from places to the plugins that manage their memory."""
 
-import contextlib
 from typing import Any
 
 import numpy as np
 
 from phikernels.core import foreign
+from phikernels.core.caches import cache
 from phikernels.core.devices import CPU, Place, PlaceKind
 from phikernels.core.dtypes import as_dtype
 from phikernels.core.host import HOST
@@ -28,7 +28,7 @@ def kind_named(name: str) -> PlaceKind:
 
 
 def kind_of(place: Place) -> PlaceKind:
-    return HOST if place is CPU else kind_named(place.kind)
+    return HOST if place is CPU else registry.place_kinds.get(place.partition(":")[0]) or kind_named(place.kind)
 
 
 def as_place(value: Any) -> Place:
@@ -46,12 +46,15 @@ def as_place(value: Any) -> Place:
 
 def _device_count(kind: PlaceKind) -> int:
     """Return 0 for a kind that does not list its devices, or cannot here. The first use of the place then says why."""
-    key = _device_count, kind.name
-    if (count := registry.derived.get(key)) is None:
-        count = 0
-        with contextlib.suppress(Exception):
-            count = registry.derived[key] = len(kind.device_names())
-    return count
+    try:
+        return _counted(registry.revision, kind.name)
+    except Exception:
+        return 0
+
+
+@cache(64)
+def _counted(revision: int, kind: str) -> int:
+    return len(kind_named(kind).device_names())
 
 
 def _place(kind: PlaceKind, device: int) -> Place:

@@ -21,12 +21,13 @@ Metas: TypeAlias = tuple[Any, ...]
 Sample: TypeAlias = tuple[Sequence[Any], Mapping[str, Any]]
 Samples: TypeAlias = Callable[[DType], Iterable[Sample]]
 Workloads: TypeAlias = Callable[[DType], Iterable[tuple[str, Sample]]]
-# An op's name, the names of its arguments, its attributes, and names for its outputs.
-Shortcut: TypeAlias = tuple[str, Sequence[str], Attrs, Sequence[str]]
 
 REQUIRED = inspect.Parameter.empty
-# `phi.concat` is always the built-in op, even where a plugin has its own `concat`.
+# `phi.concat` is another name for the built-in op `concat`.
 BUILT_IN_PREFIX = "phi."
+# Among a call's attributes, the names of the outputs that its caller does without. No op's attribute has this name.
+UNNEEDED = "unneeded outputs"
+SINGLE_OUTPUTS = frozenset({Meta, type(None)})
 
 
 @dataclass(frozen=True)
@@ -66,15 +67,17 @@ class Op:
     geometry: Callable[..., Geometry] | None
     rulebooks: frozenset[str]
     shape_only: Collection[str] | Callable[..., Collection[str]]
-    shortcut: Callable[..., Shortcut | None] | None
+    per_entry: Mapping[str, str] | None
+    known_as: tuple[str, ...]
+    columnwise: frozenset[str]
+    implied: Mapping[str, Any]
+    grad_only: frozenset[str]
     autocast: str
     tolerance: Mapping[DType | None, float]
     random: bool
-    flops: Callable[..., int] | None
+    flops: Callable[..., int | dict[str, int]] | None
     plugin: str | None = field(repr=False)
     is_built_in: bool = False
-    # Whether another definition may take this op's name. The registry then renames this one.
-    gives_way: bool = False
 
     @cached_property
     def signature(self) -> inspect.Signature:
@@ -86,15 +89,19 @@ class Op:
         return tuple(name for name, p in self.signature.parameters.items() if p.kind is not p.KEYWORD_ONLY)
 
     @cached_property
-    def optional_inputs(self) -> frozenset[str]:
-        """The tensor arguments that may be None. An argument with no annotation rules nothing out."""
-        unannotated = {name for name in self.inputs if self.signature.parameters[name].annotation is REQUIRED}
-        return self.annotations.optional_inputs | unannotated
+    def required_positions(self) -> tuple[int, ...]:
+        """The positions of the tensor arguments that may not be None."""
+        return tuple(at for at, name in enumerate(self.inputs) if name not in self.annotations.optional_inputs)
 
     @cached_property
     def defaults(self) -> Attrs:
         """Every attribute, with its default or `REQUIRED`."""
         return {name: p.default for name, p in self.signature.parameters.items() if p.kind is p.KEYWORD_ONLY}
+
+    @cached_property
+    def attribute_names(self) -> frozenset[str]:
+        """The keywords that a call may have beside the inputs."""
+        return frozenset({*self.defaults, UNNEEDED})
 
     @cached_property
     def key_position(self) -> int:
@@ -115,7 +122,7 @@ class Op:
         for name in attrs:
             if name in self.inputs:
                 raise InvalidArgumentError(f"{name} is given twice")
-            if name not in self.defaults:
+            if name not in self.attribute_names:
                 hint = suggest(name, self.defaults) if self.defaults else "the op has none"
                 raise InvalidArgumentError(f"unknown attribute {name!r}; {hint}")
         return tuple(tensors), attrs
@@ -123,22 +130,29 @@ class Op:
     def canonical(self, metas: Metas, given: Attrs) -> Attrs:
         """Return every attribute, in the form that kernels see."""
         attrs = self.defaults | given
+        attrs.pop(UNNEEDED, None)
         for name, value in attrs.items():
             if value is REQUIRED:
                 raise InvalidArgumentError(f"the attribute {name} is missing")
         for name, convert in self.annotations.converters.items():
             attrs[name] = convert(name, attrs[name])
-        changed = self.normalize(*metas, **attrs) if self.normalize else {}
-        if not isinstance(changed, Mapping) or not changed.keys() <= attrs.keys():
-            raise InvalidArgumentError(f"its normalize must return a dict of some of {tuple(attrs)}, got {changed!r}")
-        return attrs | dict(changed)
+        if self.normalize:
+            changed = self.normalize(*metas, **attrs)
+            if not isinstance(changed, (dict, Mapping)) or not changed.keys() <= attrs.keys():
+                raise InvalidArgumentError(
+                    f"its normalize must return a dict of some of {tuple(attrs)}, got {changed!r}"
+                )
+            attrs.update(changed)
+        return attrs
 
     def infer(self, metas: Metas, attrs: Attrs) -> Metas:
         """Return each output's metadata, from canonical attributes."""
         inferred, listed = self.body(*metas, **attrs), self.annotations.list_outputs
-        is_one = not isinstance(inferred, tuple | list) or (len(self.outputs) == 1 and listed)
+        is_one = not isinstance(inferred, (tuple, list)) or (len(self.outputs) == 1 and listed)
         outputs = (inferred,) if is_one else tuple(inferred)
         if len(outputs) == len(self.outputs):
+            if not listed and SINGLE_OUTPUTS.issuperset(map(type, outputs)):
+                return outputs
             outputs = tuple(list(each) if listed and type(each) is tuple else each for each in outputs)
             if all(_is_metas(each, name in listed) for name, each in zip(self.outputs, outputs, strict=True)):
                 return outputs
@@ -150,16 +164,16 @@ class Op:
     def ranges(self, metas: Metas, attrs: Attrs) -> Mapping[str, range]:
         """Return the valid values of each index argument."""
         ranges = self.bounds(*metas, **attrs) if self.bounds else {}
-        if not isinstance(ranges, Mapping) or not all(
-            name in self.inputs and isinstance(valid, range) and valid.step == 1 for name, valid in ranges.items()
-        ):
-            raise InvalidArgumentError(f"its bounds must map some of {self.inputs} to a range, got {ranges!r}")
+        for name, valid in ranges.items() if isinstance(ranges, (dict, Mapping)) else [("", None)]:
+            if name not in self.inputs or type(valid) is not range or valid.step != 1:
+                raise InvalidArgumentError(f"its bounds must map some of {self.inputs} to a range, got {ranges!r}")
         return ranges
 
     def shape_only_inputs(self, attrs: Attrs) -> frozenset[str]:
         """Return the inputs whose values no kernel reads in a call with these attributes."""
-        names = self.shape_only(**self.defaults | attrs) if callable(self.shape_only) else self.shape_only
-        return frozenset([names] if isinstance(names, str) else names)
+        taken = {name: attrs.get(name, default) for name, default in self.defaults.items()}
+        unread = hashable_unread(self.shape_only(**taken) if callable(self.shape_only) else self.shape_only)
+        return unread_inputs(unread, set(self.outputs).difference(attrs.get(UNNEEDED, ())))
 
     def is_rulebook(self, name: str, meta: Any) -> bool:
         """Say whether an output with this inferred Meta may be a Rulebook. Any other Meta is an ordinary tensor's."""
@@ -175,6 +189,18 @@ class Op:
         module = sys.modules.get(getattr(_imported(self.samples), "__module__", ""))
         workloads = _imported(self.workloads) or getattr(module, f"{self.name.rpartition('.')[2]}_workloads", None)
         return workloads(dtype) if workloads else None
+
+
+def hashable_unread(unread: Collection[str]) -> tuple[Any, ...]:
+    """Return what a `shape_only` rule gave as names, or for an input that some outputs read, its name and theirs."""
+    if isinstance(unread, Mapping):
+        return tuple([(name, *readers) for name, readers in unread.items()])
+    return (unread,) if isinstance(unread, str) else tuple(unread)
+
+
+def unread_inputs(unread: tuple[Any, ...], needed: Collection[str]) -> frozenset[str]:
+    rows = [(each,) if isinstance(each, str) else each for each in unread]
+    return frozenset(name for name, *readers in rows if set(readers).isdisjoint(needed))
 
 
 def _imported(rule: Callable[..., Any] | str | None) -> Any:

@@ -1,10 +1,10 @@
 """Checks an op's definition, and matches a kernel's parameters to its op's."""
 
-import functools
 import inspect
 from collections.abc import Callable
 from typing import Any
 
+from phikernels.core.caches import cache
 from phikernels.errors import InvalidArgumentError
 from phikernels.registry.entries import Arg, Kernel, qualified_name
 from phikernels.registry.schema import REQUIRED, Attrs, Op
@@ -18,15 +18,16 @@ def accepted(function: Callable[..., Any], attrs: Attrs) -> Attrs:
     return {name: value for name, value in attrs.items() if name in parameters}
 
 
-def accepted_by(kernel: Kernel, op: Op, attrs: Attrs) -> Attrs:
-    """`accepted`, with the signature read only once: a sparse network plans afresh for each new set of sites."""
-    return {name: attrs[name] for name in attributes_of(kernel, op)}
-
-
-@functools.lru_cache(maxsize=1024)
+@cache(1024)
 def attributes_of(kernel: Kernel, op: Op, member: str = "function") -> tuple[str, ...]:
-    """Return the attributes that a kernel's `function`, or its `supports`, takes."""
-    return tuple(accepted(getattr(kernel, member), op.defaults))
+    """Return the attributes that a kernel, or its `supports`, takes. `**attrs` takes none that it may not know of."""
+    function = getattr(kernel, member)
+    named = inspect.signature(function).parameters
+    return tuple(
+        name
+        for name in accepted(function, op.defaults)
+        if name in named or (name not in op.implied and name not in op.grad_only)
+    )
 
 
 def check_definition(op: Op) -> None:
@@ -44,10 +45,18 @@ def check_definition(op: Op) -> None:
                 f"{op.name}: {name} is positional, so it is a tensor and can default only to None; "
                 "put attributes after a *"
             )
+    single_inputs = tuple(name for name in op.inputs if name not in op.annotations.list_inputs)
     for rule, names, known in [
         ("key", [op.key] if op.key is not None else [], op.inputs),
         ("each of mutates", op.mutates, op.inputs),
         ("each of shape_only", () if callable(op.shape_only) else op.shape_only, op.inputs),
+        ("each value of per_entry", (op.per_entry or {}).values(), single_inputs),
+        (
+            "each of columnwise, and each key of per_entry,",
+            [*op.columnwise, *(op.per_entry or ())],
+            (*op.inputs, *op.outputs),
+        ),
+        ("each of implied and grad_only", [*op.implied, *op.grad_only], tuple(op.defaults)),
         ("each of rulebooks", op.rulebooks, (*op.inputs, *op.outputs)),
         ("each key of views and structure", [*op.views, *op.structure], op.outputs),
         ("each value of views and structure", [*op.views.values(), *op.structure.values()], op.inputs),
@@ -78,7 +87,7 @@ def _check_parameters(op: Op, function: Callable[..., Any]) -> None:
     problems = [
         f"{found} should be {name}" for found, name in zip(positional[1:], op.inputs, strict=False) if found != name
     ]
-    required = [name for name, value in op.defaults.items() if value is REQUIRED]
+    required = [name for name, value in op.defaults.items() if value is REQUIRED and name not in op.grad_only]
     problems += [f"{name} is missing" for name in required if name not in (*taken, op.annotations.place_attribute)]
     problems += [
         f"the op has no attribute {name}"

@@ -3,8 +3,6 @@
 import os
 import threading
 from collections.abc import Callable, Iterable
-from dataclasses import replace
-from typing import Any
 
 from phikernels.core.devices import PlaceKind
 from phikernels.core.interrupts import interrupts_held
@@ -35,9 +33,14 @@ class Registry:
         # The plugin that brought each backend and each kind of place.
         self.backend_plugins: dict[str, str | None] = {}
         self.place_plugins: dict[str, str | None] = {}
-        # Plans, and everything else that is worked out from the tables above. It is emptied when they change.
-        self.derived: dict[Any, Any] = {}
+        # Goes up with every change. Whatever is worked out from the tables is cached with it among the arguments.
+        self.revision = 0
         self._probed: dict[Backend, str | None] = {}
+
+    def changed(self) -> None:
+        """Put out of date everything that has been worked out from the tables."""
+        with self.lock:
+            self.revision += 1
 
     def op_named(self, name: str) -> Op | None:
         op = self.ops.get(name)
@@ -50,26 +53,14 @@ class Registry:
         with self.lock:
             old = self.ops.get(op.name)
             if old and same_definition(old.body, op.body):
-                op.is_built_in, op.gives_way = old.is_built_in, old.gives_way
-            elif old and old.gives_way:
-                self._rename_built_in(old, BUILT_IN_PREFIX + old.name)
+                op.is_built_in = old.is_built_in
             elif old:
                 raise InvalidArgumentError(
                     f"the op {op.name} is already defined by {qualified_name(old.body)}; "
                     f"put yours in a namespace, as in 'acme.{op.name.rpartition('.')[2]}'"
                 )
             self.ops[op.name] = op
-            self.derived.clear()
-
-    def _rename_built_in(self, op: Op, name: str) -> None:
-        for key in [key for key in self.kernel_stacks if key.op == op.name]:
-            new_key = key._replace(op=name)
-            self.kernel_stacks[new_key] = tuple(replace(each, key=new_key) for each in self.kernel_stacks.pop(key))
-        for forward in self.ops.values():
-            if forward.is_built_in and forward.grad == op.name:
-                forward.grad = name
-        self.ops[name] = self.ops.pop(op.name)
-        op.name = name
+            self.changed()
 
     def add_backend(self, backend: Backend, plugin: str | None) -> None:
         if not isinstance(backend, Backend):
@@ -83,7 +74,7 @@ class Registry:
             if (owner := self.backend_plugins.get(backend.name)) not in (None, plugin):
                 raise InvalidArgumentError(f"the backend name {backend.name} is taken by the plugin {owner}")
             self.backends[backend.name], self.backend_plugins[backend.name] = backend, plugin
-            self.derived.clear()
+            self.changed()
 
     def add_place_kind(self, kind: PlaceKind, plugin: str | None) -> None:
         if not isinstance(kind, PlaceKind):
@@ -97,13 +88,13 @@ class Registry:
                     raise InvalidArgumentError(f"the place name {name} is taken")
             self.place_kinds.update(dict.fromkeys(names, kind))
             self.place_plugins.update(dict.fromkeys(names, plugin))
-            self.derived.clear()
+            self.changed()
 
     def add_kernels(self, kernels: Iterable[Kernel], override: bool) -> None:
         """Add all of `kernels`, or none."""
         with self.lock:
             self.kernel_stacks.update({kernel.key: self._stack_with(kernel, override) for kernel in kernels})
-            self.derived.clear()
+            self.changed()
 
     def _stack_with(self, kernel: Kernel, override: bool) -> tuple[Kernel, ...]:
         stack = self.kernel_stacks.get(kernel.key, ())
@@ -134,7 +125,7 @@ class Registry:
                     self.kernel_stacks[key] = kept
                 else:
                     del self.kernel_stacks[key]
-            self.derived.clear()
+            self.changed()
         return removed
 
     def remove_plugin(self, plugin: str) -> None:
@@ -145,13 +136,12 @@ class Registry:
             self.remove_kernels(lambda k: k.plugin == plugin or k.key.op in lost_ops or k.key.backend in lost_backends)
             for name in lost_ops:
                 del self.ops[name]
-                if displaced := self.ops.get(BUILT_IN_PREFIX + name):
-                    self._rename_built_in(displaced, name)
             for name in lost_backends:
                 del self.backends[name], self.backend_plugins[name]
             self.backends.setdefault(COMPOSITE.name, COMPOSITE)
             for name in [name for name, owner in self.place_plugins.items() if owner == plugin]:
                 del self.place_kinds[name], self.place_plugins[name]
+            self.changed()
 
     def in_line(self, key: KernelKey) -> list[Kernel]:
         """Return a key's kernels in the order in which they are tried. Each is followed by those that it overrides."""

@@ -12,19 +12,22 @@ import numpy as np
 from numpy import ndarray
 from numpy.typing import NDArray
 
+from phikernels.core import caches
 from phikernels.core.devices import CPU, Place
 from phikernels.core.dtypes import DType, as_dtype
 from phikernels.core.layouts import SPARSE, STRUCTURED, Layout, can_label, permutation
 from phikernels.core.metas import Meta
 from phikernels.errors import InvalidArgumentError, NoSuchDeviceError
 from phikernels.registry.places import as_place, kind_of, locate
-from phikernels.tensors import densify, eviction, printing
+from phikernels.tensors import densify, printing
 from phikernels.tensors.forms import Form, form_of, form_of_array
 from phikernels.tensors.sites import expand_rows
 
 T = TypeVar("T")
 
 PICKLE_FORMAT = 1
+# The key under which a frozen tensor on a device keeps what `PlaceKind.guard` returned.
+GUARD = object()
 # `repr` leaves out the values of a larger tensor on a device, since all of it would be copied to the host.
 MAX_FETCHED_FOR_REPR = 1 << 20
 
@@ -60,6 +63,8 @@ class Tensor:
     @property
     def data(self) -> Any:
         """The place's own array (NumPy, CuPy, ...) that holds the values."""
+        if self._cache and GUARD in self._cache:
+            self._cache[GUARD]()
         return self._data
 
     @property
@@ -96,7 +101,8 @@ class Tensor:
         if not self._structure:
             return self
         values = assemble(self.data, self.place)
-        values._cache = {} if self.frozen else None
+        if self._cache is not None:
+            values._cache = {GUARD: self._cache[GUARD]} if GUARD in self._cache else {}
         return values
 
     @property
@@ -219,7 +225,7 @@ class Tensor:
         if self._cache is None:
             return build()
         if evictable:
-            return eviction.fetch(self._cache, key, build, self._data)
+            return caches.derived(self._cache, key, build, self._data)
         if key not in self._cache:
             self._cache.setdefault(key, build())
         kept: T = self._cache[key]
@@ -278,8 +284,8 @@ class Tensor:
         opening, values = f"{type(self).__name__}(", "..."
         # A Rulebook has no data until its table is built. A debugger may ask after a device has failed.
         with contextlib.suppress(Exception):
-            if self.place is CPU or math.prod(self._data.shape) <= MAX_FETCHED_FOR_REPR:
-                values = printing.excerpt(kind_of(self.place).download(self._data), opening)
+            if math.prod(self._data.shape) <= MAX_FETCHED_FOR_REPR or self.place is CPU:
+                values = printing.excerpt(kind_of(self.place).download(self.data), opening)
         return f"{opening}{values}, {self.meta}, place={self.place}{', frozen' if self.frozen else ''})"
 
     def __bool__(self) -> bool:
@@ -376,6 +382,8 @@ def sealed(owned: Tensor) -> Tensor:
         # The flag can be set again on the array that owns the memory, but not on a view of it.
         owned._data = owned._data.view()
     owned._cache = {}
+    if owned.place is not CPU and (guard := kind_of(owned.place).guard(owned._data)):
+        owned._cache[GUARD] = guard
     return owned
 
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from phikernels.core import lists
 from phikernels.core.dtypes import DType
-from phikernels.gradients import Blank, recipe_for
+from phikernels.gradients import Blank, backward_plan
 from phikernels.registry.links import Role, link_of
 from phikernels.registry.schema import Op
 from phikernels.registry.tables import registry
@@ -63,9 +63,11 @@ def with_upstream(case: Case, outputs: Results) -> Case:
 def backward_call(case: Case, outputs: Mapping[str, Any]) -> Invocation | None:
     """Return the call that a pullback makes, or None if the forward kept too little for one, as in inference."""
     forward = case.call
-    recipe = recipe_for(case.op, forward.analysis.attrs)
+    plan = backward_plan(case.op, forward.analysis.attrs)
     saved = {Role.INPUT: forward.named, Role.OUTPUT: outputs, Role.GRADIENT: case.upstream}
-    call = Invocation(recipe.op, tuple(saved[role].get(name) for role, name in recipe.sources), recipe.attrs)
+    call = Invocation(
+        plan.op, tuple(saved[role].get(name) for role, name in plan.sources), plan.attrs(forward.analysis.attrs)
+    )
     return call if all(each is not None for each in call.tensors) or call.is_valid() else None
 
 

@@ -4,6 +4,7 @@ tests/bridge/test_internals.py checks each of them, so that a torch release whic
 """
 
 import contextlib
+import functools
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -47,9 +48,14 @@ is_batched_gradient = torch._C._functorch.is_legacy_batchedtensor
 is_jit_tracing = torch._C._is_tracing
 
 
-def is_anything_watching() -> bool:
-    """Ask at once about dispatch modes, `torch.jit.trace`, torch.func and forward mode, since every call does."""
-    return is_in_dispatch_mode() or is_jit_tracing() or are_transforms_active() or forward_ad._current_level >= 0
+# The handle of torch's current stream on a GPU. The public way builds a Stream object. Only CUDA builds have it.
+cuda_stream: Any = getattr(torch._C, "_cuda_getCurrentRawStream", None)
+
+# This is `torch.backends.cuda.matmul.fp32_precision`, which Python finds only after a failed look-up.
+matmul_precision = functools.partial(torch._C._get_fp32_precision_getter, "cuda", "matmul")
+
+# The public `torch.are_deterministic_algorithms_enabled` adds a Python call.
+is_deterministic = torch._C._get_deterministic_algorithms
 
 
 def never_compiled(function: F) -> F:

@@ -1,5 +1,6 @@
 """Inputs and small networks that the bridge's tests share."""
 
+import contextlib
 import math
 
 import torch
@@ -21,6 +22,15 @@ class RecordOps(TorchDispatchMode):
         if func.namespace == "phikernels":
             self.calls.append((func, args, kwargs))
         return func(*args, **(kwargs or {}))
+
+
+@contextlib.contextmanager
+def deterministic():
+    torch.use_deterministic_algorithms(True)
+    try:
+        yield
+    finally:
+        torch.use_deterministic_algorithms(False)
 
 
 def voxels(sites=60, channels=3, dtype=torch.float32):

@@ -15,29 +15,18 @@ import phikernels as phi
 import phikernels.torch as pt
 from phikernels.core.host import Host
 from phikernels.dispatcher import settings
-from phikernels.torch import direct
+from phikernels.registry.tables import registry
+from phikernels.tensors.base import assemble, sealed
 from phikernels.torch.memory import crossing, devices
 
 XPU = torch.device("xpu", 1)
 
 
-class Stream:
-    def __init__(self, handle):
-        self.native_handle, self.awaited = handle, []
-
-    def record_event(self):
-        return f"event on {self.native_handle}"
-
-    def wait_event(self, event):
-        self.awaited.append(event)
-
-
 @pytest.fixture
 def accelerator(host_only, monkeypatch):
     """Stands in for the devices of a torch build that has some. Their DLPack type is oneAPI's."""
-    state = types.SimpleNamespace(stream=Stream(41), entered=[])
+    state = types.SimpleNamespace(stream=types.SimpleNamespace(native_handle=41))
     monkeypatch.setattr(torch.accelerator, "current_stream", lambda device: state.stream)
-    monkeypatch.setattr(torch.accelerator, "device_index", lambda at: contextlib.nullcontext(state.entered.append(at)))
     monkeypatch.setattr(devices, "_dlpack_code", lambda device: 14)
     return state
 
@@ -60,39 +49,53 @@ def test_any_place_gets_torchs_stream_and_allocator(accelerator, scratch_registr
             told.append("restored")
 
         def using_allocator(self, device, allocate):
-            told.append((device, allocate.args))
+            told.append(device)
             return contextlib.nullcontext()
 
     phi.register_place(Streamed())
     with devices.torch_stream(XPU):
-        assert (told, accelerator.entered) == ([(1, 41), (1, (XPU,))], [1])
+        assert told == [(1, 41), 1]
     assert told[-1] == "restored"
-    assert (devices.place_of(XPU), devices.device_at(devices.place_of(XPU))) == ("acme:1", XPU)
+    assert devices.device_at(phi.Place("acme:1")) == XPU
 
 
 def test_a_place_that_takes_no_stream_needs_no_handle(accelerator, scratch_registry):
     phi.register_place(Plain())
     del accelerator.stream.native_handle
     with devices.torch_stream(XPU):
-        assert accelerator.entered == [1]
+        assert devices.joined(registry.revision, XPU).place == "acme:1"
 
 
-def test_a_result_in_lent_memory_is_a_tensor_on_torchs_own_storage(host_only):
-    address, storage = devices._allocate(devices.HOST, 12)
-    array = np.frombuffer((ctypes.c_char * 12).from_address(address), "bfloat16").reshape(2, 3)
-    array[...] = 7
-    result = crossing.to_torch(phi.tensor(array))
-    assert result.untyped_storage() is storage and result.tolist() == [[7] * 3] * 2
-    del storage, result
-    assert not devices._lent
+class Owned(np.ndarray):
+    """A device's array over memory that torch has lent, as CuPy's are."""
 
 
-def test_a_cached_index_makes_another_stream_wait_and_never_the_host(accelerator):
-    first, written = accelerator.stream, devices.Written(XPU)
-    written.wait()
-    accelerator.stream = Stream(42)
-    written.wait()
-    assert (first.awaited, accelerator.stream.awaited) == ([], ["event on 41"])
+class Lending(Plain):
+    def empty(self, shape, dtype, device):
+        address, owner = devices.Device(devices.HOST, self).allocate(shape, dtype)
+        array = np.frombuffer((ctypes.c_char * owner.tensor.nbytes).from_address(address), dtype).view(Owned)
+        self.owners = [*getattr(self, "owners", ()), owner]
+        return array.reshape(shape)
+
+    def copy(self, array, dtype, axes, device):
+        copy = self.empty(array.shape, dtype, device)
+        copy[...] = array
+        return copy
+
+    def unwrap(self, array):
+        address = array.ctypes.data
+        return address, next(each for each in self.owners if 0 <= address - each.tensor.data_ptr() < each.tensor.nbytes)
+
+
+def test_a_result_in_lent_memory_is_torchs_own_tensor_but_only_once(host_only, scratch_registry):
+    kind, place = phi.register_place(Lending()), phi.Place("acme:0")
+    array = kind.empty((2, 3), np.dtype("bfloat16"), 0)
+    array[...] = [[1], [2]]
+    first, again, row = (crossing.to_torch(assemble(each, place)) for each in (array, array, array[1]))
+    assert first is kind.owners[0].tensor and again is not first
+    assert row.untyped_storage() is first.untyped_storage() and row.tolist() == [2, 2, 2]
+    crossing.to_torch(sealed(assemble(array, place))).zero_()
+    assert first.all()
 
 
 @pytest.mark.parametrize(("precision", "expected"), [("ieee", False), ("tf32", True)])
@@ -119,8 +122,6 @@ def test_integers_that_a_kernel_froze_reach_its_gradient_op_with_their_bounds(sc
         frozen.append(ctx.frozen(x.data.argmax(axis), within=range(3)))
         return x.data.max(axis), frozen[0]
 
-    # Calls on a device take the general route.
-    monkeypatch.setattr(direct, "call", lambda *arguments: direct.NOT_DIRECT)
     values, indices = pt.mode(x)
     indices.zero_()
     monkeypatch.setattr(Host, "extremes", lambda self, array: pytest.fail("the indices were read"))

@@ -6,7 +6,8 @@ import threading
 import numpy as np
 import pytest
 import torch
-from bridge.support import RecordOps, as_torch, graph, values_of, voxels, with_gradients
+from bridge import acme
+from bridge.support import RecordOps, as_torch, deterministic, graph, values_of, voxels, with_gradients
 from torch.testing import assert_close
 from torch.utils import _pytree as pytree
 
@@ -167,6 +168,15 @@ def test_the_forwards_options_hold_for_a_backward_on_another_thread(repeat_rows,
     assert [call["threads"] for call in repeat_rows] == [5, 5]
 
 
+def test_torchs_request_for_determinism_passes_over_a_kernel_with_atomics(repeat_rows, prepare):
+    register = phi.register_kernel("repeat_rows", backend="cpu", dtypes=["float32"], deterministic=False)
+    register(lambda ctx, x, *, times, factor: np.zeros(2, np.float32))
+    function = prepare(lambda x: pt.repeat_rows(x))
+    assert function(torch.ones(1)).tolist() == [0, 0]
+    with deterministic():
+        assert function(torch.ones(1)).tolist() == [1, 1]
+
+
 def test_autocast_runs_convolutions_low_and_promotes_other_ops(prepare, device):
     (features, indices), kernel = voxels(), torch.randn(3, 3, 3, 3, 2, requires_grad=True)
     x, edges = graph()
@@ -189,19 +199,17 @@ def test_autocast_widens_the_inputs_of_an_op_with_no_half_kernel(repeat_rows, de
 
 
 @pytest.mark.parametrize("loss", [torch.sum, lambda out: out.square().sum()])
-def test_a_double_backward_is_a_clear_error(loss):
-    x, edges = graph()
-    weight = torch.rand(20, requires_grad=True)
-    out, _ = pt.graph_send_ue_recv(x, weight, *edges)
-    (x_grad,) = torch.autograd.grad(loss(out), x, create_graph=True)
-    with pytest.raises(RuntimeError, match="graph_send_ue_recv: double backward"):
-        (x_grad.square().sum() + weight.sum()).backward()
+def test_a_double_backward_is_a_clear_error(repeat_rows, loss):
+    x, y = torch.rand(2, requires_grad=True), torch.rand(2, requires_grad=True)
+    (x_grad,) = torch.autograd.grad(loss(pt.repeat_rows(x)), x, create_graph=True)
+    with pytest.raises(RuntimeError, match="repeat_rows: double backward"):
+        (x_grad.square().sum() + y.sum()).backward()
 
 
-def test_a_backward_through_an_op_with_no_gradient_is_a_clear_error():
-    out, _ = pt.voxelize(torch.rand(5, 3, requires_grad=True), voxel_size=0.5, grid=2)
-    with pytest.raises(RuntimeError, match="voxelize has no gradient"):
-        out.values.sum().backward()
+def test_a_backward_through_an_op_with_no_gradient_is_a_clear_error(acme_ops):
+    acme.op("flat")(lambda x: x).kernel(lambda ctx, x: x.data * 0)
+    with pytest.raises(RuntimeError, match=r"acme\.flat has no gradient"):
+        pt.acme.flat(torch.ones(2, requires_grad=True)).sum().backward()
 
 
 def test_an_output_may_be_edited_in_place_unless_its_gradient_reads_it():

@@ -1,5 +1,7 @@
 """The rules of an op's gradient, as autograd and torch.func follow them."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import numpy as np
 import pytest
 import torch
@@ -176,23 +178,56 @@ def weighted(x, weight, src, dst):
     return pt.graph_send_ue_recv(x, weight, src, dst, out_size=11)[0]
 
 
-def test_fixed_edge_weights_get_no_gradient_computed(prepare):
-    (x, edges), weight = graph(), torch.rand(20, 4)
-    expected = with_gradients(torch.zeros(11, 4).index_add(0, edges[1], x[edges[0]] * weight), x)
-    with phi.trace() as calls, torch.autograd.set_multithreading_enabled(False):
-        assert_close(with_gradients(prepare(weighted)(x, weight, *edges), x), expected)
-    assert [call.key.op for call in calls] == ["graph_send_ue_recv"] * 2
-
-
-def test_a_plugins_gradient_kernel_is_not_passed_over_for_a_shortcut(prepare):
-    (x, edges), weight, function = graph(), torch.rand(20), prepare(weighted)
+@pytest.mark.parametrize("needs", [(True, False), (False, True), (True, True)])
+def test_a_gradient_kernel_is_told_which_gradients_are_needed(prepare, needs):
+    (x, edges), asked = graph(), []
+    leaves = x.detach().requires_grad_(needs[0]), torch.rand(20).requires_grad_(needs[1])
     phi.register_backend(phi.Backend("sevens", place="cpu", priority=-100))
 
     @phi.register_kernel("graph_send_ue_recv_grad", backend="sevens", dtypes=acme.FLOATS)
-    def sevens(ctx, out_grad, x, weight, out, src_index, dst_index, dst_count, *, pool_type):
-        return np.full_like(x.data, 7), np.full_like(weight.data, 7)
+    def sevens(ctx, out_grad, x, weight, out, src_index, dst_index, dst_count, **attrs):
+        asked.append((ctx.needs("x_grad"), ctx.needs("weight_grad")))
+        return tuple(
+            np.full_like(each.data, 7) if need else None for each, need in zip((x, weight), needs, strict=True)
+        )
 
-    assert not (with_gradients(function(x, weight, *edges), x)[1] == 7).any()
     with phi.options(prefer={"graph_send_ue_recv_grad": "sevens"}):
-        out = function(x, weight, *edges)
-    assert (with_gradients(out, x)[1] == 7).all()
+        out = prepare(weighted)(*leaves, *edges)
+    out.sum().backward()
+    assert asked == [needs]
+    assert tuple(leaf.grad is not None and bool((leaf.grad == 7).all()) for leaf in leaves) == needs
+
+
+def test_a_second_derivative_passes_through_a_gradient_that_was_not_needed():
+    x, fixed = torch.tensor([3.0], requires_grad=True), torch.tensor([5.0])
+    (slope,) = torch.autograd.grad(pt.acme.product(x, fixed).square(), x, create_graph=True)
+    assert torch.autograd.grad(slope, x)[0] == 50
+
+
+@pytest.mark.parametrize("reduce", ["sum", "mean", "max", "mul"])
+@pytest.mark.parametrize("shape", [(5, 6), (5, 6, 2)])
+def test_vmap_of_a_scatter_over_one_index_is_one_call_each_way(reduce, shape):
+    batch, index = torch.randn(shape), torch.tensor([0, 2, 2, 0, 2, 3])
+    gradient = func.grad_and_value(lambda x: pt.scatter(x, index, 0, reduce=reduce).sin().sum())
+    with phi.trace() as calls:
+        found = func.vmap(gradient)(batch)
+    assert len(calls) == 2
+    assert_close(found, tuple(map(torch.stack, zip(*map(gradient, batch), strict=True))))
+
+
+def test_vmap_spreads_an_input_that_has_columns_and_no_batch():
+    defined = acme.op("sum_of_two", outputs=("out", "rows"), columnwise=("x", "y", "out"))
+    defined(lambda x, y: (x, phi.Meta((), "int64"))).kernel(lambda ctx, x, y: (x.data + y.data, np.int64(x.shape[0])))
+    x, y = torch.randn(3, 4, 2), torch.randn(3, 2)
+    with phi.trace() as calls:
+        out, rows = func.vmap(pt.acme.sum_of_two, in_dims=(1, None))(x, y)
+    assert (len(calls), rows.tolist()) == (1, [3] * 4)
+    assert_close(out, x.movedim(1, 0) + y)
+
+
+def test_a_trace_records_a_backward_pass_that_runs_on_another_thread(prepare):
+    """Autograd runs a device's backward pass on a thread of its own."""
+    loss = prepare(lambda x: pt.relu(x).sum())(torch.ones(2, requires_grad=True))
+    with phi.trace() as calls, ThreadPoolExecutor(1) as pool:
+        pool.submit(loss.backward).result()
+    assert [call.key.op for call in calls] == ["relu_grad"]

@@ -13,8 +13,8 @@ from torch.testing import assert_close
 import phikernels as phi
 import phikernels.torch as pt
 import phikernels.torch.nn as sparse_nn
-from phikernels.tensors.eviction import bytes_of
-from phikernels.torch.memory import indexes
+from phikernels.core.caches import bytes_of
+from phikernels.torch.memory import index_cache, indexes
 
 
 @pytest.fixture(autouse=True)
@@ -134,7 +134,7 @@ def test_frozen_indexes_are_never_compared(monkeypatch):
         return [with_gradients(out, x) for out in outputs], with_gradients(sparse, model[0].weight)
 
     expected = results(*edges, indices, torch.tensor([1, 4, 6]))
-    monkeypatch.delattr(indexes, "_equal")
+    monkeypatch.delattr(index_cache, "candidates")
     assert_close(results(src, dst, sites, pointers), expected)
 
 
@@ -156,7 +156,7 @@ def test_indexes_frozen_in_inference_mode_serve_training():
 
 
 def test_threads_share_the_cache():
-    graphs = [graph() for _ in range(indexes.MAX_ENTRIES)]
+    graphs = [graph() for _ in range(index_cache.MAX_ENTRIES)]
 
     def step(case):
         return with_gradients(attention(*case), case[0])
@@ -190,21 +190,21 @@ def test_memory_is_flat_when_every_step_has_new_indexes():
 
 
 def test_the_cache_is_bounded_while_its_tensors_live():
-    x, kept = torch.ones(500), [torch.tensor([node]) for node in range(3 * indexes.MAX_ENTRIES)]
+    x, kept = torch.ones(500), [torch.tensor([node]) for node in range(3 * index_cache.MAX_ENTRIES)]
     for index in kept:
         pt.graph_send_recv(x, index, index)
-    assert len(indexes._entries) == indexes.MAX_ENTRIES
+    assert len(index_cache.entries) == index_cache.MAX_ENTRIES
     kept.clear()
     pt.graph_send_recv(x, [499], [499])
-    assert len(indexes._entries) <= indexes.MAX_ORPHANS + 2
+    assert len(index_cache.entries) <= index_cache.MAX_ORPHANS + 2
 
 
 def bytes_held():
-    return bytes_of([entry.index._frozen for entry in indexes._entries.values()])
+    return bytes_of([entry.index._frozen for entry in index_cache.entries.values()])
 
 
 def test_scans_that_the_caller_keeps_hold_fewer_bytes_in_the_cache_than_their_own(monkeypatch):
-    monkeypatch.setattr(indexes, "LEAST_BUDGET", 2**16)
+    monkeypatch.setattr(index_cache, "LEAST_BUDGET", 2**16)
     layers = sparse_nn.SubMConv3d(3, 3, 3), sparse_nn.SparseConv3d(3, 3, 3, 2), sparse_nn.SubMConv3d(3, 3, 3)
     model, scans, most = sparse_nn.SparseSequential(*layers), [voxels(500) for _ in range(70)], 0
     with torch.no_grad():
@@ -215,24 +215,24 @@ def test_scans_that_the_caller_keeps_hold_fewer_bytes_in_the_cache_than_their_ow
 
 
 def test_entries_that_grow_after_their_first_use_are_still_bounded(monkeypatch):
-    monkeypatch.setattr(indexes, "LEAST_BUDGET", 2**16)
+    monkeypatch.setattr(index_cache, "LEAST_BUDGET", 2**16)
     kept, size = [torch.tensor([number]) for number in range(50)], 2**15
     for index in kept:
         indexes.look_up(index)
     for index in kept:
         indexes.look_up(index)._frozen.cached("grown", lambda: np.zeros(size, np.uint8))
-        assert bytes_held() <= (indexes.BUDGET_MULTIPLE + indexes.MAX_UNMEASURED + 1) * (size + 16)
+        assert bytes_held() <= (index_cache.BUDGET_MULTIPLE + index_cache.MAX_UNMEASURED + 1) * (size + 16)
 
 
 def test_a_step_that_is_larger_than_the_least_budget_keeps_its_rulebooks(rulebooks_built, monkeypatch):
-    monkeypatch.setattr(indexes, "LEAST_BUDGET", 0)
+    monkeypatch.setattr(index_cache, "LEAST_BUDGET", 0)
     test_a_rulebook_is_built_once_for_its_sites_and_geometry(rulebooks_built, compiled=False)
 
 
 @pytest.fixture
 def bytes_compared(monkeypatch):
-    sizes, equal = [], indexes._equal
-    monkeypatch.setattr(indexes, "_equal", lambda kept, tensor: sizes.append(tensor.nbytes) or equal(kept, tensor))
+    sizes, equal = [], np.array_equal
+    monkeypatch.setattr(np, "array_equal", lambda kept, other: sizes.append(other.nbytes) or equal(kept, other))
     return sizes
 
 
@@ -243,21 +243,23 @@ def test_a_miss_compares_nothing_with_other_graphs_of_its_size(host_only, bytes_
     assert sum(bytes_compared) == 0
 
 
-def test_a_cycle_through_more_indexes_than_fit_finds_most_of_those_that_fit(host_only, bytes_compared):
-    cycle = [torch.randint(100, (1000,)) for _ in range(2 * indexes.MAX_ENTRIES)]
-    first, second = ([indexes.look_up(index) for index in cycle] for _ in range(2))
-    hits = sum(old is new for old, new in zip(first, second, strict=True))
-    assert len(bytes_compared) == hits == indexes.MAX_ENTRIES - indexes.LATEST
+def test_a_full_cache_drops_the_least_recently_used_indexes():
+    old, new = ([torch.randint(100, (1000,)) for _ in range(count)] for count in (index_cache.MAX_ENTRIES, 20))
+    found = [indexes.look_up(index) for index in old + new]
+    assert [indexes.look_up(index) for index in (old + new)[20:]] == found[20:]
+    assert indexes.look_up(old[0]) is not found[0]
 
 
-def test_a_full_cache_makes_room_for_a_new_set_of_indexes_in_time():
-    old, new = ([torch.randint(100, (1000,)) for _ in range(count)] for count in (indexes.MAX_ENTRIES, 20))
-    for index in old * 2 + new * (indexes.STALE_AFTER // len(new) + 1):
-        indexes.look_up(index)
-    assert [indexes.look_up(index) for index in new] == [indexes.look_up(index) for index in new]
+def test_each_row_of_a_table_is_first_compared_with_what_it_held_before():
+    """A device's indexes cannot be sampled, so all of one shape have one fingerprint."""
+    rows = list(torch.arange(200).view(20, 10))
+    frozen = [pt.freeze(row) for row in rows]
+    for index, row in zip(frozen, rows, strict=True):
+        index_cache.note(index, row, "alike")
+    assert [index_cache.candidates(row, "alike")[0] for row in rows] == [[index] for index in frozen]
 
 
-def test_indexes_that_differ_in_one_place_cost_two_comparisons_at_most(bytes_compared):
+def test_indexes_that_differ_in_one_place_cost_two_comparisons_at_most(host_only, bytes_compared):
     versions = torch.zeros(70, 1000, dtype=torch.int64)
     versions[:, 1] = torch.arange(70)
     for version in [*versions, *versions]:
@@ -267,7 +269,7 @@ def test_indexes_that_differ_in_one_place_cost_two_comparisons_at_most(bytes_com
 
 
 def test_what_the_bridge_derives_from_an_index_is_bounded():
-    index = pt.freeze(torch.arange(10_000))
+    index, shifted = pt.freeze(torch.arange(10_000)), indexes.per_index(lambda each, by: pt.freeze(each + by))
     for size in range(200):
-        indexes.derived(index, size, lambda each, size=size: pt.freeze(each + size))
+        assert shifted(index, size).thaw()[0] == size
     assert bytes_of(index._frozen) < 40 * 80_000

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from bridge.support import RecordOps
+from bridge.support import RecordOps, deterministic
 from torch.autograd import forward_ad
 
 import phikernels.torch as pt
@@ -40,6 +40,7 @@ WATCHERS = {
     "is_in_dispatch_mode": inside(RecordOps),
     "is_in_dual_level": inside(forward_ad.dual_level),
     "is_any_autocast_enabled": inside(lambda: torch.autocast("cpu")),
+    "is_deterministic": inside(deterministic),
     "are_transforms_active": lambda function: torch.vmap(function)(torch.ones(1)),
     "is_jit_tracing": lambda function: torch.jit.trace(function, torch.ones(1), check_trace=False),
 }
@@ -50,12 +51,12 @@ def test_a_state_is_seen_only_while_it_holds(name):
     seen = []
 
     def look(x):
-        seen.append((getattr(internals, name)(), internals.is_anything_watching()))
+        seen.append(getattr(internals, name)())
         return x
 
     WATCHERS[name](look)
     look(None)
-    assert seen == [(True, name != "is_any_autocast_enabled"), (False, False)]
+    assert seen == [True, False]
 
 
 def test_a_capsule_shares_writable_memory_and_leaves_the_storage_resizable():

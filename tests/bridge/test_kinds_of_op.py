@@ -30,17 +30,10 @@ def test_a_namespace_lists_its_ops_and_their_functions_can_be_pickled():
         pt.dispatch("acme.prodcut")
 
 
-def test_a_plugin_may_take_the_name_of_a_newer_op(prepare):
-    x, built_in = torch.ones(2), pt.concat
-    phi.define_op("concat")(lambda x: x)
-    phi.register_kernel("concat", backend="reference", dtypes=acme.FLOATS)(lambda ctx, x: x.data + 1)
-    assert_close(prepare(lambda x: (pt.concat(x), built_in([x, x])))(x), (x + 1, torch.ones(4)))
-
-
-def test_a_plugins_op_keeps_a_name_that_the_bridge_has_since_given_to_a_function():
+def test_an_op_does_not_take_the_name_of_one_of_the_bridges_functions():
     phi.define_op("scatter_add")(lambda x: x)
     phi.register_kernel("scatter_add", backend="reference", dtypes=acme.FLOATS)(lambda ctx, x: x.data + 1)
-    assert pt.scatter_add(torch.ones(1)) == 2
+    assert pt.scatter_add(torch.ones(2), torch.tensor([0, 0])) == pt.dispatch("scatter_add", torch.ones(1)) == 2
 
 
 def test_attributes_and_outputs_may_have_any_name(prepare):
@@ -184,7 +177,8 @@ def test_a_traced_op_returns_no_memory_twice_and_none_of_its_inputs():
     ],
 )
 def test_an_op_with_no_tensor_takes_every_spelling_of_its_attributes(prepare, attrs):
-    assert_close(prepare(lambda: pt.acme.fill(**attrs))(), torch.full((2, 3), 2, dtype=torch.bfloat16, device="cpu"))
+    expected = torch.full((2, 3), 2, dtype=torch.bfloat16, device="cpu" if "place" in attrs else None)
+    assert_close(prepare(lambda: pt.acme.fill(**attrs))(), expected)
 
 
 def test_a_shape_attribute_stays_symbolic():
@@ -232,7 +226,7 @@ def test_an_output_of_a_dtype_that_torch_only_names_is_refused(host_only):
         pt.acme.nibbles(torch.ones(2))
 
 
-def test_an_output_named_rulebook_is_a_tensor_unless_the_op_says_otherwise(prepare):
+def test_an_output_named_rulebook_is_a_tensor(prepare):
     acme.op("named", outputs=("out", "rulebook"))(lambda x: (x, x)).kernel(lambda ctx, x: (x.data + 1, x.data + 2))
     assert prepare(lambda x: pt.acme.named(x)[1])(torch.zeros(1)).item() == 2
 

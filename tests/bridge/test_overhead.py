@@ -1,5 +1,6 @@
-"""What a small call costs, counted in Python's bytecode instructions so that no clock is needed."""
+"""What a small call costs, counted in Python calls so that no clock is needed."""
 
+import itertools
 import sys
 
 import pytest
@@ -9,40 +10,31 @@ from bridge.support import graph, with_gradients
 from torch.testing import assert_close
 
 import phikernels.torch as pt
-from phikernels.torch import direct
 from phikernels.torch.memory import indexes
 
 pytestmark = pytest.mark.usefixtures("host_only")
 
 
-def bytecodes(function):
-    count = 0
-
-    def trace(frame, event, argument):
-        nonlocal count
-        frame.f_trace_opcodes, count = True, count + (event == "opcode")
-        return trace
-
+def python_calls(function):
+    """Count the calls of the project's own functions, in the third run of `function`."""
+    modules = []
+    function(), function()
+    outer = sys.getprofile()
+    sys.setprofile(lambda frame, event, _: event == "call" and modules.append(frame.f_globals.get("__name__", "")))
     function()
-    outer = sys.gettrace()
-    sys.settrace(trace)
-    function()
-    sys.settrace(outer)
-    return count
+    sys.setprofile(outer)
+    return sum(name.startswith("phikernels") for name in modules)
 
 
-@pytest.mark.parametrize("requires_grad", [False, True])
-def test_a_dense_call_on_the_host_takes_the_short_route(acme_ops, monkeypatch, requires_grad):
-    x = torch.ones(3, requires_grad=requires_grad)
+def test_a_scatter_of_a_new_size_makes_few_python_calls():
+    sizes = itertools.count(7001)
 
     def step():
-        out = pt.acme.product(x, x)
-        return with_gradients(out, x) if requires_grad else out
+        rows = next(sizes)
+        x = torch.ones(rows, 16, requires_grad=True)
+        pt.scatter(x, torch.arange(rows) // 3, dim=0, dim_size=rows - 4000).sum().backward()
 
-    short, expected = bytecodes(step), step()
-    monkeypatch.setattr(direct, "call", lambda *arguments: direct.NOT_DIRECT)
-    assert short < 0.8 * bytecodes(step)
-    assert_close(step(), expected)
+    assert python_calls(step) <= 200
 
 
 def test_a_small_new_index_is_neither_frozen_nor_cached(monkeypatch):
@@ -62,11 +54,3 @@ def test_editing_a_list_attribute_changes_no_later_gradient(scratch_registry):
     pt.acme.scaled(x, by=factors)
     factors[0] = 5
     assert torch.autograd.grad(pt.acme.scaled(x, by=[2]), x)[0] == 2
-
-
-def test_the_short_routes_schemes_are_bounded(acme_ops, monkeypatch):
-    monkeypatch.setattr(direct, "MAX_SCHEMES", 4)
-    for size in range(1, 12):
-        x = torch.ones(size, requires_grad=True)
-        pt.acme.product(x, x)
-    assert len(direct.registry.derived[direct.Scheme]) <= 4

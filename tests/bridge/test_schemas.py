@@ -22,7 +22,6 @@ ops = torch.ops.phikernels
 
 def test_the_schemas_do_not_change():
     """An exported program names them. New ops may be added."""
-    # Another test may have given a built-in op's name to its own op, and torch keeps the last definition.
     built_in = [getattr(ops, library.define(op).name) for op in registry.ops.values() if op.is_built_in]
     found = {str(packet.default._schema) for packet in built_in} | {str(ops.sparse_maxpool.general._schema)}
     assert set((Path(__file__).parent / "schemas.txt").read_text().splitlines()) <= found
@@ -119,9 +118,9 @@ def test_an_exported_program_reads_well_and_runs_in_another_process(tmp_path):
 def test_the_numbered_options_are_bounded(monkeypatch):
     monkeypatch.setattr(options, "MAX_NUMBERED", 2)
     first, *others = (settings.changed(settings.current(), threads=count) for count in (91, 92, 93))
-    number = options.as_tensor(first)
-    assert options.from_tensor(number) is first
+    number = options.as_tensor(first, 7)
+    assert options.from_tensor(number) == (first, 7)
     for each in others:
-        options.as_tensor(each)
+        options.as_tensor(each, 7)
     with pytest.raises(phi.InvalidArgumentError, match="options of this backward pass are gone"):
         options.from_tensor(number)

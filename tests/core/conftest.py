@@ -42,7 +42,7 @@ def add_plugin(scale, tmp_path, monkeypatch):
         names.append(name)
         if is_entry_point:
             plugins.append(discovery.Plugin(name, EntryPoint(name, name, "phikernels")))
-        registry.derived.clear()
+        registry.changed()
 
     yield add
     for name in names:

@@ -5,7 +5,7 @@ import pytest
 from core.mocks import X, add_backend, register, scale_kernel
 
 import phikernels as phi
-from phikernels.registry.tables import registry
+from phikernels.core.caches import CACHES
 
 pytestmark = pytest.mark.usefixtures("scale")
 
@@ -62,12 +62,11 @@ def test_a_repeated_call_is_planned_once():
     assert planned == [(2,), (1,)]
 
 
-def test_plans_do_not_pile_up_when_shapes_keep_changing(monkeypatch):
-    monkeypatch.setattr("phikernels.dispatcher.calls.MAX_PLANS", 8)
+def test_plans_do_not_pile_up_when_shapes_keep_changing():
     register(scale_kernel)
-    for size in range(50):
+    for size in range(2100):
         assert phi.ops.scale(np.ones(size, np.float32)).shape == (size,)
-    assert len(registry.derived) <= 8
+    assert all(each.cache_info().currsize <= 2048 for each in CACHES.values())
 
 
 def test_an_ops_arithmetic_on_extents_does_not_leak_into_shapes():

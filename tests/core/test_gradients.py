@@ -1,10 +1,12 @@
-import weakref
+import inspect
 
 import numpy as np
 import pytest
 from core.mocks import X, register
 
 import phikernels as phi
+from phikernels.gradients import backward_plan, save_tensor, zero_tensor
+from phikernels.registry.discovery import find_op
 
 pytestmark = pytest.mark.usefixtures("scale")
 
@@ -79,9 +81,8 @@ def test_a_pullback_takes_a_gradient_for_each_differentiable_output_in_their_ord
     one = X[:1]
     for found, expected in [
         (sincos(one, one), -0.30117),
-        (sincos(one, None, one), -0.30117),
         (sincos(one, None), 0.54030),
-        (sincos(sin_grad=None, cos_grad=one), -0.84147),
+        (sincos(None, one), -0.84147),
     ]:
         assert found[0].numpy()[0] == pytest.approx(expected, abs=1e-5)
 
@@ -90,10 +91,6 @@ def test_a_pullback_takes_a_gradient_for_each_differentiable_output_in_their_ord
 def test_a_pullback_refuses_other_gradients(sincos, count):
     with pytest.raises(phi.InvalidArgumentError, match=r"one gradient for each of \(sin, cos\)"):
         sincos(*[X[:1]] * count)
-
-
-def test_a_pullback_takes_out_grad_by_keyword():
-    assert phi.vjp("relu", X)[1](out_grad=X)[0].numpy().tolist() == [1, 2]
 
 
 def test_a_gradient_op_may_have_a_gradient(scale):
@@ -109,12 +106,41 @@ def test_a_gradient_op_may_have_a_gradient(scale):
     assert [each.numpy().tolist() for each in gradients] == [[60, 240], [3, 12]]
 
 
-@pytest.mark.parametrize(("pool_type", "is_kept"), [("SUM", False), ("MAX", True)])
-def test_an_input_that_is_needed_only_for_its_shape_is_not_kept(pool_type, is_kept):
-    x = np.ones((3, 2))
+@pytest.mark.parametrize(("pool_type", "kept_rows"), [("SUM", 0), ("MAX", 2 * 1000)])
+def test_an_input_that_is_needed_only_for_its_shape_is_not_kept(pool_type, kept_rows):
     with phi.options(backends=["reference"]):
-        _, pullback = phi.vjp("graph_send_recv", x, [0, 2], [0, 1], pool_type=pool_type)
-    alive = weakref.ref(x)
-    del x
-    assert (alive() is not None) == is_kept
-    assert pullback(np.ones((3, 2)))[0].numpy().tolist() == [[1, 1], [0, 0], [1, 1]]
+        _, pullback = phi.vjp("graph_send_recv", np.ones((1000, 2)), [0, 2], [0, 1], pool_type=pool_type)
+    kept = [each for each in inspect.getclosurevars(pullback).nonlocals["kept"] if isinstance(each, phi.Tensor)]
+    assert sum(each.shape[0] for each in kept if each.dtype == np.float64) == kept_rows
+    assert pullback(np.ones((1000, 2)))[0].numpy()[:3].tolist() == [[1, 1], [0, 0], [1, 1]]
+
+
+def test_a_pullback_sees_the_inputs_and_outputs_as_they_were(backend):
+    x, src = np.array([2.0, 1.0]), np.array([0, 1])
+    (out, _), pullback = phi.vjp("graph_send_recv", x, src, np.array([0, 0]), pool_type="MIN")
+    x[:], src[:], out.data[:] = 5, 0, 7
+    assert pullback([1.0, 0.0])[0].numpy().tolist() == [0, 1]
+
+
+def define_product(**rules):
+    """Return the list in which the gradient kernel notes what it was asked, and the `x` that it got."""
+    seen = []
+    phi.define_op("product", grad="product_grad")(lambda x, y: x)
+    phi.define_op("product_grad", outputs=("x_grad", "y_grad"), **rules)(lambda x, y, out_grad: (x, y))
+
+    def gradient(ctx, x, y, out_grad):
+        seen.append((ctx.needs("x_grad"), ctx.needs("y_grad"), x.data.tolist()))
+        return y.data * out_grad.data, x.data * out_grad.data if ctx.needs("y_grad") else None
+
+    register(gradient, op="product_grad")
+    return seen
+
+
+@pytest.mark.parametrize("needs", [(True, True), (True, False), (False, True)])
+def test_a_gradient_kernel_is_told_what_is_needed_and_gets_only_what_it_reads(needs):
+    seen, x = define_product(shape_only={"x": ["y_grad"]}), phi.tensor(X)
+    plan = backward_plan(find_op("product"), {}, needs)
+    arguments = plan.arguments(plan.kept([x, x], [x], save_tensor), [X], zero_tensor)
+    found = phi.dispatch(plan.op.name, *arguments, **plan.attrs({}))
+    assert tuple(each is not None for each in found) == needs
+    assert seen == [(*needs, [1, 2] if needs[1] else [0, 0])]

@@ -1,10 +1,8 @@
-
 import numpy as np
 import pytest
 from core.mocks import X, register
 
 import phikernels as phi
-from phikernels.registry.tables import registry
 
 pytestmark = pytest.mark.usefixtures("scale")
 
@@ -55,34 +53,8 @@ def test_a_waiting_kernel_that_does_not_fit_is_dropped_with_a_warning():
     assert phi.kernels("other.later") == []
 
 
-@pytest.fixture
-def newer():
-    """A built-in op, with a gradient, whose name the first release did not have."""
-    phi.define_op("newer", grad="newer_grad")(lambda x: x)
-    phi.define_op("newer_grad", outputs=("x_grad",))(lambda out_grad: out_grad)
-    for name in ("newer", "newer_grad"):
-        registry.ops[name].is_built_in = registry.ops[name].gives_way = True
-    register(lambda ctx, x: x.data * 10, "reference", op="phi.newer")
-    register(lambda ctx, out_grad: out_grad.data * 10, "reference", op="phi.newer_grad")
-    return phi.ops.newer
-
-
-@pytest.mark.filterwarnings("error")
-@pytest.mark.parametrize("taken", ["newer", "newer_grad"])
-def test_a_plugin_keeps_a_name_that_we_added_later_and_ours_still_works(newer, add_plugin, taken):
-    add_plugin("older", NORM.format(taken, 2))
-    assert phi.dispatch(taken, X).numpy().tolist() == [2, 4]
-    out, pullback = phi.vjp("phi.newer", X)
-    assert out.numpy().tolist() == newer(X).numpy().tolist() == pullback(X)[0].numpy().tolist() == [10, 20]
-
-
-def test_the_name_returns_to_our_op_if_that_plugin_fails(newer, add_plugin):
-    add_plugin("older", NORM.format("newer", "1) + (lambda: 0"))
-    with pytest.warns(phi.PluginWarning, match="older failed"):
-        phi.kernels()
-    assert phi.dispatch("newer", X).numpy().tolist() == [10, 20]
-
-
-def test_only_ops_of_the_first_release_keep_their_names():
-    assert not registry.ops["relu"].gives_way and registry.ops["table_conv"].gives_way
+def test_no_built_in_op_gives_up_its_name():
+    for name in ("relu", "concat", "segment_reduce_grad"):
+        with pytest.raises(phi.InvalidArgumentError, match=f"put yours in a namespace, as in 'acme.{name}'"):
+            phi.define_op(name)(lambda x: x)
     assert phi.ops.phi.relu(np.float32(-1)).numpy() == 0

@@ -81,7 +81,9 @@ def test_the_environment_sets_defaults_that_options_override(setenv):
     for option, value in {"BACKENDS": "reference, cpu", "FALLBACK": "ERROR", "THREADS": " 3", "VERIFY": "yes"}.items():
         setenv(option, value)
     with phi.options(verify=False):
-        assert settings.current() is settings.settings_of(("reference", "cpu"), "error", 3, False, (), None, False)
+        assert settings.current() is settings.settings_of(
+            ("reference", "cpu"), "error", 3, False, (), None, False, False
+        )
     assert settings.current().verify
 
 

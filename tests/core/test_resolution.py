@@ -128,9 +128,9 @@ def test_no_decision_depends_on_the_call_before(function, keywords):
             return phi.explain("scale", x, factor=factor)
 
     for before, call in itertools.product(calls, calls):
-        registry.derived.clear()
+        registry.changed()
         alone = decide(*call)
-        registry.derived.clear()
+        registry.changed()
         decide(*before)
         assert decide(*call) == alone
 

@@ -6,7 +6,7 @@ import pytest
 from core.mocks import X
 
 import phikernels as phi
-from phikernels.tensors.eviction import bytes_of
+from phikernels.core.caches import bytes_of
 
 
 def sparse(**keywords):

@@ -53,7 +53,7 @@ def test_supports_is_asked_once_a_call_and_the_plan_lasts_while_its_answer_does(
     results = []
     for refusal[0] in (None, None, "busy", "busy", "still busy", None):
         results.append(phi.ops.counted(X).numpy()[0])
-    assert (results, len(asked), len(planned)) == ([2, 2, 0, 0, 0, 2], 6, 3)
+    assert (results, len(asked), len(planned)) == ([2, 2, 0, 0, 0, 2], 6, 1)
 
 
 def test_prefer_moves_a_backend_or_variant_to_the_front_for_matching_ops_only():

@@ -7,7 +7,7 @@ import pytest
 from cpu.workload import peak_bytes
 
 import phikernels as phi
-from phikernels.tensors import eviction
+from phikernels.core import caches
 from phikernels_cpu import loops
 from phikernels_cpu.primitives import neighbours, products
 
@@ -108,24 +108,24 @@ def test_what_is_kept_on_a_frozen_index_stays_a_multiple_of_its_size():
         phi.ops.graph_send_recv(x, src, dst)
         phi.ops.graph_send_recv(x, sources[0], dst, out_size=1000 + number)
     phi.ops.graph_send_recv(x, sources[0], dst, out_size=10**6)
-    assert eviction.bytes_of(dst) < (eviction.BUDGET_MULTIPLE + 10) * dst.data.nbytes
+    assert caches.bytes_of(dst) < (caches.BUDGET_MULTIPLE + 10) * dst.data.nbytes
 
 
 def test_a_sorted_index_goes_with_either_of_its_tensors():
     src, dst = (phi.tensor(np.arange(5000)).freeze() for _ in range(2))
     phi.ops.graph_send_recv(np.ones((5000, 1), np.float32), src, dst)
-    assert eviction.bytes_of(dst) > 2 * dst.data.nbytes
+    assert caches.bytes_of(dst) > 2 * dst.data.nbytes
     gc.disable()
     del src
     gc.enable()
-    assert eviction.bytes_of(dst) == dst.data.nbytes
+    assert caches.bytes_of(dst) == dst.data.nbytes
 
 
 def test_rulebooks_for_many_windows_do_not_pile_up_on_their_sites():
     x = full_grid(8, 8, 64)
     for padding in range(1, 40):
         phi.ops.sparse_conv3d(x, np.ones((3, 3, 3, 1, 1), np.float32), paddings=(1, 1, padding))
-    assert eviction.bytes_of(x.indices) < 2 * eviction.BUDGET_MULTIPLE * x.indices.data.nbytes
+    assert caches.bytes_of(x.indices) < 2 * caches.BUDGET_MULTIPLE * x.indices.data.nbytes
 
 
 TENTH = np.float32(0.1)

@@ -27,7 +27,7 @@ def forget_probes():
     vars(devices.cupy).clear()
     scopes.stream_at.cache_clear()
     registry._probed.pop(registry.backends.get("cuda"), None)
-    registry.derived.clear()
+    registry.changed()
 
 
 @contextlib.contextmanager

@@ -10,7 +10,7 @@ import phikernels as phi
 from phikernels.core.dtypes import is_floating
 from phikernels.dispatcher.calls import as_tuple
 from phikernels.dispatcher.tracing import TraceRecord
-from phikernels.gradients import recipe_for
+from phikernels.gradients import backward_plan
 from phikernels.registry.discovery import find_op
 from phikernels.registry.links import Role
 from phikernels.registry.schema import Attrs
@@ -49,7 +49,8 @@ class Recorder:
             outputs, pullback = phi.vjp(op, *tensors, **attrs)
         self._record(purpose, calls[-1], as_tuple(outputs), tensors, attrs)
         forward = find_op(op)
-        recipe = recipe_for(forward, attrs)
+        plan = backward_plan(forward, forward.defaults | attrs)
+        taken = {name: attrs[name] for name in plan.attributes if name in attrs}
         saved = {
             Role.INPUT: dict(zip(forward.inputs, tensors, strict=True)),
             Role.OUTPUT: dict(zip(forward.outputs, as_tuple(outputs), strict=True)),
@@ -58,9 +59,9 @@ class Recorder:
         def recorded_pullback(out_grad: Any) -> Any:
             with phi.trace() as calls:
                 gradients = pullback(out_grad)
-            found = [gradients[forward.inputs.index(name.removesuffix("_grad"))] for name in recipe.outputs]
-            arguments = [out_grad if role is Role.GRADIENT else saved[role][name] for role, name in recipe.sources]
-            self._record(purpose, calls[-1], found, arguments, recipe.attrs)
+            found = [gradients[forward.inputs.index(name.removesuffix("_grad"))] for name in plan.op.outputs]
+            arguments = [out_grad if role is Role.GRADIENT else saved[role][name] for role, name in plan.sources]
+            self._record(purpose, calls[-1], found, arguments, taken)
             return gradients
 
         return outputs, recorded_pullback

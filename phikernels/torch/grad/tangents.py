@@ -11,8 +11,8 @@ import torch
 
 from phikernels.core import lists
 from phikernels.registry.links import Role, Source
-from phikernels.torch.grad.pullbacks import Blank, by_leaf, or_zeros
-from phikernels.torch.memory.operands import Operand, leaves_of, map_leaves, map_values, values_of
+from phikernels.torch.grad.steps import Blank, arrangement_of, blanks_of, by_leaf, zeros
+from phikernels.torch.memory.operands import Operand, leaves_of, map_leaves, values_of
 
 Function: TypeAlias = Callable[[Sequence[Any]], Sequence[Any]]
 
@@ -25,17 +25,17 @@ def by_transposing(pull: Function, tangents: Sequence[Any], blanks: Sequence[Any
         return map_leaves(lambda _: leaves.get(next(positions)), blanks)
 
     def pulled(out_grads: dict[int, torch.Tensor]) -> dict[int, torch.Tensor]:
-        pairs = enumerate(zip(by_leaf(tangents, pull(arranged(out_grads))), given, strict=True))
+        pairs = enumerate(zip(by_leaf(arrangement_of(tangents), pull(arranged(out_grads))), given, strict=True))
         return {at: gradient for at, (gradient, tangent) in pairs if gradient is not None and tangent is not None}
 
     given = leaves_of(tangents)
-    zeros = {
+    seeds = {
         at: blank.zeros()
         for at, blank in enumerate(leaves_of(blanks))
-        if type(blank) is Blank and blank.is_differentiable
+        if type(blank) is Blank and (blank.dtype.is_floating_point or blank.dtype.is_complex)
     }
-    gradients, transposed = torch.func.vjp(pulled, zeros)[:2]
-    return arranged(transposed({at: given[at] for at in gradients})[0] if gradients else zeros)
+    gradients, transposed = torch.func.vjp(pulled, seeds)[:2]
+    return arranged(transposed({at: given[at] for at in gradients})[0] if gradients else seeds)
 
 
 def is_symmetric(sources: Sequence[Source], outputs: Sequence[str], tangents: Sequence[Any]) -> bool:
@@ -60,11 +60,17 @@ def by_symmetry(
     positions = {f"{name}_grad": at for at, (role, name) in enumerate(sources) if role is Role.INPUT}
     curvature = pull([tangents[positions[name]] if name in positions else None for name in outputs])
     arguments = [
-        or_zeros(tangent, map_values(Blank.of, operand)) if source.role is Role.GRADIENT else operand
+        _or_zeros(tangent, operand) if source.role is Role.GRADIENT else operand
         for source, operand, tangent in zip(sources, inputs, tangents, strict=True)
     ]
     linear = zip(outputs, map(values_of, rerun(arguments)), strict=True)
     return [_sum(each, curvature[positions[name]] if name in positions else None) for name, each in linear]
+
+
+def _or_zeros(tangent: Any, operand: Operand) -> Any:
+    if type(operand) is list:
+        return list(map(_or_zeros, tangent or [None] * len(operand), operand))
+    return zeros(blanks_of(operand)) if tangent is None else tangent
 
 
 def _sum(first: Any, second: Any) -> Any:

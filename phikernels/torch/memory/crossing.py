@@ -1,71 +1,35 @@
 """Shares memory and element types between torch and phikernels."""
 
-import functools
-from collections.abc import Callable, Iterable
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 import torch
 from torch.utils.dlpack import from_dlpack
 
+from phikernels.core.caches import cache
 from phikernels.core.devices import CPU
 from phikernels.core.dtypes import DType, as_dtype
-from phikernels.errors import InvalidArgumentError
-from phikernels.tensors.base import Tensor, as_tensor, packed, wrapped
+from phikernels.core.layouts import Layout
+from phikernels.registry.places import kind_of
+from phikernels.registry.tables import registry
+from phikernels.tensors.base import Tensor, as_tensor, in_form
+from phikernels.tensors.forms import form_of, form_of_array
 from phikernels.torch import internals
-from phikernels.torch.memory.devices import reclaimed
-from phikernels.torch.memory.devices import torch_stream as torch_stream
+from phikernels.torch.memory.devices import Lent, joined
+from phikernels.torch.memory.devices import torch_dtype as torch_dtype
 
-F = TypeVar("F", bound=Callable[..., Any])
-
-# Any other class of tensor may have no memory, or may want to see each op.
-ORDINARY = (torch.Tensor, torch.nn.Parameter)
 # The dtypes that NumPy and torch both have.
 NUMPY_DTYPES = frozenset(map(np.dtype, "?bhilqBefdFD"))
 TORCH_DTYPES = frozenset(getattr(torch, dtype.name) for dtype in NUMPY_DTYPES)
-REAL_DTYPES = frozenset(dtype for dtype in TORCH_DTYPES if not dtype.is_complex)
-
-
-def uncompiled(function: F) -> F:
-    """Keep torch.compile out of a function that touches memory or caches."""
-    disabled: F = torch.compiler.disable(function)
-    return disabled
-
-
-def is_recorded(tensors: Iterable[Any]) -> bool:
-    """Say whether a call must go through torch's dispatcher, because torch or a tensor's class has to see it."""
-    if torch.compiler.is_compiling() or internals.is_in_dispatch_mode() or internals.is_jit_tracing():
-        return True
-    for tensor in tensors:
-        if type(tensor) in ORDINARY:
-            if tensor.is_meta or internals.is_batched_gradient(tensor):
-                return True
-        elif isinstance(tensor, torch.Tensor):
-            return True
-    return False
-
-
-def is_traced(tensors: Iterable[Any]) -> bool:
-    """Say whether the tensors' memory is out of reach: the call is recorded, or runs under `torch.func`."""
-    return is_recorded(tensors) or internals.are_transforms_active()
 
 
 def is_integral(tensor: torch.Tensor) -> bool:
     return not (tensor.is_floating_point() or tensor.is_complex() or tensor.dtype == torch.bool)
 
 
-@functools.cache
+@cache(64)
 def phi_dtype(dtype: torch.dtype) -> DType:
     return as_dtype(str(dtype).removeprefix("torch."))
-
-
-def torch_dtype(dtype: DType) -> torch.dtype:
-    found = getattr(torch, dtype.name, None)
-    if not isinstance(found, torch.dtype):
-        raise InvalidArgumentError(f"torch has no dtype {dtype}")
-    if "int" in dtype.name and dtype.kind not in "iu":
-        raise InvalidArgumentError(f"torch names the dtype {dtype}, but cannot hold such values")
-    return found
 
 
 class _Exported:
@@ -78,42 +42,86 @@ class _Exported:
         return internals.dlpack_capsule(self.tensor)
 
 
+class _Memory:
+    """Exports a Tensor's own memory, where a frozen one would export a copy."""
+
+    def __init__(self, values: Tensor) -> None:
+        self.values, self.__dlpack_device__ = values, values.__dlpack_device__
+
+    def __dlpack__(self, **request: Any) -> Any:
+        return kind_of(self.values.place).to_dlpack(self.values.data, **request)
+
+
 def to_phi(tensor: torch.Tensor, name: str) -> Tensor:
-    """Return a Tensor over the same memory."""
+    """Return a Tensor over the same memory. On a device, call it within `torch_stream`."""
     tensor = internals.unwrap_if_dead(tensor)
     if not tensor.data_ptr():
         # Autograd has tensors of zeros that own no memory.
         tensor = torch.zeros(tensor.shape, dtype=tensor.dtype, device=tensor.device)
-    # DLPack cannot describe a view that torch negates, or a complex one that it conjugates, lazily.
-    if tensor.is_cpu and tensor.dtype in REAL_DTYPES and not tensor.is_neg():
-        exported = _Exported()
-        exported.tensor = tensor
-        shared: Tensor = wrapped(np.from_dlpack(exported))
-        return shared
-    return as_tensor(tensor.detach().resolve_neg().resolve_conj(), name)
+    # Neither DLPack nor a pointer can describe a view that torch negates, or a complex one that it conjugates, lazily.
+    if tensor.is_neg() or tensor.is_conj():
+        tensor = tensor.detach().resolve_neg().resolve_conj()
+    if not tensor.is_cpu:
+        return _on_device(tensor, name)
+    if tensor.dtype not in TORCH_DTYPES:
+        return as_tensor(tensor.detach(), name)
+    exported = _Exported()
+    exported.tensor = tensor
+    array = np.from_dlpack(exported)
+    flags = array.flags
+    return in_form(array, form_of_array(array.shape, array.dtype, flags.c_contiguous and flags.aligned))  # type: ignore[arg-type]
+
+
+def _on_device(tensor: torch.Tensor, name: str) -> Tensor:
+    if device := joined(registry.revision, tensor.device):
+        shape, dtype = tuple(tensor.shape), phi_dtype(tensor.dtype)
+        strides = None if tensor.is_contiguous() else tensor.stride()
+        if (array := device.kind.wrap(device.index, tensor.data_ptr(), shape, strides, dtype, tensor)) is not None:
+            return in_form(array, form_of(shape, dtype, Layout.DENSE, device.place, device.kind.is_packed(array)))
+    # torch exports a tensor only while its device is the current one.
+    with torch.accelerator.device_index(tensor.device.index):
+        return as_tensor(tensor.detach(), name)
 
 
 def to_torch(values: Tensor) -> torch.Tensor:
-    """Return a contiguous tensor that the caller may write. It is a copy if a backend may have kept the memory."""
+    """Return the values as a contiguous tensor that the caller may write. A frozen tensor's are copied."""
     data = values._data
     if type(data) is np.ndarray and data.flags.carray and data.dtype in NUMPY_DTYPES and values._cache is None:
         return torch.from_numpy(data)
-    torch_dtype(values.dtype)
-    if values.place is CPU and not values.data.flags.writeable:
-        values = values.freeze()
-    # A frozen tensor exports a copy.
-    return reclaimed(from_dlpack(packed(values)))
+    is_kept = values._cache is not None or (type(data) is np.ndarray and not data.flags.writeable)
+    return shared(values._copied(values.dtype) if is_kept or not values._form.packed else values)
+
+
+def shared(values: Tensor) -> torch.Tensor:
+    """Return a tensor over the memory of packed values, frozen or not."""
+    data, form = values.data, values._form
+    dtype = torch_dtype(form.meta.dtype)
+    address, owner = (form.place is not CPU and kind_of(form.place).unwrap(data)) or (0, None)
+    if type(owner) is Lent:
+        lent, owner = owner, owner.tensor
+        if not lent.is_taken and (owner.data_ptr(), owner.shape, owner.dtype) == (address, data.shape, dtype):
+            lent.is_taken = True
+            if values._cache is None:
+                return owner
+    if type(data) is np.ndarray and data.dtype in NUMPY_DTYPES:
+        return from_dlpack(data.__dlpack__(max_version=(1, 0)))
+    if not isinstance(owner, torch.Tensor) or not address:
+        return from_dlpack(_Memory(values))
+    # `record_stream` would ignore a tensor that came by DLPack.
+    storage = owner.untyped_storage()
+    start = (address - storage.data_ptr()) // dtype.itemsize
+    return torch.empty(0, dtype=dtype, device=owner.device).set_(storage, start, data.shape)
 
 
 def to_view(values: Tensor, base: torch.Tensor) -> torch.Tensor:
     """Return `values` as one of torch's own views if it lies in `base`, so that autograd sees a write to either."""
     if values.frozen or any(step < 0 for step in getattr(values.data, "strides", ())):
         return to_torch(values)
-    shared = from_dlpack(values)
-    if shared.dtype != base.dtype or not lies_in(shared, base):
-        return shared.clone(memory_format=torch.contiguous_format) if lies_in(shared, base) else shared.contiguous()
-    offset = (shared.data_ptr() - base.untyped_storage().data_ptr()) // base.itemsize
-    return base.as_strided(shared.shape, shared.stride(), offset)
+    view = from_dlpack(values)
+    if view.dtype != base.dtype or not lies_in(view, base):
+        return view.clone(memory_format=torch.contiguous_format) if lies_in(view, base) else view.contiguous()
+    offset = (view.data_ptr() - base.untyped_storage().data_ptr()) // base.itemsize
+    return base.as_strided(view.shape, view.stride(), offset)
 
 
 def lies_in(tensor: torch.Tensor, other: torch.Tensor) -> bool:

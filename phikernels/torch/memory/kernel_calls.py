@@ -6,17 +6,18 @@ from typing import Any
 import torch
 
 from phikernels.core import lists
+from phikernels.core.caches import cache
 from phikernels.core.layouts import Layout
-from phikernels.dispatcher.analysis import analyse
-from phikernels.dispatcher.calls import dispatch
-from phikernels.dispatcher.settings import Settings, chosen
+from phikernels.dispatcher import calls
+from phikernels.dispatcher.settings import Settings, changed, chosen
 from phikernels.errors import InvalidArgumentError, open_with
 from phikernels.registry.schema import REQUIRED, Attrs, Op
 from phikernels.registry.tables import registry
-from phikernels.tensors.base import Tensor
+from phikernels.tensors.base import Tensor, wrapped
 from phikernels.tensors.rulebooks import Rulebook
+from phikernels.torch import internals
 from phikernels.torch.memory import crossing, devices
-from phikernels.torch.memory.indexes import is_worth_caching, look_up, wrap
+from phikernels.torch.memory.indexes import FrozenIndex, frozen_tensor, is_worth_caching, wrap
 from phikernels.torch.memory.operands import (
     Operand,
     Sparse,
@@ -24,20 +25,24 @@ from phikernels.torch.memory.operands import (
     as_phi_tensor,
     device_of,
     for_kernel,
-    map_values,
     sites_dtype,
     values_of,
 )
-from phikernels.torch.operators.symbolic import meta_of
+from phikernels.torch.modes import ORDINARY, uncompiled
 
 
-def run(op: Op, operands: Sequence[Operand], attrs: Attrs, options: Settings) -> list[Operand]:
-    """Return the op's outputs. Their sites and offsets are frozen."""
-    device = device_for(op, operands, attrs)
+def run(op: Op, operands: Sequence[Operand], attrs: Attrs, options: Settings, held: list[Any] | None = None) -> Any:
+    """Return the op's outputs, whose sites and offsets are frozen, and the call's canonical attributes.
+
+    held: a copy of `operands`. Each index in it is replaced by what the kernel read, which the caller cannot edit.
+    """
+    if internals.is_deterministic():
+        options = changed(options, deterministic=True)
+    device = device_for(op, operands, attrs) if op.annotations.place_attribute else device_of(operands)
     if device is devices.HOST:
-        return _run(op, operands, attrs, options)
+        return _run(op, operands, attrs, options, held)
     with devices.torch_stream(device):
-        return _run(op, operands, attrs, devices.on_device(options, device))
+        return _run(op, operands, attrs, devices.on_device(options, device), held)
 
 
 def device_for(op: Op, operands: Sequence[Operand], attrs: Attrs) -> torch.device:
@@ -52,17 +57,29 @@ def device_for(op: Op, operands: Sequence[Operand], attrs: Attrs) -> torch.devic
         raise
 
 
-def _run(op: Op, operands: Sequence[Operand], attrs: Attrs, options: Settings) -> list[Operand]:
-    if op.bounds:
-        operands = _with_cached_indexes(op, operands, attrs)
+def _run(op: Op, operands: Sequence[Operand], attrs: Attrs, options: Settings, held: list[Any] | None) -> Any:
     outer = chosen.set(options)
     try:
-        tensors = list(map(for_kernel, op.inputs, operands))
-        returned = dispatch(op.name, *tensors, **attrs)
-        outputs = returned if type(returned) is tuple else (returned,)
+        tensors = []
+        for name, operand in zip(op.inputs, operands, strict=True):
+            if type(operand) in ORDINARY:
+                operand = crossing.to_phi(operand, name)
+            elif operand is not None and type(operand) is not Tensor:
+                operand = for_kernel(name, operand, name in op.rulebooks)
+            tensors.append(operand)
+        plan = calls.plan_for(op, tensors, attrs, options)
+        if plan.analysis.ranges and _freeze_indexes(op, plan.analysis.ranges, operands, tensors, held):
+            plan = calls.plan_for(op, tensors, attrs, options)
+        returned = calls.run(plan, tensors)
+        outputs = list(returned) if type(returned) is tuple else [returned]
         if op.mutates or op.views:
-            return _sharing_outputs(op, operands, tensors, outputs)
-        return [as_operand(output, operands) for output in outputs]
+            return _sharing_outputs(op, operands, tensors, outputs), plan.analysis.attrs
+        for at, output in enumerate(outputs):
+            if type(output) is Tensor and output._cache is None and not output._structure:
+                outputs[at] = crossing.to_torch(output)
+            elif output is not None:
+                outputs[at] = _as_operand(output, operands)
+        return outputs, plan.analysis.attrs
     except InvalidArgumentError as error:
         open_with(op.name, error)
         raise
@@ -70,63 +87,54 @@ def _run(op: Op, operands: Sequence[Operand], attrs: Attrs, options: Settings) -
         chosen.reset(outer)
 
 
-def _with_cached_indexes(op: Op, operands: Sequence[Operand], attrs: Attrs, *, keep: bool = False) -> list[Operand]:
-    def cached(index: torch.Tensor) -> Any:
-        if not crossing.is_integral(index):
-            return index
-        return look_up(index) if is_worth_caching(index) else index.clone() if keep else index
-
-    changed = list(operands)
-    for position in index_positions(op, operands, attrs):
-        changed[position] = map_values(cached, changed[position])
-    return changed
-
-
-def with_indexes_kept(op: Op, operands: Sequence[Operand], attrs: Attrs) -> Sequence[Operand]:
-    """Replace every index by a copy that the caller cannot edit, so that the backward sees what the forward saw."""
-    if op.bounds:
-        operands = _with_cached_indexes(op, operands, attrs, keep=True)
-    return list(map(_with_frozen_structure, operands))
-
-
-def _with_frozen_structure(operand: Operand) -> Operand:
-    if type(operand) is Structured:
-        return Structured(operand.values, tuple(map(look_up, operand.structure)), operand.grid)
-    return list(map(_with_frozen_structure, operand)) if type(operand) is list else operand
+def _freeze_indexes(
+    op: Op, ranges: Any, operands: Sequence[Operand], tensors: list[Any], held: list[Any] | None
+) -> bool:
+    """Put each large index's frozen copy among `tensors`, and say whether that has changed a form."""
+    has_changed = False
+    for at in _index_positions(registry.revision, op, *ranges):
+        index, tensor = operands[at], tensors[at]
+        if type(index) not in ORDINARY or tensor._form.meta.dtype.kind not in "iu":
+            continue
+        if is_worth_caching(index):
+            tensors[at] = frozen_tensor(index)
+        elif held is not None:
+            tensors[at] = wrapped(tensor._data.copy())
+        if held is not None:
+            held[at] = tensors[at]
+        has_changed = has_changed or tensors[at]._form is not tensor._form
+    return has_changed
 
 
-def index_positions(op: Op, operands: Sequence[Operand], attrs: Attrs) -> list[int]:
-    """Find the inputs on which a backend may keep a sorted index: those that `bounds` names in the op's first call.
-
-    What a forward op computed for its gradient op is new on every step, so it is left out.
-    """
-    positions: list[int] | None = registry.derived.get((index_positions, op))
-    if positions is None:
-        bounded = analyse(op, list(map(meta_of, operands)), attrs).ranges
-        computed = {name for each in registry.ops.copy().values() if each.grad == op.name for name in each.outputs}
-        positions = [op.inputs.index(name) for name in bounded if name not in computed and name not in op.mutates]
-        registry.derived[index_positions, op] = positions
-    return positions
+@cache(1024)
+def _index_positions(revision: int, op: Op, *bounded: str) -> list[int]:
+    """Find the inputs on which a backend may keep a sorted index. A forward op's outputs are new on every step."""
+    computed = {name for each in registry.ops.copy().values() if each.grad == op.name for name in each.outputs}
+    return [op.inputs.index(name) for name in bounded if name not in computed and name not in op.mutates]
 
 
-def as_operand(output: Any, inputs: Sequence[Operand], base: Any = None) -> Operand:
+def _as_operand(output: Any, inputs: Sequence[Operand], base: Any = None) -> Operand:
     """`base` is the torch tensor of which the output may be a view."""
     if type(output) is list:
         bases = base if type(base) is list and len(base) == len(output) else [base] * len(output)
-        return [as_operand(member, inputs, each) for member, each in zip(output, bases, strict=True)]
+        return [_as_operand(member, inputs, each) for member, each in zip(output, bases, strict=True)]
     if output is None or type(output) is Rulebook:
         return output
+    meta, is_view = output._form.meta, base is not None and isinstance(base, torch.Tensor)
+    if not output._structure and output._cache is not None and meta.dtype.kind in "iu":
+        # It may know its own bounds, which saves the gradient op from reading it, and on a device from waiting.
+        return output
+    values = crossing.to_view(output.values, base) if is_view else crossing.to_torch(output)
     if not output._structure:
-        if output._cache is not None and output.dtype.kind in "iu":
-            # It may know its own bounds, which saves the gradient op from reading it, and on a device from waiting.
-            return output
-        return crossing.to_view(output, base) if isinstance(base, torch.Tensor) else crossing.to_torch(output)
-    values = output.values
-    stored = crossing.to_view(values, base) if isinstance(base, torch.Tensor) else crossing.to_torch(values)
-    if output.layout is Layout.RAGGED:
-        return Structured(stored, tuple(wrap(level, torch.int64) for level in output.levels))
-    grid, dtype = output.shape[: output.meta.sparse_dims], sites_dtype(inputs)
-    return Structured(stored, tuple(wrap(part, dtype, grid) for part in output._structure), grid)
+        return values
+    if meta.layout is Layout.RAGGED:
+        return Structured(values, tuple([wrap(level, torch.int64) for level in output._structure]))
+    grid, first = meta.shape[: meta.sparse_dims], inputs[0] if inputs else None
+    sites = first.structure[0] if type(first) is Structured and len(output._structure) == 1 else None
+    if type(sites) is FrozenIndex and sites._frozen is output._structure[0] and sites._grid == grid:
+        return Structured(values, (sites,), grid)
+    dtype = sites_dtype(inputs)
+    return Structured(values, tuple([wrap(part, dtype, grid) for part in output._structure]), grid)
 
 
 def _sharing_outputs(
@@ -138,10 +146,9 @@ def _sharing_outputs(
         written = lists.members(tensors[op.inputs.index(name)])
         for target, tensor in zip(lists.members(values_of(given[name])), written, strict=True):
             _note_write(target, tensor)
+    bases = {name: values_of(given[source]) for name, source in op.views.items()}
     return [
-        given[name]
-        if name in op.mutates and output is not None
-        else as_operand(output, operands, values_of(given.get(op.views.get(name, ""))))
+        given[name] if name in op.mutates and output is not None else _as_operand(output, operands, bases.get(name))
         for name, output in zip(op.outputs, outputs, strict=True)
     ]
 
@@ -149,12 +156,12 @@ def _sharing_outputs(
 def _note_write(target: torch.Tensor, written: Tensor) -> None:
     if target.is_neg() or target.is_conj():
         # The kernel got a copy.
-        target.detach().copy_(crossing.to_torch(written.values))
+        target.detach().copy_(crossing.to_torch(written))
     else:
         torch.autograd.graph.increment_version(target)
 
 
-@crossing.uncompiled
+@uncompiled
 def check_sites(sparse: Sparse) -> None:
     """Raise unless the sites are distinct and within the grid. They are read only once."""
     as_phi_tensor("features", sparse)

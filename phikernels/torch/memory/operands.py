@@ -10,18 +10,21 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 import torch
 
-from phikernels.core import lists
+from phikernels.core.layouts import Layout
 from phikernels.errors import InvalidArgumentError
 from phikernels.tensors import construction
-from phikernels.tensors.base import Tensor, as_tensor
+from phikernels.tensors.base import Tensor, as_tensor, in_form
+from phikernels.tensors.forms import form_of
 from phikernels.tensors.rulebooks import Rulebook
-from phikernels.torch.memory.crossing import ORDINARY, to_phi, to_torch, uncompiled
+from phikernels.torch.memory.crossing import to_phi, to_torch, torch_dtype
 from phikernels.torch.memory.devices import HOST, device_at, torch_stream
-from phikernels.torch.memory.indexes import FrozenIndex, Index, frozen_tensor, look_up, unwrap
+from phikernels.torch.memory.indexes import FrozenIndex, Index, frozen_tensor, look_up, unwrap, wrap
+from phikernels.torch.modes import uncompiled
 
 Operand: TypeAlias = Any
 
 SPARSE_LAYOUTS = (torch.sparse_coo, torch.sparse_csr)
+COO = Layout.SPARSE_COO
 MERGE_ADVICE = "to sum the duplicates, call coalesce() on a torch.sparse_coo_tensor or on a SparseConvTensor"
 
 
@@ -52,6 +55,10 @@ class Structured(NamedTuple):
     values: Any
     structure: tuple[Any, ...]
     grid: tuple[int, ...] | None = None
+
+
+# The types of operand that hold several leaves.
+NESTED = frozenset({Structured, list})
 
 
 def members_of(operands: Iterable[Operand]) -> list[Operand]:
@@ -102,7 +109,7 @@ def device_of(operands: Iterable[Operand]) -> torch.device:
     """Return the device among the operands, else the CPU."""
     for leaf in leaves_of(operands):
         tensor = leaf._tensor if type(leaf) is FrozenIndex else leaf
-        if isinstance(tensor, torch.Tensor) and not tensor.is_cpu:
+        if tensor is not None and type(tensor) is not Tensor and isinstance(tensor, torch.Tensor) and not tensor.is_cpu:
             return tensor.device
     return HOST
 
@@ -119,12 +126,10 @@ def parse(name: str, argument: Any, is_list: bool = False) -> Operand:
         return None
     if is_list:
         return _parse_list(name, argument)
-    if type(argument) in ORDINARY and argument.layout is torch.strided and not argument.is_nested:
-        return argument
-    if _is_torch_sparse(argument):
-        return _parse_torch_sparse(name, argument)
     if isinstance(argument, Sparse):
         return _parse_sparse(name, argument)
+    if _is_torch_sparse(argument):
+        return _parse_torch_sparse(name, argument)
     if isinstance(argument, Ragged):
         offsets: Any = argument.offsets
         is_nested = isinstance(offsets, (list, tuple)) and len(offsets) > 0 and not isinstance(offsets[0], int)
@@ -151,7 +156,7 @@ def _parse_torch_sparse(name: str, matrix: torch.Tensor) -> Structured:
         merged = matrix.coalesce()
         return _parse_sparse(name, Sparse(merged.indices(), merged.values(), merged.shape))
     if matrix.crow_indices().ndim > 1:
-        raise InvalidArgumentError(f"{name} is a batch of CSR matrices; convert it with to_sparse_coo()")
+        raise InvalidArgumentError(f"{name} is a batch of CSR matrices; call the op on each of them")
     return Structured(matrix.values(), (matrix.crow_indices(), matrix.col_indices()), tuple(matrix.shape[:2]))
 
 
@@ -160,12 +165,13 @@ def _parse_sparse(name: str, sparse: Sparse) -> Structured:
     if not isinstance(sparse.shape, (list, tuple)):
         raise InvalidArgumentError(f"{name}.shape must be a tuple of integers, got {sparse.shape!r}")
     shape = tuple(sparse.shape)
-    if len(sites.shape) != 2 or shape[sites.shape[0] :] != tuple(values.shape[1:]) or sites.shape[0] > len(shape):
+    table = sites.shape
+    if len(table) != 2 or shape[table[0] :] != tuple(values.shape[1:]) or table[0] > len(shape):
         raise InvalidArgumentError(
             f"{name} must have indices [sparse dims, nnz] and values [nnz, *the other dims] for its shape {shape}, "
             f"got indices {tuple(sites.shape)} and values {tuple(values.shape)}"
         )
-    return Structured(values, (sites,), shape[: sites.shape[0]])
+    return Structured(values, (sites,), shape[: table[0]])
 
 
 def as_part(name: str, value: Any) -> Index:
@@ -188,30 +194,54 @@ def _from_numpy(name: str, array: Any) -> torch.Tensor:
     return to_torch(as_tensor(array, name))
 
 
-def for_kernel(name: str, operand: Operand) -> Any:
+def with_frozen_structure(operands: Iterable[Operand]) -> list[Operand]:
+    """Replace all sites and offsets by what they hold now."""
+    frozen: list[Operand] = []
+    for operand in operands:
+        for part in operand.structure if type(operand) is Structured else ():
+            if type(part) is not FrozenIndex or part._frozen is None:
+                operand = Structured(operand.values, tuple(map(look_up, operand.structure)), operand.grid)
+                break
+        frozen.append(with_frozen_structure(operand) if type(operand) is list else operand)
+    return frozen
+
+
+def for_kernel(name: str, operand: Operand, takes_rulebook: bool = True) -> Any:
     """Make Tensors of an operand that has memory. Its structure is looked up in the cache, and checked once."""
-    if isinstance(operand, torch.Tensor):
-        return to_phi(operand, name)
+    if type(operand) is Structured:
+        try:
+            return _structured(operand, for_kernel(name, operand.values))
+        except InvalidArgumentError as error:
+            # No torch function has the argument that the constructors advise.
+            error.args = (str(error).replace("pass duplicates='sum' to merge them", MERGE_ADVICE),)
+            raise
     if type(operand) is FrozenIndex:
         return frozen_tensor(operand)
     if type(operand) is list:
-        return [for_kernel(name, member) for member in operand]
-    if type(operand) is not Structured:
-        return operand
-    values, grid = for_kernel(name, operand.values), operand.grid
+        return [for_kernel(name, member, takes_rulebook) for member in operand]
+    if type(operand) is Rulebook and not takes_rulebook:
+        # Its length is unknown until its table is built, so no other argument's shape checks could trust it.
+        return as_tensor(operand.data, name)
+    return to_phi(operand, name) if isinstance(operand, torch.Tensor) else operand
+
+
+def _structured(operand: Structured, values: Tensor) -> Tensor:
+    _, structure, grid = operand
     if grid is None:
-        return construction.ragged(values, offsets=list(map(frozen_tensor, operand.structure)))
-    shape = (*grid, *values.shape[1:])
-    try:
-        if len(operand.structure) == 2:
-            crows, cols = map(frozen_tensor, operand.structure)
-            return construction.sparse_csr(crows, cols, values, shape)
-        sites = look_up(operand.structure[0])
-        return construction.sparse_coo(sites._frozen, values, shape, check=sites._grid != grid)
-    except InvalidArgumentError as error:
-        # No torch function has the argument that the constructors advise.
-        error.args = (str(error).replace("pass duplicates='sum' to merge them", MERGE_ADVICE),)
-        raise
+        return construction.ragged(values, offsets=list(map(frozen_tensor, structure)))
+    form = values._form
+    shape = (*grid, *form.meta.shape[1:])
+    if len(structure) == 2:
+        return construction.sparse_csr(frozen_tensor(structure[0]), frozen_tensor(structure[1]), values, shape)
+    sites = structure[0] if type(structure[0]) is FrozenIndex and structure[0]._grid else look_up(structure[0])
+    frozen = sites._frozen
+    if sites._grid == grid and frozen._form.place == form.place and frozen._form.meta.shape[1:] == form.meta.shape[:1]:
+        sparse = form_of(shape, form.meta.dtype, COO, form.place, form.packed, form.meta.shape[0], len(grid))
+        return in_form(values._data, sparse, (frozen,))
+    tensor = construction.sparse_coo(frozen, values, shape, check=sites._grid != grid)
+    if tensor._structure[0] is frozen:
+        sites._grid = grid
+    return tensor
 
 
 def as_phi_tensor(name: str, argument: Sparse | Ragged) -> Tensor:
@@ -221,25 +251,29 @@ def as_phi_tensor(name: str, argument: Sparse | Ragged) -> Tensor:
     return tensor
 
 
-def present(output: Operand, arguments: Sequence[Any], inputs: Sequence[Operand]) -> Any:
+def present(output: Operand, arguments: Sequence[Any], inputs: Sequence[Operand], keeps_frozen: bool) -> Any:
     """Return an output in the form that the arguments came in."""
     if type(output) is list:
-        return lists.mapped(lambda member: present(member, arguments, inputs), output)
+        return [present(member, arguments, inputs, keeps_frozen) for member in output]
     if type(output) is not Structured:
-        return _copy_for_torch(output) if type(output) is Tensor else output
+        return _for_torch(output, keeps_frozen) if type(output) is Tensor else output
     values, structure, grid = output
     if grid is not None and len(structure) == 2:
         crows, cols = [_thawed(part) for part in structure]
         return torch.sparse_csr_tensor(crows, cols, values, (*grid, *values.shape[1:]), check_invariants=False)
-    given = [part for each in members_of(inputs) if type(each) is Structured for part in each.structure]
-    if any(isinstance(part, FrozenIndex) for part in given):
-        parts = [part if isinstance(part, FrozenIndex) else FrozenIndex(part, None) for part in structure]
-    else:
-        parts = [_thawed(part) for part in structure]
+    is_frozen = is_torch_sparse = False
+    for argument, operand in zip(arguments, inputs, strict=True):
+        for given, each in zip(argument, operand, strict=True) if type(operand) is list else [(argument, operand)]:
+            for part in each.structure if type(each) is Structured else ():
+                is_frozen = is_frozen or isinstance(part, FrozenIndex)
+                is_torch_sparse = is_torch_sparse or isinstance(given, torch.Tensor)
+    parts = []
+    for part in structure:
+        parts.append(_thawed(part) if not is_frozen else part if type(part) is FrozenIndex else FrozenIndex(part, None))
     if grid is None:
         return Ragged(values, parts[0] if len(parts) == 1 else tuple(parts))
     shape = (*grid, *values.shape[1:])
-    if any(_is_torch_sparse(each) for each in members_of(arguments)):
+    if is_torch_sparse:
         return torch.sparse_coo_tensor(unwrap(parts[0]), values, shape, check_invariants=False).coalesce()
     return Sparse(parts[0], values, shape)
 
@@ -249,14 +283,14 @@ def _thawed(part: Index) -> Any:
 
 
 @uncompiled
-def _copy_for_torch(frozen: Tensor) -> torch.Tensor:
+def _for_torch(frozen: Tensor, keeps_frozen: bool = False) -> Any:
     with torch_stream(device_at(frozen.place)):
-        return to_torch(frozen)
+        return wrap(frozen, torch_dtype(frozen.dtype)) if keeps_frozen else to_torch(frozen)
 
 
 def as_torch_leaf(leaf: Any) -> torch.Tensor | None:
     """Return a leaf as a torch tensor, for reading only. A Rulebook becomes None, and its user finds it again."""
     if isinstance(leaf, Tensor):
-        return None if isinstance(leaf, Rulebook) else _copy_for_torch(leaf)
+        return None if isinstance(leaf, Rulebook) else _for_torch(leaf)
     tensor: torch.Tensor | None = unwrap(leaf)
     return tensor

@@ -6,8 +6,7 @@ import torch
 
 from phikernels.errors import InvalidArgumentError
 from phikernels.torch import internals
-from phikernels.torch.grad.autograd import is_tracked
-from phikernels.torch.memory.crossing import is_traced
+from phikernels.torch.modes import TRACKED, is_traced, mode_of
 from phikernels.torch.nn import fusing, tracing
 from phikernels.torch.nn.containers import SparseModule, SparseSequential
 from phikernels.torch.nn.convolution import SparseConvolution
@@ -58,7 +57,7 @@ class FoldedForward:
     def _stages_for(self, x: SparseConvTensor) -> list[fusing.Stage] | None:
         modules = list(self.module.modules())
         tensors = [each for module in modules for each in internals.own_tensors(module) if each.is_floating_point()]
-        if is_tracked([x.features, *tensors]):
+        if mode_of([x.features, *tensors]) & TRACKED:
             return None
         # Each of these changes when a model is moved, cast, loaded, hooked or given other layers.
         state = (

@@ -6,7 +6,6 @@ travels as a Python literal, with `...` in place of each number, since a number 
 
 import ast
 import collections.abc
-import functools
 import math
 import types
 import typing
@@ -17,11 +16,13 @@ import numpy as np
 import torch
 
 from phikernels.core import attributes
+from phikernels.core.caches import cache
 from phikernels.core.devices import Place
 from phikernels.core.dtypes import as_dtype
 from phikernels.errors import InvalidArgumentError
 from phikernels.registry.schema import REQUIRED, Attrs, Op
-from phikernels.torch.memory.crossing import torch_dtype, uncompiled
+from phikernels.torch.memory.crossing import torch_dtype
+from phikernels.torch.modes import constant
 
 # Ends the type of one number or several, such as a stride.
 ONE_OR_MORE = "[1]"
@@ -125,13 +126,8 @@ def _fits(declared: str, value: Any) -> bool:
     return isinstance(value, PYTHON_TYPES[declared])
 
 
-@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+@constant
 def _as_torch_dtype(value: Any) -> Any:
-    return _look_up_dtype(value)
-
-
-@uncompiled
-def _look_up_dtype(value: Any) -> Any:
     try:
         return torch_dtype(as_dtype(value))
     except InvalidArgumentError:
@@ -164,7 +160,7 @@ def as_literal(name: str, value: Any, numbers: list[Any]) -> str:
     )
 
 
-_parsed = functools.lru_cache(maxsize=1024)(ast.literal_eval)
+_parsed = cache(1024)(ast.literal_eval)
 
 
 def from_literal(literal: str, numbers: Sequence[Any]) -> Attrs:

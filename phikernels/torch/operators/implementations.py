@@ -1,6 +1,8 @@
 """What torch's dispatcher calls for an op below autograd: on real tensors, on fake ones, and to count FLOPs."""
 
+import contextlib
 import functools
+import threading
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,10 +11,10 @@ import torch
 from phikernels.core import lists
 from phikernels.core.layouts import SPARSE, Layout
 from phikernels.core.metas import Meta
-from phikernels.dispatcher import settings
-from phikernels.registry.schema import Attrs, Op
+from phikernels.dispatcher import tracing
+from phikernels.registry.schema import UNNEEDED, Attrs, Op
 from phikernels.tensors.rulebooks import Rulebook
-from phikernels.torch import internals, shortcuts
+from phikernels.torch import internals
 from phikernels.torch.grad import mutation
 from phikernels.torch.memory import crossing, devices, kernel_calls
 from phikernels.torch.memory.indexes import FrozenIndex, hand_out
@@ -26,23 +28,19 @@ from phikernels.torch.memory.operands import (
     map_values,
     sites_dtype,
 )
+from phikernels.torch.modes import ORDINARY, uncompiled
 from phikernels.torch.operators import options, schemas, symbolic
 from phikernels.torch.operators.schemas import DEFAULT, TRAINING, Schemas
 
 
-def run_on_copies(op: Op, operands: Sequence[Operand], attrs: Attrs, given: settings.Settings) -> list[Operand]:
-    """Return one operand for each of `mutation.result_names`, and write no input."""
-    if not op.mutates:
-        return (shortcuts.run if shortcuts.NOTE in attrs else kernel_calls.run)(op, operands, attrs, given)
-    copies = mutation.copied(op, operands)
-    return mutation.with_written(op, copies, kernel_calls.run(op, copies, attrs, given))
-
-
-@crossing.uncompiled
+@uncompiled
 def run_real(found: Schemas, overload: str, /, *args: Any, **kwargs: Any) -> Any:
     op, (operands, attrs) = found.op, found.operands_and_attrs(overload, args, kwargs)
-    given = options.from_tensor(args[-1]) if overload == TRAINING and args[-1] is not None else devices.torch_options()
-    results = (kernel_calls.run if overload == DEFAULT else run_on_copies)(op, operands, attrs, given)
+    is_backward = overload == TRAINING and args[-1] is not None
+    given, thread = options.from_tensor(args[-1]) if is_backward else (devices.torch_options(), threading.get_ident())
+    written = mutation.copied(op, operands) if op.mutates and overload != DEFAULT else operands
+    with tracing.on_behalf_of(thread) if tracing.opened_on else contextlib.nullcontext():
+        results = mutation.with_written(op, written, kernel_calls.run(op, written, attrs, given)[0])
     taken = [leaf for leaf in leaves_of(operands) if leaf is not None]
 
     def apart(result: torch.Tensor) -> torch.Tensor:
@@ -54,7 +52,7 @@ def run_real(found: Schemas, overload: str, /, *args: Any, **kwargs: Any) -> Any
 
     named = zip(mutation.result_names(op), results, strict=False)
     results = [result if name in op.mutates else map_values(apart, result) for name, result in named]
-    number = options.as_tensor(given) if overload == TRAINING else None
+    number = options.as_tensor(given, thread) if overload == TRAINING else None
     return found.returned(overload, for_torch(op, operands, attrs, results), number)
 
 
@@ -89,7 +87,6 @@ def _with_new_structure(result: Operand, inputs: Sequence[Any]) -> Operand:
 
 def run_fake(found: Schemas, overload: str, /, *args: Any, **kwargs: Any) -> Any:
     op, (operands, attrs) = found.op, found.operands_and_attrs(overload, args, kwargs)
-    attrs.pop(shortcuts.NOTE, None)
     inferred = mutation.with_written(op, list(map(symbolic.meta_of, operands)), symbolic.infer(op, operands, attrs))
     fake = functools.partial(_fake_result, kernel_calls.device_for(op, operands, attrs), sites_dtype(operands))
     named = zip(mutation.result_names(op), inferred, strict=True)
@@ -116,11 +113,12 @@ def count_flops(found: Schemas, /, *args: Any, out_val: Any, **kwargs: Any) -> i
     """Apply the op's `flops` rule. It may read the data, so a call on tensors that have none counts as 0."""
     op, overload = found.op, DEFAULT if len(args) <= len(found.op.inputs) else schemas.GENERAL
     leaves = [leaf for leaf in leaves_of(args) if leaf is not None]
-    if any(type(leaf) not in crossing.ORDINARY or leaf.is_meta for leaf in leaves if isinstance(leaf, torch.Tensor)):
+    if any(type(leaf) not in ORDINARY or leaf.is_meta for leaf in leaves if isinstance(leaf, torch.Tensor)):
         return 0
     operands, attrs = found.operands_and_attrs(overload, args, kwargs)
-    attrs.pop(shortcuts.NOTE, None)
     assert op.flops
     with devices.torch_stream(kernel_calls.device_for(op, operands, attrs)):
         canonical = op.canonical(tuple(map(symbolic.meta_of, operands)), attrs)
-        return int(op.flops(*map(for_kernel, op.inputs, operands), **canonical))
+        counted = op.flops(*map(for_kernel, op.inputs, operands), **canonical)
+    by_output = counted if isinstance(counted, dict) else {None: counted}
+    return sum(int(each) for name, each in by_output.items() if name not in attrs.get(UNNEEDED, ()))

@@ -12,17 +12,19 @@ import torch
 from torch.utils import flop_counter
 
 from phikernels.dispatcher import settings
-from phikernels.registry.schema import Attrs, Op
+from phikernels.registry.schema import Op
 from phikernels.registry.tables import registry
 from phikernels.torch import internals
-from phikernels.torch.grad import autograd
-from phikernels.torch.memory import crossing, devices
+from phikernels.torch.grad import autograd, mutation
+from phikernels.torch.grad.steps import Step
+from phikernels.torch.memory import devices
 from phikernels.torch.memory.operands import (
     Operand,
     leaves_of,
     map_values,
 )
-from phikernels.torch.operators import implementations, schemas
+from phikernels.torch.modes import ORDINARY, RECORDED, TRACKED, mode_of, uncompiled
+from phikernels.torch.operators import implementations, schemas, symbolic
 from phikernels.torch.operators.schemas import DEFAULT, NAMESPACE, TRAINING, Schemas
 
 # By the op's name. A library unregisters its ops when it dies.
@@ -69,32 +71,35 @@ def _define_overload(library: torch.library.Library, found: Schemas, overload: s
         library.impl(name, functools.partial(_run_tracked, found, overload), key)
 
 
-def run(
-    op: Op, operands: Sequence[Operand], attrs: Attrs, given: autograd.Options
-) -> tuple[list[Operand], autograd.Options]:
-    """Run an op for autograd: on copies of what it writes, and through torch's dispatcher if torch has to see it."""
-    leaves = leaves_of(operands)
-    if isinstance(given, settings.Settings) and not crossing.is_recorded(leaves):
-        return implementations.run_on_copies(op, operands, attrs, given), given
-    found = define(op)
+def record(step: Step, operands: Sequence[Operand]) -> list[Operand]:
+    """Run a step through torch's dispatcher, on copies of what it writes."""
+    op, attrs, given, leaves = step.op, step.attrs, step.options, leaves_of(operands)
+    call = functools.partial(schemas.call, define(op), operands, attrs, may_write=False)
     with contextlib.nullcontext() if autograd.has_batched_gradients(leaves) else internals.below_autograd():
         if isinstance(given, torch.Tensor):
-            return schemas.call(found, operands, attrs, may_write=False, options=[given])
-        if any(isinstance(leaf, torch.Tensor) and type(leaf) not in crossing.ORDINARY for leaf in leaves):
+            results, _ = call(options=[given])
+        elif any(isinstance(leaf, torch.Tensor) and type(leaf) not in ORDINARY for leaf in leaves):
             # A graph is being traced, and it will run under other options than these.
-            return schemas.call(found, operands, attrs, may_write=False, options=[None])
-        with settings.using(given):
-            return schemas.call(found, operands, attrs, may_write=False)[0], given
+            results, step.options = call(options=[None])
+        else:
+            with settings.using(given):
+                results, _ = call()
+    if op.grad and step.mode & TRACKED:
+        canonical = symbolic.canonical(op, *map(symbolic.meta_of, operands), **attrs)
+        step.canonical = {name: symbolic.as_size(value) for name, value in canonical.items()}
+    return results
 
 
-@crossing.uncompiled
+@uncompiled
 def _run_tracked(found: Schemas, overload: str, /, *args: Any, **kwargs: Any) -> Any:
-    if not autograd.is_tracked(leaves_of(args)):
+    mode = mode_of(leaves_of(args))
+    if not mode & TRACKED:
         with internals.below_autograd():
             return getattr(getattr(torch.ops.phikernels, found.name), overload)(*args, **kwargs)
     op, (operands, attrs) = found.op, found.operands_and_attrs(overload, args, kwargs)
-    step = autograd.Step(run, op, attrs, devices.torch_options())
-    results = (autograd.call if overload == DEFAULT else autograd.call_on_copies)(step, operands)
-    if op.views and not crossing.is_recorded(leaves_of(operands)):
+    results = autograd.call(Step(record, op, attrs, devices.torch_options(), mode), operands)
+    if op.mutates and overload == DEFAULT:
+        results = mutation.write_back(op, operands, results)
+    if op.views and not mode & RECORDED:
         results = [map_values(torch.clone, result) for result in results]
     return found.returned(overload, implementations.for_torch(op, operands, attrs, results))

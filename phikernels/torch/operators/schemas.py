@@ -25,8 +25,9 @@ from phikernels.errors import InvalidArgumentError
 from phikernels.registry.discovery import find_op
 from phikernels.registry.schema import REQUIRED, Attrs, Op
 from phikernels.torch.grad import mutation
-from phikernels.torch.memory.crossing import phi_dtype, uncompiled
+from phikernels.torch.memory.crossing import phi_dtype
 from phikernels.torch.memory.operands import Operand, Structured, as_torch_leaf, map_leaves, members_of, values_of
+from phikernels.torch.modes import constant
 from phikernels.torch.operators import attribute_types
 
 NAMESPACE = "phikernels"
@@ -99,7 +100,7 @@ class Schemas(NamedTuple):
 
 def _input_text(op: Op, name: str, is_default: bool) -> str:
     position = op.inputs.index(name)
-    is_optional = name in (op.annotations.optional_inputs if position == op.key_position else op.optional_inputs)
+    is_optional = name in op.annotations.optional_inputs
     alias = f"(a{position}!)" if is_default and name in op.mutates else ""
     suffix = ("[]" if name in op.annotations.list_inputs else "") + ("?" if is_optional else "")
     return (
@@ -201,13 +202,8 @@ def _example(value: Any) -> Any:
     return guard_scalar(value) if has_static_value(value) else EXAMPLE_SIZE
 
 
-@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+@constant
 def _has_dense_outputs(name: str, inputs: Sequence[Any], keywords: Sequence[Any]) -> bool:
-    return _infers_dense_outputs(name, inputs, keywords)
-
-
-@uncompiled
-def _infers_dense_outputs(name: str, inputs: Sequence[Any], keywords: Sequence[Any]) -> bool:
     schemas = Schemas.of(find_op(name))
     op, (_, attrs) = schemas.op, schemas.operands_and_attrs(DEFAULT, (), dict(keywords))
     # torch.compile takes no in-place op that returns a list.

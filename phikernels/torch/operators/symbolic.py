@@ -16,9 +16,10 @@ from phikernels.dispatcher.analysis import analyse
 from phikernels.registry.schema import Attrs, Metas, Op
 from phikernels.tensors.base import Tensor
 from phikernels.tensors.forms import form_of
-from phikernels.torch.memory.crossing import ORDINARY, phi_dtype
+from phikernels.torch.memory.crossing import phi_dtype
 from phikernels.torch.memory.indexes import unwrap
 from phikernels.torch.memory.operands import Operand, Structured, values_of
+from phikernels.torch.modes import ORDINARY
 
 # What a size that depends on the data is taken for: neither degenerate nor past any limit.
 TYPICAL_SIZE = 2**14
@@ -171,4 +172,6 @@ def infer(op: Op, operands: Sequence[Operand], attrs: Attrs) -> Metas:
     shapes_only = dataclasses.replace(
         op, bounds=None, annotations=unconverted, normalize=functools.partial(canonical, op)
     )
-    return analyse(shapes_only, [meta_of(operand) for operand in operands], attrs).outputs
+    analysis = analyse(shapes_only, [meta_of(operand) for operand in operands], attrs)
+    named = zip(op.outputs, analysis.outputs, strict=True)
+    return tuple(None if name in analysis.unneeded else meta for name, meta in named)

@@ -7,9 +7,10 @@ import torch
 from phikernels.core import attributes
 from phikernels.core.limits import MAX_ROWS
 from phikernels.errors import InvalidArgumentError, OutOfRangeError
-from phikernels.torch.memory.crossing import is_integral, is_traced
+from phikernels.torch.memory.crossing import is_integral
 from phikernels.torch.memory.indexes import FrozenIndex, Index, derived, unwrap
 from phikernels.torch.memory.operands import as_part
+from phikernels.torch.modes import is_traced
 
 SEGMENT_REDUCTIONS = {"sum": "SUM", "add": "SUM", "mean": "MEAN", "min": "MIN", "max": "MAX"}
 SCATTER_REDUCTIONS = SEGMENT_REDUCTIONS | {"mul": "MUL"}

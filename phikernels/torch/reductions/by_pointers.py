@@ -12,9 +12,9 @@ from torch.fx.experimental.symbolic_shapes import guard_or_true
 
 from phikernels.core.limits import MAX_ROWS, require_within
 from phikernels.errors import InvalidArgumentError
-from phikernels.torch.memory.crossing import is_traced
 from phikernels.torch.memory.indexes import derived, freeze, snapshot, unwrap
 from phikernels.torch.memory.operands import Ragged
+from phikernels.torch.modes import is_traced
 from phikernels.torch.reductions import arguments
 from phikernels.torch.reductions.arguments import SEGMENT_REDUCTIONS, reduction_named
 from phikernels.torch.reductions.by_index import gather_groups, reduce_groups

@@ -13,9 +13,11 @@ from phikernels.errors import InvalidArgumentError, OutOfRangeError
 from phikernels.registry.discovery import find_op
 from phikernels.torch import internals
 from phikernels.torch.functions import function_for
-from phikernels.torch.memory.crossing import is_traced, to_phi, torch_stream, uncompiled
+from phikernels.torch.memory.crossing import to_phi
+from phikernels.torch.memory.devices import torch_stream
 from phikernels.torch.memory.indexes import FrozenIndex, Index, derived, freeze, is_worth_caching, snapshot, unwrap
 from phikernels.torch.memory.operands import Ragged
+from phikernels.torch.modes import is_traced, uncompiled
 
 _segment_reduce = function_for(find_op("phi.segment_reduce"))
 _segment_gather = function_for(find_op("phi.segment_reduce_grad"))

@@ -8,7 +8,7 @@ import pytest
 
 import phikernels as phi
 from phikernels import testing
-from phikernels.tensors.eviction import bytes_of
+from phikernels.core.caches import bytes_of
 
 if "opencl" not in metadata.entry_points(group="phikernels").names:
     pytest.skip("phikernels-opencl is not installed", allow_module_level=True)

@@ -1,0 +1,156 @@
+"""One call of an op as autograd holds it, and what is kept of its tensors for the backward pass."""
+
+import functools
+import itertools
+import threading
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, TypeAlias
+
+import torch
+
+from phikernels.core.host import untouched_zeros
+from phikernels.dispatcher.settings import Settings
+from phikernels.gradients import GRADIENT, VALUES, Keep
+from phikernels.registry.links import Source
+from phikernels.registry.schema import Attrs, Op
+from phikernels.torch.grad import mutation
+from phikernels.torch.memory import crossing, kernel_calls
+from phikernels.torch.memory.operands import NESTED, Operand, Structured, map_leaves, map_values, values_of
+from phikernels.torch.modes import RECORDED, is_traced
+
+# Operands with None for each leaf, or None if each operand is one leaf.
+Arrangement: TypeAlias = list[Operand] | None
+# Runs a step through torch's dispatcher, below autograd.
+Record: TypeAlias = Callable[["Step", Sequence[Operand]], list[Operand]]
+
+# Stands for a tensor that torch has saved.
+SAVED = object()
+
+
+class Step:
+    """One call of an op, without its tensors. Autograd gets those as a flat list of leaves."""
+
+    __slots__ = (
+        *("attrs", "canonical", "held", "inputs", "mode", "op"),
+        *("options", "origin", "record", "results", "sources", "thread"),
+    )
+
+    def __init__(
+        self,
+        record: Record,
+        op: Op,
+        attrs: Attrs,
+        options: Settings | torch.Tensor,
+        mode: int,
+        origin: Op | None = None,
+        sources: Sequence[Source] = (),
+    ) -> None:
+        self.record, self.op, self.attrs, self.mode, self.thread = record, op, attrs, mode, threading.get_ident()
+        # While a graph is traced, a tensor stands for the options under which its forward op will run.
+        self.options = options
+        # For a gradient op: the op that the user called, and what each input is to the forward op.
+        self.origin, self.sources = origin, sources
+        self.inputs: Arrangement = None
+        self.results: Arrangement = None
+        # Known once the op has run: its canonical attributes, and its inputs with each index as the kernel read it.
+        self.canonical = attrs
+        self.held: list[Operand] | None = None
+
+    def run(self, operands: Sequence[Operand], mode: int) -> list[Operand]:
+        """Run the op unseen by autograd, on copies of what it writes. Return an operand for each of `result_names`."""
+        op, options = self.op, self.options
+        if mode & RECORDED or type(options) is not Settings:
+            return self.record(self, operands)
+        copies = mutation.copied(op, operands) if op.mutates else operands
+        results, self.canonical = kernel_calls.run(op, copies, self.attrs, options, self.held)
+        return mutation.with_written(op, copies, results) if op.mutates else results  # type: ignore[no-any-return]
+
+
+def arrangement_of(operands: Sequence[Operand]) -> Arrangement:
+    return None if NESTED.isdisjoint(map(type, operands)) else arranged(list(operands), itertools.repeat(None))
+
+
+def arranged(arrangement: Arrangement, leaves: Iterable[Any]) -> list[Operand]:
+    return list(leaves) if arrangement is None else map_leaves(functools.partial(next, iter(leaves)), arrangement)
+
+
+def by_operand(arrangement: Arrangement, leaves: Sequence[Any]) -> Sequence[Any]:
+    """Return, for each operand, the entry of `leaves` that belongs to its values."""
+    return leaves if arrangement is None else list(map(values_of, arranged(arrangement, leaves)))
+
+
+def by_leaf(arrangement: Arrangement, values: Sequence[Any]) -> Sequence[Any]:
+    """Undo `by_operand`, with None for each leaf of a structure."""
+    if arrangement is None:
+        return values
+    leaves: list[Any] = []
+    for operand, each in zip(arrangement, values, strict=True):
+        if type(operand) is list:
+            leaves += by_leaf(operand, each if type(each) is list else [each] * len(operand))
+        else:
+            leaves += [each, *[None] * len(operand.structure)] if type(operand) is Structured else [each]
+    return leaves
+
+
+class Blank:
+    """All of a torch tensor but its values."""
+
+    __slots__ = ("device", "dtype", "shape")
+
+    def __init__(self, tensor: torch.Tensor) -> None:
+        self.shape, self.dtype, self.device = tensor.shape, tensor.dtype, tensor.device
+
+    def zeros(self) -> torch.Tensor:
+        """Return zeros. On the host they take no memory or time until they are read."""
+        if self.device.type == "cpu" and self.dtype in crossing.TORCH_DTYPES and not is_traced(()):
+            return torch.from_numpy(untouched_zeros(tuple(self.shape), crossing.phi_dtype(self.dtype)))
+        return torch.zeros(self.shape, dtype=self.dtype, device=self.device)
+
+
+class Unread(Blank):
+    """The same for a tensor of which a kernel reads only the shape."""
+
+    __slots__ = ()
+
+    def zeros(self) -> torch.Tensor:
+        # Clearing a device's memory would take a launch.
+        is_host = self.device.type == "cpu"
+        return super().zeros() if is_host else torch.empty(self.shape, dtype=self.dtype, device=self.device)
+
+
+def set_aside(tensors: list[torch.Tensor], operand: Operand, keep: Keep) -> Operand:
+    """Keep an operand for `BackwardPlan.kept`. The torch tensors whose values are kept move to `tensors`."""
+    if type(operand) is Structured:
+        values = set_aside(tensors, operand.values, keep)
+        if keep is GRADIENT:
+            return values
+        return Structured(values, tuple([set_aside(tensors, part, VALUES) for part in operand.structure]), operand.grid)
+    if type(operand) is list:
+        return [set_aside(tensors, member, keep) for member in operand]
+    if not isinstance(operand, torch.Tensor):
+        return operand
+    if keep is VALUES:
+        tensors.append(operand)
+        return SAVED
+    return Blank(operand) if keep is GRADIENT else Unread(operand)
+
+
+def restored(kept: Sequence[Operand], saved: Sequence[torch.Tensor]) -> Sequence[Operand]:
+    """Put back the tensors that `set_aside` moved."""
+    if not saved:
+        return kept
+    unpacked = iter(saved)
+    return map_leaves(lambda leaf: next(unpacked) if leaf is SAVED else leaf, kept)
+
+
+def zeros(blank: Operand) -> Operand:
+    """Make zeros of what `set_aside` kept, for `BackwardPlan.arguments`."""
+    if type(blank) is list:
+        return list(map(zeros, blank))
+    if type(blank) is Structured:
+        return Structured(zeros(blank.values), blank.structure, blank.grid)
+    return blank.zeros() if isinstance(blank, Blank) else blank
+
+
+def blanks_of(operand: Operand) -> Any:
+    return map_values(Blank, values_of(operand))

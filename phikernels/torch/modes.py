@@ -1,0 +1,73 @@
+"""Finds out what torch is doing with a call: nothing, differentiating it, transforming it, or recording it."""
+
+from collections.abc import Callable, Iterable
+from typing import Any, TypeVar
+
+import torch
+
+from phikernels.torch import internals
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+# Any other class of tensor may have no memory, or may want to see each op.
+ORDINARY = (torch.Tensor, torch.nn.Parameter)
+
+# A mode is a sum of these. With none of them, a call goes straight to its kernel.
+# Autograd or forward mode has to know of the call.
+TRACKED = 1
+# It runs under torch.func, whose tensors look ordinary but have no memory.
+TRANSFORMED = 2
+# It must go through torch's dispatcher, for a compiler, a tracer, a dispatch mode or a tensor's class to see it.
+RECORDED = 4
+
+
+def mode_of(leaves: Iterable[Any]) -> int:
+    """Return the mode of a call on these tensors. Anything among them that is no torch tensor is passed over."""
+    if torch.compiler.is_dynamo_compiling():
+        return RECORDED
+    mode = (
+        RECORDED
+        if torch.compiler.is_compiling() or internals.is_in_dispatch_mode() or internals.is_jit_tracing()
+        else 0
+    )
+    if internals.are_transforms_active():
+        mode |= TRANSFORMED | TRACKED
+    has_gradient, has_tangents = torch.is_grad_enabled(), internals.is_in_dual_level()
+    for leaf in leaves:
+        if type(leaf) in ORDINARY:
+            if leaf.is_meta or internals.is_batched_gradient(leaf):
+                mode |= RECORDED
+        elif leaf is not None and isinstance(leaf, torch.Tensor):
+            mode |= RECORDED
+        else:
+            continue
+        if (has_gradient and leaf.requires_grad) or (has_tangents and not mode & TRACKED and _has_tangent(leaf)):
+            mode |= TRACKED
+    return mode
+
+
+def _has_tangent(tensor: torch.Tensor) -> bool:
+    return torch.autograd.forward_ad.unpack_dual(tensor).tangent is not None
+
+
+def is_traced(tensors: Iterable[Any]) -> bool:
+    """Say whether the tensors' memory is out of reach: the call is recorded, or runs under `torch.func`."""
+    return mode_of(tensors) > TRACKED
+
+
+def uncompiled(function: F) -> F:
+    """Keep torch.compile out of a function that touches memory or caches."""
+    disabled: F = torch.compiler.disable(function)
+    return disabled
+
+
+def constant(function: F) -> F:
+    """Have torch.compile call a function once, with constants, and keep its result without tracing it."""
+    shielded = internals.never_compiled(function)
+
+    # If the graph breaks before this call, torch tries to compile the function that it finds here.
+    def call(*arguments: Any) -> Any:
+        return shielded(*arguments)
+
+    marked: F = torch.compiler.assume_constant_result(call)
+    return marked
