@@ -22,7 +22,6 @@ from phikernels.tensors.conversion import tensor
 def _normalize(
     x: Meta, kernel: Meta, *others: Meta | None, paddings: Any, dilations: Any, strides: Any, groups: Any, **flags: Any
 ) -> dict[str, Any]:
-    windows.require_voxels("x", x)
     weights.require_kernel(kernel)
     attrs = windows.normalize_window(paddings, dilations, strides)
     attrs["groups"] = attributes.integer("groups", groups, 1)
@@ -65,6 +64,7 @@ def _inverse_flops(products: int, x: Tensor, kernel: Tensor, target: Tensor, *ot
     geometry=_geometry,
     flops=partial(_flops, 1),
     samples="phikernels.testing.samples.conv:sparse_conv3d",
+    workloads="phikernels.testing.samples.conv:sparse_conv3d_workloads",
     rulebooks=("rulebook",),
     autocast="lower",
 )
@@ -105,6 +105,7 @@ def _fused_flops(*tensors: Any, relu: bool, **attrs: Any) -> int:
     geometry=_fused_geometry,
     flops=_fused_flops,
     samples="phikernels.testing.samples.conv:sparse_conv3d_fused",
+    workloads="phikernels.testing.samples.conv:sparse_conv3d_fused_workloads",
     autocast="lower",
 )
 def sparse_conv3d_fused(
@@ -150,7 +151,8 @@ def _validate_grad(
     "sparse_conv3d_grad",
     outputs=("x_grad", "kernel_grad"),
     grad="sparse_conv3d_grad_grad",
-    flops=partial(_flops, 2),
+    flops=partial(weights.gradient_flops, _flops),
+    shape_only=weights.READERS,
     normalize=_normalize,
     geometry=_geometry,
     bounds=_table_range,
@@ -217,6 +219,7 @@ def sparse_conv3d_grad_grad(
 
 
 def _inverse_output(x: Meta, kernel: Meta, target: Meta, groups: int, *window: PerAxis) -> Meta:
+    windows.require_voxels("x", x)
     grid = windows.output_grid("target", target, kernel.shape[:3], *window)
     if grid != x.shape[:4]:
         raise InvalidArgumentError(f"x has the grid {x.shape[:4]}, but this kernel and geometry take target to {grid}")
@@ -233,6 +236,7 @@ def _inverse_output(x: Meta, kernel: Meta, target: Meta, groups: int, *window: P
     structure={"out": "target"},
     flops=partial(_inverse_flops, 1),
     samples="phikernels.testing.samples.conv:sparse_conv3d_inverse",
+    workloads="phikernels.testing.samples.conv:sparse_conv3d_inverse_workloads",
     autocast="lower",
 )
 def sparse_conv3d_inverse(
@@ -256,10 +260,10 @@ def sparse_conv3d_inverse(
     "sparse_conv3d_inverse_grad",
     outputs=("x_grad", "kernel_grad"),
     grad="sparse_conv3d_inverse_grad_grad",
-    flops=partial(_inverse_flops, 2),
+    flops=partial(weights.gradient_flops, _inverse_flops),
     normalize=_normalize,
     geometry=_inverse_geometry,
-    shape_only=("target",),
+    shape_only=weights.READERS | {"target": []},
     autocast="lower",
 )
 def sparse_conv3d_inverse_grad(

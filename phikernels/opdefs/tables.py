@@ -46,6 +46,7 @@ def _geometry(x: Meta, **window: Any) -> Geometry:
     normalize=_normalize_windows,
     geometry=_geometry,
     samples="phikernels.testing.samples.windows:window_pairs",
+    workloads="phikernels.testing.samples.windows:window_pairs_workloads",
     autocast="promote",
 )
 def window_pairs(
@@ -120,6 +121,7 @@ def _flops(products: int, x: Tensor, kernel: Tensor, table: Tensor, *others: Ten
     validate=_validate,
     flops=partial(_flops, 1),
     samples="phikernels.testing.samples.conv:table_conv",
+    workloads="phikernels.testing.samples.conv:table_conv_workloads",
     autocast="lower",
 )
 def table_conv(x: Meta, kernel: Meta, table: Meta, *, out_size: int, groups: int = 1) -> Meta:
@@ -138,7 +140,8 @@ def table_conv(x: Meta, kernel: Meta, table: Meta, *, out_size: int, groups: int
     normalize=_normalize_grad,
     bounds=_table_range,
     validate=_validate_grad,
-    flops=partial(_flops, 2),
+    flops=partial(weights.gradient_flops, _flops),
+    shape_only=weights.READERS,
     autocast="lower",
 )
 def table_conv_grad(x: Meta, kernel: Meta, table: Meta, out_grad: Meta, *, groups: int = 1) -> tuple[Meta, Meta]:

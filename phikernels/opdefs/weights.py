@@ -1,11 +1,16 @@
 """What the convolution ops share: the checks on their weights, and the count of their arithmetic."""
 
+from collections.abc import Callable
+from typing import Any
+
 from phikernels.core.layouts import STRUCTURED
 from phikernels.core.metas import Meta
 from phikernels.errors import InvalidArgumentError
 from phikernels.opdefs.checks import require_dense, require_same_dtype, require_values
 from phikernels.tensors.base import Tensor
 
+# A layer whose weights are not trained need not keep its input for the backward pass.
+READERS = {"x": ["kernel_grad"]}
 SECOND_GRADIENTS = ("x_grad", "kernel_grad", "out_grad_grad")
 
 
@@ -39,3 +44,8 @@ def second_gradients(
 def flops(products: int, kernel: Tensor, pairs: int) -> int:
     """Count a multiplication and an addition for each weight of each pair's tap, in each of `products` products."""
     return products * 2 * pairs * kernel.shape[3] * kernel.shape[4]
+
+
+def gradient_flops(count: Callable[..., int], *tensors: Any, **attrs: Any) -> dict[str, int]:
+    """Count the arithmetic of each gradient, which is one product. `count` is the op's rule for several products."""
+    return dict.fromkeys(("x_grad", "kernel_grad"), count(1, *tensors, **attrs))

@@ -108,7 +108,7 @@ def _padded_grid(name: str, geometry: Geometry) -> str:
 
 def require_rulebook(rulebook: Meta | None, out_grad: Meta) -> None:
     require_within("the number of rows in out_grad", out_grad.shape[0], MAX_ROWS)
-    if rulebook is not None:
+    if rulebook is not None and rulebook != RULEBOOK:
         require_table("rulebook", rulebook)
 
 

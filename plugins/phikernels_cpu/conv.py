@@ -17,8 +17,10 @@ ANY_KERNEL = {"kernel": Arg(strided=True)}
 
 def _gradients(ctx: Context, x: Tensor, kernel: Tensor, out_grad: Tensor, groups: int, routes: Routes) -> Gradients:
     x_grad, kernel_grad, grad = None, None, out_grad.data
-    kernel_grad = products.weight_gradient(ctx, x.data, grad, kernel.shape, groups, routes.forward)
-    x_grad = products.convolve(ctx, grad, kernel, groups, routes.backward, transposed=True)
+    if ctx.needs("kernel_grad"):
+        kernel_grad = products.weight_gradient(ctx, x.data, grad, kernel.shape, groups, routes.forward)
+    if ctx.needs("x_grad"):
+        x_grad = products.convolve(ctx, grad, kernel, groups, routes.backward, transposed=True)
     return x_grad, kernel_grad
 
 

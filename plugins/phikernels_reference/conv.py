@@ -1,12 +1,14 @@
 """Sparse convolution: for each tap, gather the input rows, multiply by its weights, and add to the output rows."""
 
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
 from phikernels import Context, Layout, Rulebook, Tensor
 from phikernels_reference import common, windows
 from phikernels_reference.common import Array, wide
+
+Gradients: TypeAlias = tuple[Array | None, Array | None]
 
 # The order of a table's rows that swaps its inputs and outputs.
 INVERSE = [0, 2, 1]
@@ -34,14 +36,19 @@ def _convolve(x: Tensor, kernel: Tensor, table: Array, rows: int, groups: int) -
     return out.astype(x.dtype)
 
 
-def _gradients(x: Tensor, kernel: Tensor, table: Array, out_grad: Tensor, groups: int) -> tuple[Array, Array]:
+def _gradients(ctx: Context, x: Tensor, kernel: Tensor, table: Array, out_grad: Tensor, groups: int) -> Gradients:
     features, weights, grad = wide(x), _by_tap(kernel), wide(out_grad)
     x_grad, kernel_grad = np.zeros_like(features), np.zeros_like(weights)
     for tap, sources, targets in windows.by_tap(table):
         arriving = _grouped(grad[targets], groups)
-        x_grad[sources] += _joined(arriving @ _grouped(weights[tap], groups).mT)
-        kernel_grad[tap] = _joined(_grouped(features[sources], groups).mT @ arriving)
-    return x_grad.astype(x.dtype), kernel_grad.astype(x.dtype).reshape(kernel.shape)
+        if ctx.needs("x_grad"):
+            x_grad[sources] += _joined(arriving @ _grouped(weights[tap], groups).mT)
+        if ctx.needs("kernel_grad"):
+            kernel_grad[tap] = _joined(_grouped(features[sources], groups).mT @ arriving)
+    return (
+        x_grad.astype(x.dtype) if ctx.needs("x_grad") else None,
+        kernel_grad.astype(x.dtype).reshape(kernel.shape) if ctx.needs("kernel_grad") else None,
+    )
 
 
 @common.kernel("sparse_conv3d", Layout.SPARSE_COO)
@@ -54,9 +61,9 @@ def sparse_conv3d(ctx: Context, x: Tensor, kernel: Tensor, *, groups: int, **win
 @common.kernel("sparse_conv3d_grad", Layout.SPARSE_COO)
 def sparse_conv3d_grad(
     ctx: Context, x: Tensor, kernel: Tensor, rulebook: Tensor | None, out_grad: Tensor, *, groups: int, **window: Any
-) -> tuple[Array, Array]:
+) -> Gradients:
     table = windows.table_for_gradient(x, rulebook, ctx.geometry, out_grad=out_grad)
-    return _gradients(x, kernel, table, out_grad, groups)
+    return _gradients(ctx, x, kernel, table, out_grad, groups)
 
 
 def _inverse_table(ctx: Context, x: Tensor, target: Tensor) -> Array:
@@ -76,8 +83,8 @@ def sparse_conv3d_inverse(
 @common.kernel("sparse_conv3d_inverse_grad", Layout.SPARSE_COO)
 def sparse_conv3d_inverse_grad(
     ctx: Context, x: Tensor, kernel: Tensor, target: Tensor, out_grad: Tensor, *, groups: int, **window: Any
-) -> tuple[Array, Array]:
-    return _gradients(x, kernel, _inverse_table(ctx, x, target), out_grad, groups)
+) -> Gradients:
+    return _gradients(ctx, x, kernel, _inverse_table(ctx, x, target), out_grad, groups)
 
 
 @common.kernel("table_conv")
@@ -88,5 +95,5 @@ def table_conv(ctx: Context, x: Tensor, kernel: Tensor, table: Tensor, *, out_si
 @common.kernel("table_conv_grad")
 def table_conv_grad(
     ctx: Context, x: Tensor, kernel: Tensor, table: Tensor, out_grad: Tensor, *, groups: int
-) -> tuple[Array, Array]:
-    return _gradients(x, kernel, table.data, out_grad, groups)
+) -> Gradients:
+    return _gradients(ctx, x, kernel, table.data, out_grad, groups)

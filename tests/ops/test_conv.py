@@ -2,11 +2,14 @@ import numpy as np
 import pytest
 from hypothesis import given
 from ops import dense
-from ops.calls import calls_of
+from ops.calls import calls_of, seeded_calls
 from ops.support import HALVES, K3, NAN, along_w, assert_close, assert_values, column, flat, line, positions, voxels
 
 import phikernels as phi
+from phikernels.dispatcher.calls import as_tuple
+from phikernels.gradients import backward_plan, save_tensor, zero_tensor
 from phikernels.ops import sparse_conv3d, sparse_conv3d_inverse
+from phikernels.registry.discovery import find_op
 
 pytestmark = pytest.mark.usefixtures("backend")
 
@@ -169,3 +172,21 @@ def test_arguments_that_make_no_convolution_are_refused(kernel, attrs, message):
 @pytest.mark.parametrize("strides", [2, [2, 2, 2], np.int8(2), np.array([2, 2, 2], ">u2")])
 def test_a_geometry_attribute_is_one_integer_or_three(strides):
     assert flat(sparse_conv3d(line(5, {2: 1}), K3, strides=strides)[0]) == [100, 1]
+
+
+@pytest.mark.parametrize("needs", [(True, False), (False, True)], ids=["frozen layer", "first layer"])
+@pytest.mark.parametrize("op", ["sparse_conv3d", "sparse_conv3d_inverse", "table_conv"])
+def test_one_gradient_alone_is_the_same_as_with_the_other(op, needs):
+    (call,) = seeded_calls(op, 1)
+    call = call.map_tensors(phi.tensor)
+    (outputs, pullback), inputs = call.vjp(), list(call.tensors.values())
+    outputs = as_tuple(outputs)
+    grad = np.ones_like(outputs[0].data)
+    attrs = find_op(op).defaults | call.attrs
+    plan = backward_plan(find_op(op), attrs, (*needs, False)[: len(inputs)])
+    arguments = plan.arguments(plan.kept(inputs, outputs, save_tensor), [grad, None], zero_tensor)
+    found = phi.dispatch(plan.op.name, *arguments, **plan.attrs(attrs))
+    wanted = pullback(grad)[needs.index(True)].numpy()
+    assert wanted.any()
+    np.testing.assert_array_equal(found[needs.index(True)].numpy(), wanted)
+    assert arguments[0].data.any() == needs[1]

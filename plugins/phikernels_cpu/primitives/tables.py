@@ -22,7 +22,8 @@ def routes_of(table: Array, volume: int, input_count: int, output_count: int) ->
     bounds = taps.searchsorted(np.arange(volume + 1, dtype=np.int32)).astype(np.int64)
 
     def toward(targets: Array, sources: Array, target_count: int) -> Pairs:
-        ranks, rows = _sorted_within_taps(targets, sources, bounds)
+        ranks, rows = targets.copy(), sources.copy()
+        _sort_within_taps(ranks, rows, bounds)
         order = np.arange(target_count, dtype=np.int32)
         return Pairs(rows, bounds, ranks, bounds, np.diff(bounds), volume, order, len(rows))
 
@@ -37,15 +38,17 @@ def to_table(routes: Routes) -> Array:
         table[0, start:stop] = tap
         for row, pairs in enumerate(routes, 1):
             table[row, start:stop] = pairs.rows[pairs.source_starts[tap] :][: stop - start]
-    table[1], table[2] = _sorted_within_taps(table[1], table[2], bounds)
+    _sort_within_taps(table[1], table[2], bounds)
     return table
 
 
-def _sorted_within_taps(keys: Array, others: Array, bounds: Array) -> tuple[Array, Array]:
+def _sort_within_taps(keys: Array, others: Array, bounds: Array) -> None:
     """Order the pairs of each tap, which are `bounds[tap]:bounds[tap + 1]`, by their keys."""
     if np.count_nonzero(drops := keys[1:] < keys[:-1]) < len(bounds) and set(drops.nonzero()[0] + 1) <= set(bounds):
-        return keys, others
-    both = keys.astype(np.int64) << 32 | others
+        return
+    both = np.left_shift(keys, 32, dtype=np.int64)
+    both |= others
     for start, stop in itertools.pairwise(bounds.tolist()):
         both[start:stop].sort()
-    return (both >> 32).astype(np.int32), both.astype(np.int32)
+    others[:] = both
+    keys[:] = np.right_shift(both, 32, out=both)
