@@ -37,6 +37,7 @@ def _grad_flops(x: Tensor, y: Tensor, out_grad: Tensor, *, with_x_grad: bool = T
 @define_op(
     "sparse_matmul",
     grad="sparse_matmul_grad",
+    per_entry={},
     validate=_check_sites,
     flops=_flops,
     samples="phikernels.testing.samples.matmul:sparse_matmul",

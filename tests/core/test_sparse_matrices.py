@@ -109,3 +109,67 @@ def test_a_kernel_that_takes_strided_arguments_gets_the_view_itself():
     register(lambda ctx, x: seen.append(x.data) or x.data.copy(), inputs={"x": phi.Arg(strided=True)})
     view = DENSE.T
     assert np.array_equal(phi.ops.scale(view), view) and seen[0] is view
+
+
+WEIGHTS = np.array([10, 100, 1000], np.float32)
+
+
+def define_weighted(**rules):
+    """Each entry times its own weight, and times its row's number plus one."""
+
+    def backward(ctx, x, w, out_grad):
+        scaled = out_grad.data * (row_numbers(x) + 1)
+        return scaled * w.data, scaled * x.data
+
+    phi.define_op("weighted", grad="weighted_grad", **rules)(lambda x, w: x)
+    phi.define_op("weighted_grad", outputs=("x_grad", "w_grad"))(lambda x, w, out_grad: (x.values, w))
+    register(
+        lambda ctx, x, w: x.with_values(x.data * w.data * (row_numbers(x) + 1)), op="weighted", layout="sparse_csr"
+    )
+    register(backward, op="weighted_grad", layout="sparse_csr")
+
+
+def test_an_argument_with_a_value_for_each_entry_is_sorted_with_the_matrix():
+    define_weighted(per_entry={"w": "x"})
+    out, pullback = phi.vjp("weighted", coo(), WEIGHTS)
+    assert out.data.tolist() == [90, 200, 1000]
+    assert [each.data.tolist() for each in pullback(VALUES)] == [[60, 100, 3000], [18, 2, 3]]
+    with pytest.raises(phi.InvalidArgumentError, match="w must have a row for each of 3 entries"):
+        phi.ops.weighted(coo(), WEIGHTS[:1])
+
+
+def test_an_argument_that_may_have_a_value_for_each_entry_is_refused():
+    define_weighted()
+    for weights in (WEIGHTS, WEIGHTS[None]):
+        with pytest.raises(phi.InvalidArgumentError, match=r"does not say whether w has .* sort the entries of x"):
+            phi.ops.weighted(coo(), weights)
+    assert phi.ops.weighted(coo(), WEIGHTS[:1]).data.tolist() == [90, 20, 10]
+    assert phi.ops.weighted(csr(), WEIGHTS).data.tolist() == [20, 100, 9000]
+
+
+def test_a_length_that_happens_to_be_the_count_of_entries_is_left_alone():
+    for op in ("sparse_matmul", "sparse_matmul_grad"):
+        register(phi.kernels(op, backend="reference")[0].function, op=op, layout="sparse_csr")
+    out, pullback = phi.vjp("sparse_matmul", coo(), WEIGHTS)
+    assert phi.explain("sparse_matmul", coo(), WEIGHTS).transforms[0].target is phi.Layout.SPARSE_CSR
+    assert out.data.tolist() == [2100, 0, 30]
+    assert [each.data.tolist() for each in pullback(VALUES)] == [[30, 2000, 200], [9, 2, 4]]
+
+
+def test_a_dense_output_follows_the_matrix_only_if_its_length_comes_from_the_entries():
+    phi.define_op("rows", outputs=("numbers", "counts"))(lambda x: (x.values, phi.Meta(x.shape[:1], "int64")))
+    register(lambda ctx, x: (row_numbers(x), np.diff(x.crows.data)), op="rows", layout="sparse_csr")
+    assert [each.data.tolist() for each in phi.ops.rows(coo())] == [[2, 0, 0], [2, 0, 1]]
+
+
+def test_the_gradient_of_an_output_on_other_sites_reaches_the_right_entries():
+    def transposed(ctx, x):
+        return phi.sparse_coo(np.stack([x.cols.data, row_numbers(x).astype(int)]), x.data, x.shape)
+
+    phi.define_op("transpose", grad="transpose_grad")(lambda x: x)
+    phi.define_op("transpose_grad", outputs=("x_grad",))(lambda x, out_grad: x.values)
+    register(transposed, op="transpose", layout="sparse_csr")
+    register(lambda ctx, x, out_grad: out_grad.data.copy(), op="transpose_grad", layout="sparse_csr")
+    out, pullback = phi.vjp("transpose", coo())
+    assert np.array_equal(out.to_dense(), DENSE.T)
+    assert pullback(out.values)[0].data.tolist() == coo().data.tolist()

@@ -1,3 +1,5 @@
+import cProfile
+
 import numpy as np
 import pytest
 from core.mocks import X, register
@@ -113,3 +115,14 @@ def test_counts_and_plain_rulebooks_arrive_as_int32_or_int64_too():
     ]
     for explanation, name in zip(explanations, ["dst_count", "rulebook", "rulebook"], strict=True):
         assert next(each.source for each in explanation.transforms if each.argument == name) == np.uint8
+
+
+def test_the_work_on_a_list_of_converted_arguments_is_linear_in_its_length():
+    def calls(parts):
+        xs, profile = [np.ones((2, 2), np.float32).T] * parts, cProfile.Profile()
+        with phi.options(backends=["reference"]):
+            profile.runcall(phi.ops.concat_grad, xs, np.ones((2 * parts, 2), np.float32))
+        return sum(each.callcount for each in profile.getstats())
+
+    calls(2)
+    assert calls(400) < 4.5 * calls(100)
