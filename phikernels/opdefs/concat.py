@@ -51,7 +51,11 @@ def _joined(xs: list[Meta], axis: int) -> Meta:
 
 
 @define_op(
-    "concat", grad="concat_grad", normalize=_normalize_concat, samples="phikernels.testing.samples.arrays:concat"
+    "concat",
+    grad="concat_grad",
+    normalize=_normalize_concat,
+    samples="phikernels.testing.samples.arrays:concat",
+    workloads="phikernels.testing.samples.arrays:concat_workloads",
 )
 def concat(xs: list[Meta], *, axis: int = 0) -> Meta:
     """Join a list of dense tensors along `axis`. They have one dtype, and the same extent on every other axis."""
@@ -104,6 +108,8 @@ def _parts(x: Meta, sections: Sections, axis: int) -> list[Meta]:
     grad="split_grad",
     normalize=_normalize_split,
     samples="phikernels.testing.samples.arrays:split",
+    workloads="phikernels.testing.samples.arrays:split_workloads",
+    known_as="split_with_num",
 )
 def split(x: Meta, *, sections: Sections, axis: int = 0) -> list[Meta]:
     """Split a dense tensor along `axis`, into a list of copies.

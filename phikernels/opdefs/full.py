@@ -33,7 +33,12 @@ def _normalize(*, shape: tuple[int, ...], value: Any, dtype: DType, place: Place
     return {"value": _as_stored(value, dtype)}
 
 
-@define_op("full", normalize=_normalize, samples="phikernels.testing.samples.arrays:full")
+@define_op(
+    "full",
+    normalize=_normalize,
+    samples="phikernels.testing.samples.arrays:full",
+    workloads="phikernels.testing.samples.arrays:full_workloads",
+)
 def full(*, shape: IntArray, value: Scalar, dtype: DataType = "float32", place: Place = CPU) -> Meta:
     """Make a tensor of `shape` and `dtype` on `place`, with `value` in every element.
 

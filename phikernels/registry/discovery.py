@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import os
+import re
 import sys
 import warnings
 from collections.abc import Iterator
@@ -45,13 +46,25 @@ _loading: set[str] = set()
 _unannounced: list[Plugin] = []
 
 
+def entry_points() -> list[metadata.EntryPoint]:
+    """Return the entry points of each distribution, from the first folder on the path that has any for it.
+
+    `metadata.entry_points` takes the first folder of any kind, even the empty one that an upgrade may leave behind.
+    """
+    found: dict[str, metadata.EntryPoints] = {}
+    for distribution in metadata.distributions():
+        if points := distribution.entry_points.select(group="phikernels"):
+            found.setdefault(re.sub(r"[-_.]+", "-", distribution.metadata.get("Name", "")).lower(), points)
+    return [point for points in found.values() for point in points]
+
+
 @functools.cache
 def _installed() -> list[Plugin]:
     """Our own plugins come first, so that in any collision the newcomer is the one that fails."""
     disabled = {name.strip().lower() for name in os.environ.get("PHIKERNELS_DISABLE_PLUGINS", "").split(",")}
     only_ours = not disabled.isdisjoint({"1", "true", "all"})
     found: dict[str, Plugin] = {}
-    for point in sorted(metadata.entry_points(group="phikernels"), key=lambda p: (not _is_ours(p), p.name)):
+    for point in sorted(entry_points(), key=lambda p: (not _is_ours(p), p.name)):
         plugin = Plugin(f"{point.name} ({point.value})" if point.name in found else point.name, point)
         if point.name.lower() in disabled or (only_ours and not _is_ours(point)):
             plugin.failure = "disabled by PHIKERNELS_DISABLE_PLUGINS"
@@ -183,8 +196,17 @@ def find_op(name: str) -> Op:
             plugins()
             op = registry.op_named(name)
         if op is None:
-            raise UnknownOpError(f"unknown op {name!r}; {suggest(name, registry.ops)}")
+            raise UnknownOpError(f"unknown op {name!r}; {_advice_on_op(name)}")
         return op
+
+
+def _advice_on_op(name: str) -> str:
+    for op in registry.ops.values():
+        if name in op.known_as:
+            return f"here it is named {op.name}"
+        if op.grad and name.removesuffix("_grad") in op.known_as:
+            return f"here it is named {op.grad}"
+    return suggest(name, registry.ops)
 
 
 def find_backend(name: str) -> Backend:

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
+from phikernels.core.caches import cache
 from phikernels.errors import UnknownOpError
 from phikernels.registry import discovery
 from phikernels.registry.schema import BUILT_IN_PREFIX, Op
@@ -11,6 +12,11 @@ from phikernels.registry.tables import registry
 
 class _NoSuchOp(UnknownOpError, AttributeError):
     """Also an AttributeError, so that `hasattr` can ask."""
+
+
+@cache(64)
+def _is_namespace(name: str, revision: int) -> bool:
+    return any(each.startswith(f"{name}.") for each in (BUILT_IN_PREFIX, *registry.ops))
 
 
 class Namespace:
@@ -22,12 +28,14 @@ class Namespace:
     def __getattr__(self, name: str) -> Any:
         if name.startswith("__") or name in ("_prefix", "_present"):
             raise AttributeError(name)
+        full_name = self._prefix + name
+        if full_name not in registry.ops and not _is_namespace(full_name, registry.revision):
+            discovery.plugins()
+        if full_name not in registry.ops and _is_namespace(full_name, registry.revision):
+            return Namespace(f"{full_name}.", self._present)
         try:
-            return self._present(discovery.find_op(self._prefix + name))
+            return self._present(discovery.find_op(full_name))
         except UnknownOpError as error:
-            inner = f"{self._prefix}{name}."
-            if inner == BUILT_IN_PREFIX or any(each.startswith(inner) for each in list(registry.ops)):
-                return Namespace(inner, self._present)
             raise _NoSuchOp(str(error)) from None
 
     def __dir__(self) -> list[str]:

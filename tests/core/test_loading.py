@@ -142,3 +142,16 @@ def test_ctrl_c_waits_for_an_import_unless_it_is_pressed_twice(
     assert ("library" in sys.modules) == completes
     if completes:
         assert server() == "slow"
+
+
+def test_a_namespace_is_found_without_building_an_error(scale, add_plugin, monkeypatch):
+    add_plugin("late", "phi.define_op('late.same')(lambda x: x)")
+    monkeypatch.setattr(discovery, "suggest", pytest.fail)
+    assert phi.ops.late.same.__name__ == "same" and phi.ops.phi.relu is phi.ops.relu
+
+
+@pytest.mark.parametrize("suffix", ["", "_grad"])
+def test_another_librarys_name_for_an_op_leads_to_it(scale, suffix):
+    phi.define_op("acme.same", grad="acme.same_grad", known_as=("identity", "copy"))(lambda x: x)
+    with pytest.raises(phi.UnknownOpError, match=f"'copy{suffix}'; here it is named acme.same{suffix}$"):
+        phi.dispatch(f"copy{suffix}", X)

@@ -24,3 +24,10 @@ def test_packages_copied_without_their_metadata_say_so(tmp_path, call):
     message = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True).stderr.splitlines()[-1]
     assert "the entry points of phikernels are missing" in message
     assert "dtype" not in message
+
+
+def test_an_empty_folder_left_by_an_old_version_hides_no_backend(tmp_path):
+    (tmp_path / "phikernels-0.1.0.dist-info").mkdir()
+    program = "import phikernels as phi\nwith phi.options(backends=['reference']): print(phi.ops.relu([-1.0]).data)"
+    done = subprocess.run([sys.executable, "-c", program], cwd=tmp_path, capture_output=True, text=True)
+    assert done.stdout == "[0.]\n", done.stderr
