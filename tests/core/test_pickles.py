@@ -11,6 +11,8 @@ from ops.support import K3, bits, column, line, on_reference
 
 import phikernels as phi
 
+BUILT_IN = ("reference", "cpu", "cuda")
+
 
 def samples():
     """What `format-1.pickle` holds. That file stands for the pickles on users' disks, so it is never rewritten."""
@@ -76,12 +78,17 @@ def test_a_deep_copy_has_its_own_values():
     assert not np.shares_memory(copy.deepcopy(phi.tensor(X)).data, X)
 
 
+def without_plugins(value):
+    """An explanation has a line for each backend that was installed when it was made."""
+    return [line for line in str(value).splitlines() if not line.startswith("  ") or line.split()[0] in BUILT_IN]
+
+
 def test_every_other_object_that_the_first_release_pickled_still_opens():
     stored, fresh = pickle.loads((Path(__file__).parent / "objects-0.1.pickle").read_bytes()), objects()
     assert stored.keys() == fresh.keys()
     for name in ("error", "kernel", "explanation", "refusal"):
         old, new = stored.pop(name), fresh[name]
-        assert (type(old), str(old)) == (type(new), str(new))
+        assert (type(old), without_plugins(old)) == (type(new), without_plugins(new))
     record = stored.pop("record")
     assert type(record) is type(fresh["record"]) and record.seconds > 0
     assert (record.key, record.transforms, record.fallback) == (fresh["key"], fresh["record"].transforms, False)

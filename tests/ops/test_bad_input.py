@@ -1,5 +1,6 @@
 """One argument of a valid call is spoiled. The call gives reference's answer, or an error that names an argument."""
 
+import contextlib
 import math
 import re
 
@@ -7,8 +8,9 @@ import numpy as np
 import pytest
 from hypothesis import given, note
 from hypothesis import strategies as st
-from ops.calls import EVERY_OP, calls_of, seeded_calls, usual_dtype
-from ops.support import INF, K3, NAN, assert_agree, bits, column, line, on_reference, tensors_in
+from ops.agreement import assert_agrees_with_reference
+from ops.calls import EVERY_OP, Call, calls_of, seeded_calls, usual_dtype
+from ops.support import INF, K3, NAN, bits, column, line, on_reference, tensors_in
 
 import phikernels as phi
 from phikernels.core import attributes
@@ -184,14 +186,14 @@ def check_spoiled(pick, call, name, parameters):
     if is_valid_and_large(call):
         return
     result, error = outcome(call)
+    if error is None:
+        assert_agrees_with_reference(result, call)
+        return
     with on_reference():
-        expected, expected_error = outcome(call)
+        _, expected_error = outcome(call)
     assert type(error) is type(expected_error), f"{error}; but reference: {expected_error}"
-    if error:
-        # Unchecked sites are reported as `sparse_coo` would have.
-        assert_names(error, [*parameters, "indices"])
-    else:
-        assert_agree(result, expected)
+    # Unchecked sites are reported as `sparse_coo` would have.
+    assert_names(error, [*parameters, "indices"])
 
 
 @pytest.mark.parametrize("op", EVERY_OP)
@@ -205,6 +207,16 @@ def test_a_spoiled_argument_gives_references_answer_or_an_error_that_names_an_ar
             check_spoiled(pick, call, name, parameters)
 
     check()
+
+
+@pytest.mark.parametrize(("terms", "agrees"), [([0.1, 0.2, -0.3], True), ([0.1e-15, 0.2e-15, -0.25e-15], False)])
+def test_zero_agrees_with_a_tiny_sum_only_if_its_terms_are_large(terms, agrees):
+    call = Call.of("sequence_pool", ([phi.ragged(column(terms, "float64"), lengths=[3])], {"pooltype": "SUM"}))
+    with on_reference():
+        total, _ = call.run()
+    assert 1e-17 < total.data.item() < 1e-16
+    with contextlib.nullcontext() if agrees else pytest.raises(AssertionError, match="expected"):
+        assert_agrees_with_reference((total.with_values([[0.0]]), None), call)
 
 
 def values_of_the_wrong_kind(calls, name):
