@@ -92,7 +92,7 @@ def backward_plan(forward: Op, attrs: Attrs, needs: tuple[bool, ...] | None = No
 
     needs: for each input, whether its gradient is needed; by default all are.
     """
-    backward = link_of(forward).backward
+    backward = _backward_of(registry.revision, forward)
     unread: Any = backward.shape_only
     if callable(unread):
         taken = backward.defaults.copy()
@@ -100,6 +100,11 @@ def backward_plan(forward: Op, attrs: Attrs, needs: tuple[bool, ...] | None = No
             taken[name] = attrs[name]
         unread = unread(**taken)
     return _planned(registry.revision, forward, needs, unread if type(unread) is tuple else hashable_unread(unread))
+
+
+@cache(1024)
+def _backward_of(revision: int, forward: Op) -> Op:
+    return link_of(forward).backward
 
 
 @cache(1024)

@@ -48,6 +48,9 @@ class Host(PlaceKind):
     def download(self, array: NDArray[Any]) -> NDArray[Any]:
         return array
 
+    def copy(self, array: NDArray[Any], dtype: DType, axes: tuple[int, ...] | None, device: int) -> NDArray[Any]:
+        return np.array(array if axes is None else array.transpose(axes), dtype, order="C")
+
     def is_packed(self, array: NDArray[Any]) -> bool:
         flags = array.flags
         return flags.c_contiguous and flags.aligned

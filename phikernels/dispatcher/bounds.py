@@ -2,7 +2,9 @@
 
 import numpy as np
 
+from phikernels.core.devices import CPU
 from phikernels.core.dtypes import can_index
+from phikernels.core.host import HOST
 from phikernels.errors import InvalidArgumentError, OutOfRangeError
 from phikernels.registry.places import kind_of
 from phikernels.tensors.base import Tensor
@@ -20,7 +22,7 @@ def check_range(name: str, index: Tensor, valid: range) -> None:
         return
     kept = index._cache
     if kept is None or (extremes := kept.get(EXTREMES)) is None:
-        extremes = kind_of(form.place).extremes(index.data)
+        extremes = HOST.extremes(data) if form.place is CPU else kind_of(form.place).extremes(index.data)
         if kept is not None:
             kept[EXTREMES] = extremes
     least, greatest = extremes

@@ -40,7 +40,8 @@ def require_shape(name: str, meta: Meta, shape: tuple[Any, ...]) -> None:
 def require_values(name: str, meta: Meta, shape: tuple[Any, ...], x: Meta, x_name: str = "x") -> None:
     """`meta` is dense, has `shape`, and has the dtype of `x`."""
     require_shape(name, meta, shape)
-    require_same_dtype(name, meta, x_name, x)
+    if meta.dtype != x.dtype:
+        require_same_dtype(name, meta, x_name, x)
 
 
 def narrowed(name: str, meta: Meta | None) -> dict[str, range]:
@@ -53,5 +54,5 @@ def narrowed(name: str, meta: Meta | None) -> dict[str, range]:
 
 def require_index(name: str, meta: Meta, shape: tuple[Any, ...]) -> None:
     require_shape(name, meta, shape)
-    if not can_index(meta.dtype, meta.shape):
+    if meta.dtype.kind != "i" and not can_index(meta.dtype, meta.shape):
         raise InvalidArgumentError(f"{name} must be integers, got {meta.dtype}")

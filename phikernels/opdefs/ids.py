@@ -17,6 +17,7 @@ def id_range(*metas: Meta | None, num_segments: int, **others: Any) -> dict[str,
 
 
 def check_ids(name: str, values: Meta, segment_ids: Meta) -> None:
-    require_rows(name, values)
-    require_within(f"the number of rows in {name}", values.shape[0], MAX_ROWS)
+    if not values.ndim or (values.shape[0] is not None and values.shape[0] > MAX_ROWS):
+        require_rows(name, values)
+        require_within(f"the number of rows in {name}", values.shape[0], MAX_ROWS)
     require_index("segment_ids", segment_ids, values.shape[:1])

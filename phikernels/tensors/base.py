@@ -169,8 +169,9 @@ class Tensor:
         return self.cached((Tensor.astype, target), lambda: sealed(self._copied(target)))
 
     def _copied(self, dtype: DType) -> "Tensor":
-        data = kind_of(self.place).copy(self.data, dtype, None, self.place.device)
-        return assemble(data, self.place, self.layout, self._structure, self.shape)
+        place, meta = self._form.place, self._form.meta
+        data = kind_of(place).copy(self.data, dtype, None, 0 if place is CPU else place.device)
+        return assemble(data, place, meta.layout, self._structure, meta.shape)
 
     def with_values(self, values: Any) -> "Tensor":
         """Put other values, of any width and dtype, in the same structure. What is cached on it is shared."""

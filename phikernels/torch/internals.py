@@ -12,12 +12,9 @@ import torch
 from torch._C._dynamo import eval_frame
 from torch.autograd import forward_ad
 from torch.jit._builtins import _register_builtin
-from torch.utils._python_dispatch import is_in_torch_dispatch_mode
+from torch.utils import _python_dispatch
 
 F = TypeVar("F", bound=Callable[..., Any])
-
-# A dispatch mode, such as FlopCounterMode, has to see each op, and nothing public says whether one is active.
-is_in_dispatch_mode = is_in_torch_dispatch_mode
 
 # Under torch.func, tensors look ordinary but have no memory, and autograd needs a slower kind of Function.
 are_transforms_active = torch._C._are_functorch_transforms_active
@@ -58,6 +55,16 @@ matmul_precision = functools.partial(torch._C._get_fp32_precision_getter, "cuda"
 is_deterministic = torch._C._get_deterministic_algorithms
 
 
+def watchers() -> tuple[bool, bool]:
+    """Say whether torch is recording calls, and whether forward mode is on. Every call asks this.
+
+    A compiler, `torch.jit.trace` and a dispatch mode such as FlopCounterMode all record. Nothing public tells of a
+    dispatch mode, and the public way to learn of forward mode is to unpack every tensor.
+    """
+    is_recording = torch.compiler._is_compiling_flag or _python_dispatch._is_in_torch_dispatch_mode or is_jit_tracing()
+    return is_recording, forward_ad._current_level >= 0
+
+
 def never_compiled(function: F) -> F:
     """Keep torch.compile out of a function and all that it calls. `torch.compiler.disable` adds a tenth to a call."""
     skip = eval_frame._FrameAction.SKIP
@@ -69,11 +76,6 @@ def plain_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
     """Return a Function's `apply` without its Python wrapper, which serves only torch.func and doubles the cost."""
     apply: Callable[..., Any] = super(torch.autograd.Function, function).apply  # type: ignore[misc]
     return apply
-
-
-def is_in_dual_level() -> bool:
-    """Say whether forward mode is on. The public way is to unpack every tensor of every call."""
-    return bool(forward_ad._current_level >= 0)
 
 
 def forward_mode_enabled() -> contextlib.AbstractContextManager[Any]:

@@ -15,34 +15,32 @@ ORDINARY = (torch.Tensor, torch.nn.Parameter)
 # A mode is a sum of these. With none of them, a call goes straight to its kernel.
 # Autograd or forward mode has to know of the call.
 TRACKED = 1
+# Forward mode may ask for its tangents.
+DUAL = 2
 # It runs under torch.func, whose tensors look ordinary but have no memory.
-TRANSFORMED = 2
+TRANSFORMED = 4
 # It must go through torch's dispatcher, for a compiler, a tracer, a dispatch mode or a tensor's class to see it.
-RECORDED = 4
+RECORDED = 8
 
 
 def mode_of(leaves: Iterable[Any]) -> int:
     """Return the mode of a call on these tensors. Anything among them that is no torch tensor is passed over."""
     if torch.compiler.is_dynamo_compiling():
         return RECORDED
-    mode = (
-        RECORDED
-        if torch.compiler.is_compiling() or internals.is_in_dispatch_mode() or internals.is_jit_tracing()
-        else 0
-    )
+    is_recording, has_tangents = internals.watchers()
+    mode, has_gradient = RECORDED if is_recording else 0, torch.is_grad_enabled()
     if internals.are_transforms_active():
-        mode |= TRANSFORMED | TRACKED
-    has_gradient, has_tangents = torch.is_grad_enabled(), internals.is_in_dual_level()
+        mode |= TRANSFORMED | DUAL | TRACKED
     for leaf in leaves:
         if type(leaf) in ORDINARY:
             if leaf.is_meta or internals.is_batched_gradient(leaf):
                 mode |= RECORDED
-        elif leaf is not None and isinstance(leaf, torch.Tensor):
-            mode |= RECORDED
-        else:
+        elif leaf is None or not isinstance(leaf, torch.Tensor):
             continue
+        else:
+            mode |= RECORDED
         if (has_gradient and leaf.requires_grad) or (has_tangents and not mode & TRACKED and _has_tangent(leaf)):
-            mode |= TRACKED
+            mode |= TRACKED | DUAL if has_tangents else TRACKED
     return mode
 
 
@@ -52,7 +50,7 @@ def _has_tangent(tensor: torch.Tensor) -> bool:
 
 def is_traced(tensors: Iterable[Any]) -> bool:
     """Say whether the tensors' memory is out of reach: the call is recorded, or runs under `torch.func`."""
-    return mode_of(tensors) > TRACKED
+    return mode_of(tensors) >= TRANSFORMED
 
 
 def uncompiled(function: F) -> F:

@@ -37,8 +37,6 @@ def inside(context):
 
 
 WATCHERS = {
-    "is_in_dispatch_mode": inside(RecordOps),
-    "is_in_dual_level": inside(forward_ad.dual_level),
     "is_any_autocast_enabled": inside(lambda: torch.autocast("cpu")),
     "is_deterministic": inside(deterministic),
     "are_transforms_active": lambda function: torch.vmap(function)(torch.ones(1)),
@@ -57,6 +55,24 @@ def test_a_state_is_seen_only_while_it_holds(name):
     WATCHERS[name](look)
     look(None)
     assert seen == [True, False]
+
+
+def test_watchers_are_seen_only_while_they_watch():
+    seen = []
+
+    class Looks(torch.nn.Module):
+        def forward(self, x):
+            seen.append(internals.watchers())
+            return x
+
+    for run in (inside(RecordOps), WATCHERS["is_jit_tracing"], inside(forward_ad.dual_level), lambda look: look(None)):
+        run(Looks().forward)
+    torch.export.export(Looks(), (torch.ones(1),))
+    assert seen == [(True, False), (True, False), (False, True), (False, False), (True, False)]
+
+
+def test_the_precision_of_matrix_products_is_the_public_one():
+    assert internals.matmul_precision() == torch.backends.cuda.matmul.fp32_precision
 
 
 def test_a_capsule_shares_writable_memory_and_leaves_the_storage_resizable():

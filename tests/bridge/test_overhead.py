@@ -32,7 +32,8 @@ def test_a_scatter_of_a_new_size_makes_few_python_calls():
     def step():
         rows = next(sizes)
         x = torch.ones(rows, 16, requires_grad=True)
-        pt.scatter(x, torch.arange(rows) // 3, dim=0, dim_size=rows - 4000).sum().backward()
+        out = pt.scatter(x, torch.arange(rows) // 3, dim=0, dim_size=rows - 4000)
+        out.backward(torch.ones_like(out))
 
     assert python_calls(step) <= 200
 

@@ -8,6 +8,7 @@ import torch
 from torch.testing import assert_close
 
 import phikernels as phi
+import phikernels.torch as pt
 from phikernels.torch import freeze
 from phikernels.torch import reductions as ts
 
@@ -213,3 +214,31 @@ def test_bad_input_is_a_clear_error_and_changes_nothing(call, message):
     with pytest.raises(phi.InvalidArgumentError, match=message):
         call(src)
     assert src.tolist() == [[1, 1]] * 2
+
+
+@pytest.mark.parametrize(("reduce", "held", "expected"), [("mean", 0, 100), ("sum", -60000, 40000)])
+def test_a_half_result_that_fits_in_out_does_not_overflow_on_the_way(reduce, held, expected):
+    src, index = torch.full((1000,), 100.0, dtype=torch.float16), torch.zeros(1000, dtype=torch.int64)
+    out = torch.full((1,), held, dtype=torch.float16)
+    assert pt.scatter(src, index, out=out, reduce=reduce).item() == expected
+
+
+@pytest.mark.parametrize("dtype", [torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64])
+@pytest.mark.parametrize("end", ["min", "max"])
+def test_an_integer_mean_is_exact_at_the_limits_of_its_type(dtype, end):
+    limit = getattr(torch.iinfo(dtype), end)
+    values = [limit, limit, limit + (1 if end == "min" else -1)]
+    src, index, total = torch.tensor(values, dtype=dtype), torch.zeros(3, dtype=torch.int64), sum(values)
+    assert pt.scatter_mean(src, index).item() == total // 3
+    assert pt.segment_mean_coo(src, index).item() == (total // 3 if total >= 0 else -(-total // 3))
+    assert pt.scatter_mean(src[1:] * 0, index[1:], out=src[:1].clone()).item() == limit // 2
+
+
+def test_an_exported_scatter_does_not_take_its_index_to_be_expanded():
+    class Scatter(torch.nn.Module):
+        def forward(self, x, index):
+            return pt.scatter(x, index, 0, dim_size=2)
+
+    x = torch.tensor([[1.0, 2], [3, 4]])
+    program = torch.export.export(Scatter(), (x, torch.tensor([[0], [1]]).expand(2, 2))).module()
+    assert program(x, torch.tensor([[0, 1], [1, 0]])).tolist() == [[1, 4], [3, 2]]

@@ -3,7 +3,6 @@
 The backward pass calls the gradient op in the same way, so there are as many orders as the ops' `grad` rules give.
 """
 
-import contextlib
 import functools
 from collections.abc import Sequence
 from typing import Any
@@ -19,8 +18,8 @@ from phikernels.torch import internals
 from phikernels.torch.grad import batching, mutation, steps, tangents
 from phikernels.torch.grad.steps import Step, arranged, arrangement_of, by_leaf, by_operand
 from phikernels.torch.memory.indexes import FrozenIndex
-from phikernels.torch.memory.operands import Operand, leaves_of, map_values, values_of, with_frozen_structure
-from phikernels.torch.modes import TRACKED, TRANSFORMED, mode_of
+from phikernels.torch.memory.operands import NESTED, Operand, leaves_of, map_values, values_of, with_frozen_structure
+from phikernels.torch.modes import DUAL, TRACKED, TRANSFORMED, mode_of
 
 
 def call(step: Step, operands: Sequence[Operand]) -> list[Operand]:
@@ -28,8 +27,8 @@ def call(step: Step, operands: Sequence[Operand]) -> list[Operand]:
     if step.op.mutates:
         # The backward pass may need the old values, which are about to be overwritten.
         operands = mutation.copied(step.op, operands)
-    step.inputs = arrangement_of(operands)
-    if step.mode == TRACKED:
+    step.inputs = None if NESTED.isdisjoint(map(type, operands)) else arrangement_of(operands)
+    if step.mode < TRANSFORMED:
         # The backward pass must see the indexes that the forward saw, whatever the caller does to them.
         operands = step.held = list(operands) if step.inputs is None else with_frozen_structure(operands)
     leaves = operands if step.inputs is None else leaves_of(operands)
@@ -52,20 +51,16 @@ def has_batched_gradients(leaves: Sequence[Any]) -> bool:
     return any(isinstance(leaf, torch.Tensor) and internals.is_batched_gradient(leaf) for leaf in leaves)
 
 
-def _may_have_tangents(step: Step) -> bool:
-    return bool(step.mode & TRANSFORMED) or internals.is_in_dual_level()
-
-
 class _Op(torch.autograd.Function):
     @staticmethod
     def forward(step: Step, *leaves: Any) -> tuple[Any, ...]:
         inputs = leaves if step.inputs is None else arranged(step.inputs, leaves)
         # A transform has taken its wrappers off by now, and they may have hidden any kind of tensor.
         results = step.run(inputs, mode_of(leaves) if step.mode & TRANSFORMED else step.mode)
-        if step.op.views and _may_have_tangents(step):
+        if step.op.views and step.mode & DUAL:
             # Forward mode wants the tangent of a view to be a view too.
             results = [map_values(torch.clone, result) for result in results]
-        step.results = arrangement_of(results)
+        step.results = None if NESTED.isdisjoint(map(type, results)) else arrangement_of(results)
         return tuple(results if step.results is None else leaves_of(results))
 
     @staticmethod
@@ -79,14 +74,15 @@ class _Op(torch.autograd.Function):
         # With no gradient op, a backward pass through these outputs is refused, and not just cut off.
         differentiable: Sequence[int] = range(len(op.outputs) if step.origin else 1)
         if op.grad:
-            has_tangents, needs = _may_have_tangents(step), ctx.needs_input_grad[1:]
+            has_tangents, needs = step.mode & DUAL, ctx.needs_input_grad[1:]
             if step.inputs is not None:
                 needs = tuple([any(each) if type(each) is list else each for each in by_operand(step.inputs, needs)])
             plan = ctx.plan = backward_plan(op, step.canonical, None if has_tangents else needs)
             differentiable, tensors = plan.differentiable, list[torch.Tensor]()
             ctx.kept = plan.kept(inputs, results, functools.partial(steps.set_aside, tensors))
             # Tensors go through torch, which checks for edits, frees them after use and applies any saving hooks.
-            ctx.save_for_backward(*tensors)
+            if tensors:
+                ctx.save_for_backward(*tensors)
             if has_tangents:
                 ctx.saved_count = len(tensors)
                 ctx.inputs = [steps.set_aside(tensors, each, VALUES) for each in (inputs if step.sources else ())]
@@ -113,8 +109,11 @@ class _Op(torch.autograd.Function):
         if ctx.plan is None:
             raise _no_gradient(step)
         given = out_grads if step.results is None else by_operand(step.results, out_grads)
-        # On a device, autograd runs this on a thread of its own.
-        with tracing.on_behalf_of(step.thread) if tracing.opened_on else _UNTRACED:
+        if tracing.opened_on:
+            # On a device, autograd runs this on a thread of its own.
+            with tracing.on_behalf_of(step.thread):
+                found = _pull(ctx, ctx.saved_tensors, given)
+        else:
             found = _pull(ctx, ctx.saved_tensors, given)
         gradients = [None, *(found if step.inputs is None else by_leaf(step.inputs, found))]
         for at, is_needed in enumerate(needs):
@@ -149,7 +148,6 @@ class _Op(torch.autograd.Function):
 
 
 _apply = internals.plain_apply(_Op)
-_UNTRACED = contextlib.nullcontext()
 
 
 def _pull(ctx: Any, saved: Sequence[torch.Tensor], out_grads: Sequence[Any]) -> list[Any]:

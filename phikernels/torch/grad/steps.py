@@ -15,7 +15,7 @@ from phikernels.registry.links import Source
 from phikernels.registry.schema import Attrs, Op
 from phikernels.torch.grad import mutation
 from phikernels.torch.memory import crossing, kernel_calls
-from phikernels.torch.memory.operands import NESTED, Operand, Structured, map_leaves, map_values, values_of
+from phikernels.torch.memory.operands import Operand, Structured, map_leaves, map_values, values_of
 from phikernels.torch.modes import RECORDED, is_traced
 
 # Operands with None for each leaf, or None if each operand is one leaf.
@@ -67,7 +67,7 @@ class Step:
 
 
 def arrangement_of(operands: Sequence[Operand]) -> Arrangement:
-    return None if NESTED.isdisjoint(map(type, operands)) else arranged(list(operands), itertools.repeat(None))
+    return arranged(list(operands), itertools.repeat(None))
 
 
 def arranged(arrangement: Arrangement, leaves: Iterable[Any]) -> list[Operand]:
@@ -137,8 +137,6 @@ def set_aside(tensors: list[torch.Tensor], operand: Operand, keep: Keep) -> Oper
 
 def restored(kept: Sequence[Operand], saved: Sequence[torch.Tensor]) -> Sequence[Operand]:
     """Put back the tensors that `set_aside` moved."""
-    if not saved:
-        return kept
     unpacked = iter(saved)
     return map_leaves(lambda leaf: next(unpacked) if leaf is SAVED else leaf, kept)
 

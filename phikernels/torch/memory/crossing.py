@@ -13,11 +13,12 @@ from phikernels.core.layouts import Layout
 from phikernels.registry.places import kind_of
 from phikernels.registry.tables import registry
 from phikernels.tensors.base import Tensor, as_tensor, in_form
-from phikernels.tensors.forms import form_of, form_of_array
+from phikernels.tensors.forms import form_of
 from phikernels.torch import internals
 from phikernels.torch.memory.devices import Lent, joined
 from phikernels.torch.memory.devices import torch_dtype as torch_dtype
 
+DENSE = Layout.DENSE
 # The dtypes that NumPy and torch both have.
 NUMPY_DTYPES = frozenset(map(np.dtype, "?bhilqBefdFD"))
 TORCH_DTYPES = frozenset(getattr(torch, dtype.name) for dtype in NUMPY_DTYPES)
@@ -69,7 +70,7 @@ def to_phi(tensor: torch.Tensor, name: str) -> Tensor:
     exported.tensor = tensor
     array = np.from_dlpack(exported)
     flags = array.flags
-    return in_form(array, form_of_array(array.shape, array.dtype, flags.c_contiguous and flags.aligned))  # type: ignore[arg-type]
+    return in_form(array, form_of(array.shape, array.dtype, DENSE, CPU, flags.c_contiguous and flags.aligned))
 
 
 def _on_device(tensor: torch.Tensor, name: str) -> Tensor:
@@ -77,7 +78,7 @@ def _on_device(tensor: torch.Tensor, name: str) -> Tensor:
         shape, dtype = tuple(tensor.shape), phi_dtype(tensor.dtype)
         strides = None if tensor.is_contiguous() else tensor.stride()
         if (array := device.kind.wrap(device.index, tensor.data_ptr(), shape, strides, dtype, tensor)) is not None:
-            return in_form(array, form_of(shape, dtype, Layout.DENSE, device.place, device.kind.is_packed(array)))
+            return in_form(array, form_of(shape, dtype, DENSE, device.place, device.kind.is_packed(array)))
     # torch exports a tensor only while its device is the current one.
     with torch.accelerator.device_index(tensor.device.index):
         return as_tensor(tensor.detach(), name)

@@ -13,7 +13,7 @@ from phikernels.dispatcher.settings import Settings, changed, chosen
 from phikernels.errors import InvalidArgumentError, open_with
 from phikernels.registry.schema import REQUIRED, Attrs, Op
 from phikernels.registry.tables import registry
-from phikernels.tensors.base import Tensor, wrapped
+from phikernels.tensors.base import Tensor, in_form, packed
 from phikernels.tensors.rulebooks import Rulebook
 from phikernels.torch import internals
 from phikernels.torch.memory import crossing, devices
@@ -99,7 +99,7 @@ def _freeze_indexes(
         if is_worth_caching(index):
             tensors[at] = frozen_tensor(index)
         elif held is not None:
-            tensors[at] = wrapped(tensor._data.copy())
+            tensors[at] = in_form(tensor._data.copy(), tensor._form) if tensor._form.packed else packed(tensor)
         if held is not None:
             held[at] = tensors[at]
         has_changed = has_changed or tensors[at]._form is not tensor._form

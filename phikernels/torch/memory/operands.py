@@ -107,10 +107,15 @@ def map_values(change: Callable[[torch.Tensor], Any], operand: Operand) -> Opera
 
 def device_of(operands: Iterable[Operand]) -> torch.device:
     """Return the device among the operands, else the CPU."""
-    for leaf in leaves_of(operands):
-        tensor = leaf._tensor if type(leaf) is FrozenIndex else leaf
-        if tensor is not None and type(tensor) is not Tensor and isinstance(tensor, torch.Tensor) and not tensor.is_cpu:
-            return tensor.device
+    for operand in operands:
+        kind = type(operand)
+        if kind is Structured or kind is list:
+            if (device := device_of(operand if kind is list else (operand.values, *operand.structure))) is not HOST:
+                return device
+        elif operand is not None and kind is not Tensor and kind is not Rulebook:
+            tensor: torch.Tensor = operand._tensor if kind is FrozenIndex else operand
+            if not tensor.is_cpu:
+                return tensor.device
     return HOST
 
 

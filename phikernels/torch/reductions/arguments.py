@@ -8,7 +8,7 @@ from phikernels.core import attributes
 from phikernels.core.limits import MAX_ROWS
 from phikernels.errors import InvalidArgumentError, OutOfRangeError
 from phikernels.torch.memory.crossing import is_integral
-from phikernels.torch.memory.indexes import FrozenIndex, Index, derived, unwrap
+from phikernels.torch.memory.indexes import FrozenIndex, Index, per_index, unwrap
 from phikernels.torch.memory.operands import as_part
 from phikernels.torch.modes import is_traced
 
@@ -30,9 +30,10 @@ def checked_index(caller: str, name: str, given: Any, src: Any) -> Index:
     """Return an index or an indptr as integers that have no more axes than `src`, which is checked too."""
     if not isinstance(src, torch.Tensor) or not src.ndim or src.layout != torch.strided:
         raise InvalidArgumentError(f"{caller}: src must be a dense tensor with at least one axis, got {describe(src)}")
-    index = as_part(f"{caller}: {name}", given)
-    tensor = unwrap(index)
-    if not is_integral(tensor) or tensor.ndim > src.ndim:
+    is_usual = type(given) is torch.Tensor and given.dtype is torch.int64 and given.layout is torch.strided
+    index = given if is_usual else as_part(f"{caller}: {name}", given)
+    tensor = given if is_usual else unwrap(index)
+    if not (is_usual or is_integral(tensor)) or tensor.ndim > src.ndim:
         raise InvalidArgumentError(
             f"{caller}: {name} must be integers with no more axes than src, {describe(src)}; got {describe(tensor)}"
         )
@@ -79,7 +80,10 @@ def result_size(caller: str, src: torch.Tensor, index: Index, dim: int, out: Any
     if out is not None:
         return size_of_out(caller, out, src, dim)
     if dim_size is None:
-        return derived(index, "size", _least_size) if isinstance(index, FrozenIndex) else _least_size(index)
+        return _kept_least_size(index) if isinstance(index, FrozenIndex) else _least_size(index)
+    # Under torch.compile a symbol passes for an int, and comparing it would tie the graph to the outcome.
+    if type(dim_size) is int and (torch.compiler.is_dynamo_compiling() or 0 <= dim_size <= MAX_ROWS):
+        return dim_size
     if not is_traced([src]):
         return attributes.integer(f"{caller}: dim_size", dim_size, 0, MAX_ROWS)
     return dim_size.item() if isinstance(dim_size, torch.Tensor) else dim_size
@@ -91,3 +95,6 @@ def _least_size(index: torch.Tensor) -> Any:
         return torch.nn.functional.pad(index.long().flatten() + 1, (0, 1)).max().item()
     # An index that is too large for any result is then reported as out of range.
     return min(max(int(index.long().max()) + 1, 0), MAX_ROWS) if index.numel() else 0
+
+
+_kept_least_size = per_index(_least_size)

@@ -66,26 +66,36 @@ def reduce_groups(
     skip_masked: bool,
 ) -> list[Tensor]:
     """Reduce `src`, together with what `out` holds. `rounding` is that of an integer mean."""
-    rows, held = groups.to_rows(src), None if out is None else groups.to_rows(out)
-    winners: Any = None
-    is_whole = not (src.is_floating_point() or src.is_complex())
-    if reduction == "MEAN" and (is_whole or held is not None):
-        result = _mean(groups, rows.long() if is_whole else rows, held, rounding if is_whole else None)
+    dtype, held, winners = src.dtype, None, None
+    rows = src if groups.is_rows else groups.to_rows(src)
+    if out is not None:
+        # A half type could overflow in a part of the result, although the whole fits.
+        wide = torch.float32 if dtype in (torch.float16, torch.bfloat16) else dtype
+        rows, held = rows.to(wide), groups.to_rows(out).to(wide)
+    if reduction == "MEAN" and not (dtype.is_floating_point or dtype.is_complex):
+        result = _integer_mean(groups, rows, held, rounding)
     else:
         result, winners = groups.reduce(rows, reduction, skip_masked)
-        if held is not None:
+        if held is not None and reduction == "MEAN":
+            # As in torch_scatter, what `out` holds adds to the sum but not to the count.
+            result = result + held / groups.counts(rows).clamp(min=1)
+        elif held is not None:
             result, winners = _joined(held, result, winners, reduction, rows.shape[0])
-    result = groups.from_rows(result if result.dtype == src.dtype else result.to(src.dtype), groups.size)
+    result = result if result.dtype == dtype else result.to(dtype)
+    result = result if groups.is_rows else groups.from_rows(result, groups.size)
     result = result if out is None else out.copy_(result)
     return [result, groups.positions(winners)] if with_winners else [result]
 
 
-def _mean(groups: Grouping, rows: Tensor, held: Tensor | None, rounding: str | None) -> Tensor:
-    """As in torch_scatter, what `out` holds adds to the sum but not to the count."""
-    totals, _ = groups.reduce(rows, "SUM")
-    return torch.div(
-        totals if held is None else held + totals, groups.counts(rows).clamp(min=1), rounding_mode=rounding
-    )
+def _integer_mean(groups: Grouping, rows: Tensor, held: Tensor | None, rounding: str) -> Tensor:
+    """Divide the sum, with what `out` holds, by the count. The sum may wrap round, but the remainders below cannot."""
+    rows = rows if rows.dtype == torch.uint64 else rows.long()
+    quotient, counts = groups.reduce(rows, "MEAN")[0], groups.counts(rows).clamp(min=1).long()
+    remainder = groups.reduce(rows, "SUM")[0] - quotient * counts
+    if held is not None:
+        quotient, remainder = quotient + held.long() // counts, remainder + held.long() % counts
+    floor = quotient + remainder // counts
+    return floor if rounding == "floor" else floor + ((floor < 0) & (remainder % counts != 0))
 
 
 def _joined(held: Tensor, result: Tensor, winners: Any, reduction: str, absent: int) -> tuple[Tensor, Any]:

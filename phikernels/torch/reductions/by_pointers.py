@@ -12,7 +12,7 @@ from torch.fx.experimental.symbolic_shapes import guard_or_true
 
 from phikernels.core.limits import MAX_ROWS, require_within
 from phikernels.errors import InvalidArgumentError
-from phikernels.torch.memory.indexes import derived, freeze, snapshot, unwrap
+from phikernels.torch.memory.indexes import freeze, per_index, snapshot, unwrap
 from phikernels.torch.memory.operands import Ragged
 from phikernels.torch.modes import is_traced
 from phikernels.torch.reductions import arguments
@@ -68,7 +68,7 @@ def _checked(caller: str, src: Tensor, indptr: Any) -> tuple[Index, int, int]:
             f"{caller}: all axes of indptr but the last must broadcast to those of src, "
             f"got the shapes {tuple(pointers.shape)} and {tuple(src.shape)}"
         )
-    return pointers, dim, torch.sym_max(pointers.shape[dim] - 1, 0)
+    return pointers, dim, pointers.shape[dim] - 1 if guard_or_true(pointers.shape[dim] > 0) else 0
 
 
 def _end(indptr: Tensor) -> Any:
@@ -79,26 +79,36 @@ def _end(indptr: Tensor) -> Any:
 def _segments(caller: str, pointers: Index, length: int, name: str) -> Index | Ragged:
     """Say which segment each of the `length` slices of the argument `name` is in."""
     indptr = unwrap(pointers)
-    # The ops take one row of offsets as it is, and need not sort it.
-    is_flat = indptr.ndim == 1 and guard_or_true(indptr.shape[0] > 0)
+    if is_traced([indptr]):
+        # The op refuses bad offsets or ids, when it runs.
+        segments = _segments_of(indptr, _offsets(indptr, length), length)
+    else:
+        require_within(f"{caller}: the number of rows in {name}", length, MAX_ROWS)
+        if (segments := _checked_segments(snapshot(pointers), length)) is None:
+            raise InvalidArgumentError(
+                f"{caller}: indptr must not decrease, and must stay within the {length} rows of {name}"
+            )
+    return Ragged(indptr.new_empty((length, 0), dtype=torch.int64), segments) if _is_flat(indptr) else segments
 
-    def build(given: Tensor) -> Tensor:
-        start = given.new_zeros((*given.shape[:-1], 1), dtype=torch.int64)
-        offsets = torch.cat([start, given.long(), start + length], -1)
-        # In a traced call the op refuses bad offsets or ids, when it runs.
-        if not is_traced([given]):
-            require_within(f"{caller}: the number of rows in {name}", length, MAX_ROWS)
-            if not _is_sorted(offsets):
-                raise InvalidArgumentError(
-                    f"{caller}: indptr must not decrease, and must stay within the {length} rows of {name}"
-                )
-        return offsets if is_flat else _ids(offsets, length)
 
-    key = "segments", length
-    segments = (
-        build(indptr) if is_traced([indptr]) else derived(snapshot(pointers), key, lambda each: freeze(build(each)))
-    )
-    return Ragged(indptr.new_empty((length, 0), dtype=torch.int64), segments) if is_flat else segments
+@per_index
+def _checked_segments(indptr: Tensor, length: int) -> Any:
+    offsets = _offsets(indptr, length)
+    return freeze(_segments_of(indptr, offsets, length)) if _is_sorted(offsets) else None
+
+
+def _offsets(indptr: Tensor, length: int) -> Tensor:
+    start = indptr.new_zeros((*indptr.shape[:-1], 1), dtype=torch.int64)
+    return torch.cat([start, indptr.long(), start + length], -1)
+
+
+def _is_flat(indptr: Tensor) -> bool:
+    """The ops take one row of offsets as it is, and need not sort it."""
+    return indptr.ndim == 1 and guard_or_true(indptr.shape[0] > 0)
+
+
+def _segments_of(indptr: Tensor, offsets: Tensor, length: int) -> Tensor:
+    return offsets if _is_flat(indptr) else _ids(offsets, length)
 
 
 def _is_sorted(offsets: Tensor) -> Tensor:

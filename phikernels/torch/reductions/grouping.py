@@ -15,13 +15,13 @@ from phikernels.torch import internals
 from phikernels.torch.functions import function_for
 from phikernels.torch.memory.crossing import to_phi
 from phikernels.torch.memory.devices import torch_stream
-from phikernels.torch.memory.indexes import FrozenIndex, Index, derived, freeze, is_worth_caching, snapshot, unwrap
+from phikernels.torch.memory.indexes import FrozenIndex, Index, freeze, is_worth_caching, per_index, snapshot, unwrap
 from phikernels.torch.memory.operands import Ragged
 from phikernels.torch.modes import is_traced, uncompiled
 
-_segment_reduce = function_for(find_op("phi.segment_reduce"))
-_segment_gather = function_for(find_op("phi.segment_reduce_grad"))
-_segment_prod = function_for(find_op("phi.segment_prod"))
+_segment_reduce = function_for(find_op("segment_reduce"))
+_segment_gather = function_for(find_op("segment_reduce_grad"))
+_segment_prod = function_for(find_op("segment_prod"))
 
 # With more segments than both of these, renumbering the ids costs less than filling the empty segments.
 SEGMENTS_PER_ROW, FEW_SEGMENTS = 8, 4096
@@ -40,16 +40,19 @@ class Grouping:
         self.batch_axes: tuple[int, ...] = ()
         self.batch_shape: tuple[int, ...] = ()
         self.segments, self.ids = size, index
-        if isinstance(index, Ragged):
-            return
-        if len(index.shape) != 1 or not guard_or_true(index.shape[0] == self.length):
-            self._broadcast(shape)
+        if type(index) is not Ragged:
+            extents = index.shape
+            is_along_dim = len(extents) == 1 and extents[0] == self.length
+            if not guard_or_true(is_along_dim):
+                self._broadcast(shape)
+        # Whether a tensor is arranged in rows as it is.
+        self.is_rows = not dim and not self.batch_axes
 
     def _broadcast(self, shape: Sequence[int]) -> None:
         given = unwrap(self.index)
         # As in torch_scatter, an index with one axis lies along `dim`, and any other is aligned with the first axes.
         before = self.dim if given.ndim == 1 else 0
-        aligned = given[(None,) * before + (...,) + (None,) * (len(shape) - before - given.ndim)]
+        aligned = _aligned(given, before, len(shape))
         for axis, (found, wanted) in enumerate(zip(aligned.shape, shape, strict=True)):
             if guard_or_false(found != wanted) and found != 1:
                 raise InvalidArgumentError(
@@ -65,29 +68,10 @@ class Grouping:
                 f"{self.segments} results, and the limit is {MAX_ROWS}"
             )
         kept = (*self.batch_axes, self.dim)
-        picked = tuple(slice(None) if axis in kept else 0 for axis in range(len(shape)))
-        by_batch = aligned[picked].movedim(sorted(kept).index(self.dim), -1).expand(*self.batch_shape, self.length)
-        if isinstance(self.index, FrozenIndex):
-            key = "ids", kept, tuple(by_batch.shape), self.size
-            self.ids = derived(self.index, key, lambda _: freeze(self._numbered(by_batch)))
-        else:
-            self.ids = self._numbered(by_batch)
-
-    def _numbered(self, by_batch: torch.Tensor) -> torch.Tensor:
-        if not self.batch_axes:
-            return by_batch
-        index = by_batch.long()
-        ids = index + self._starts(self.size)
-        # An index out of range must not reach into another batch. Where it cannot be read here, the op refuses it.
-        if is_traced([by_batch]):
-            return torch.where((index >= 0) & (index < self.size), ids, -1).flatten()
-        self._check_index()
-        return ids.flatten()
-
-    def _starts(self, step: int) -> torch.Tensor:
-        """Return the first of each batch's `step` rows, shaped as `[*batch_shape, 1]`."""
-        batches = torch.arange(math.prod(self.batch_shape), device=unwrap(self.index).device)
-        return (batches * step).view(*self.batch_shape, 1)
+        if self.batch_axes and not is_traced([given]):
+            self._check_index()
+        number = _kept_ids if isinstance(self.index, FrozenIndex) else _ids
+        self.ids = number(self.index, before, len(shape), kept, (*self.batch_shape, self.length), self.size)
 
     def prepare_for_many_calls(self, *, needs_results: bool) -> None:
         """Look the ids up in the cache once. If only rows are returned, also make memory follow them, not `size`."""
@@ -103,14 +87,14 @@ class Grouping:
 
     def to_rows(self, tensor: torch.Tensor) -> torch.Tensor:
         """Arrange a tensor that is shaped like the source, or like the result."""
-        if not self.dim and not self.batch_axes:
+        if self.is_rows:
             return tensor
         kept = (*self.batch_axes, self.dim)
         return tensor.movedim(kept, tuple(range(len(kept)))).flatten(0, len(self.batch_axes))
 
     def from_rows(self, rows: torch.Tensor, length: int) -> torch.Tensor:
         """Undo `to_rows`, for a tensor that has `length` slices along `dim`."""
-        if not self.dim and not self.batch_axes:
+        if self.is_rows:
             return rows
         kept = (*self.batch_axes, self.dim)
         batches: torch.Tensor = rows.unflatten(0, (*self.batch_shape, length))
@@ -120,22 +104,25 @@ class Grouping:
         """Turn rows into positions along `dim`. A winner past the last row becomes one past the last position."""
         if not self.batch_axes:
             return self.from_rows(winners.long(), self.size)
-        starts = self._starts(self.length).expand(*self.batch_shape, self.size)
+        starts = _starts(self.batch_shape, self.length, winners.device).expand(*self.batch_shape, self.size)
         starts = starts.reshape(self.segments, *[1] * (winners.ndim - 1))
         return self.from_rows((winners - starts).clamp(max=self.length), self.size)
 
     def reduce(self, rows: torch.Tensor, reduction: str, skip_masked: bool = False) -> tuple[torch.Tensor, Any]:
         """Return one row for each segment, and for MIN and MAX the winning rows."""
-        if rows.is_complex() and reduction not in ("SUM", "MEAN"):
+        if rows.dtype.is_complex and reduction not in ("SUM", "MEAN"):
             raise InvalidArgumentError(f"{self.caller}: a {rows.dtype} src can only be summed or averaged")
+        if rows.dtype == torch.uint64 and reduction not in ("SUM", "MUL"):
+            raise InvalidArgumentError(f"{self.caller}: a {rows.dtype} src can only be summed or multiplied")
         if reduction == "MUL":
-            return _as_dtype(self._run(_segment_prod, rows), rows.dtype), None
+            return self._run(_segment_prod, rows)[0], None
         out, _, winners = self._run(_segment_reduce, rows, pool_type=reduction, skip_masked=skip_masked)
-        return _as_dtype(out, rows.dtype), winners
+        return out, winners
 
     def gather(self, reduced: torch.Tensor) -> torch.Tensor:
         """Return, for each row, the row of `reduced` that belongs to its segment."""
-        return _as_dtype(self._run(_segment_gather, reduced, pool_type="SUM"), reduced.dtype)
+        gathered: torch.Tensor = self._run(_segment_gather, reduced, pool_type="SUM")[0]
+        return gathered
 
     def counts(self, rows: torch.Tensor) -> torch.Tensor:
         """Count each segment's rows, in a shape that broadcasts against the reduction of `rows`."""
@@ -143,11 +130,20 @@ class Grouping:
         return counts.view(self.segments, *[1] * (rows.ndim - 1))
 
     def _run(self, op: Callable[..., Any], values: torch.Tensor, **attrs: Any) -> Any:
+        """Return the op's outputs, of which the first has the dtype of `values`, whether or not the op takes it."""
+        dtype = values.dtype
+        is_taken = dtype.is_floating_point or dtype in (torch.int32, torch.int64)
+        if not is_taken:
+            values = torch.view_as_real(values.resolve_conj()) if dtype.is_complex else values.long()
         try:
-            return op(_for_kernels(values), self.ids, num_segments=self.segments, **attrs)
+            outputs = op(values, self.ids, num_segments=self.segments, **attrs)
         except OutOfRangeError:
             self._check_index()
             raise
+        out, *others = outputs if type(outputs) is tuple else (outputs,)
+        if not is_taken:
+            out = torch.view_as_complex(out) if dtype.is_complex else out.to(dtype)
+        return out, *others
 
     @uncompiled
     def _check_index(self) -> None:
@@ -156,26 +152,43 @@ class Grouping:
         if not internals.is_transformed(index):
             try:
                 with torch_stream(index.device):
-                    check_range(f"{self.caller}: index", to_phi(index.long(), "index"), range(self.size))
+                    # A frozen index is read only once.
+                    read = self.index._frozen if isinstance(self.index, FrozenIndex) else None
+                    read = to_phi(index, "index") if read is None else read
+                    check_range(f"{self.caller}: index", read, range(self.size))
             except OutOfRangeError as error:
                 raise error from None
+
+
+def _aligned(index: torch.Tensor, before: int, ndim: int) -> torch.Tensor:
+    return index[(None,) * before + (...,) + (None,) * (ndim - before - index.ndim)]
+
+
+def _ids(
+    index: torch.Tensor, before: int, ndim: int, kept: tuple[int, ...], shape: tuple[int, ...], size: int
+) -> torch.Tensor:
+    """Return one id for each row. `kept` has the batch axes and then `dim`, and `shape` has their extents."""
+    picked = tuple(slice(None) if axis in kept else 0 for axis in range(ndim))
+    by_batch = _aligned(index, before, ndim)[picked].movedim(sorted(kept).index(kept[-1]), -1).expand(shape)
+    if len(kept) == 1:
+        return by_batch
+    by_batch = by_batch.long()
+    ids = by_batch + _starts(shape[:-1], size, index.device)
+    # An index out of range must not reach into another batch. Where it cannot be read first, the op refuses it.
+    return (torch.where((by_batch >= 0) & (by_batch < size), ids, -1) if is_traced([index]) else ids).flatten()
+
+
+_kept_ids = per_index(lambda index, *arguments: freeze(_ids(index, *arguments)))
+
+
+def _starts(batch_shape: tuple[int, ...], step: int, device: torch.device) -> torch.Tensor:
+    """Return the first of each batch's `step` rows, shaped as `[*batch_shape, 1]`."""
+    return (torch.arange(math.prod(batch_shape), device=device) * step).view(*batch_shape, 1)
 
 
 def _varies(index: torch.Tensor, axis: int) -> bool:
     """Tell whether an index may hold different values along an axis. One that was expanded along it does not."""
     extent = index.shape[axis]
-    return not guard_or_false(extent == 1) and not (guard_or_false(index.stride(axis) == 0) and extent > 0)
-
-
-def _for_kernels(values: torch.Tensor) -> torch.Tensor:
-    """Return the values in a dtype that the ops take."""
-    if values.is_floating_point() or values.dtype in (torch.int32, torch.int64):
-        return values
-    return torch.view_as_real(values.resolve_conj()) if values.is_complex() else values.long()
-
-
-def _as_dtype(values: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
-    """Undo `_for_kernels`."""
-    if values.dtype == dtype:
-        return values
-    return torch.view_as_complex(values) if dtype.is_complex else values.to(dtype)
+    # An exported program does not check the strides of its later inputs.
+    is_expanded = not torch.compiler.is_exporting() and guard_or_false(index.stride(axis) == 0) and extent > 0
+    return not guard_or_false(extent == 1) and not is_expanded

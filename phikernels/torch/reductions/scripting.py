@@ -47,7 +47,7 @@ def scriptable(function: F) -> F:
 
     @functools.wraps(function)
     def call(caller: str, src: Any, *arguments: Any, **keywords: Any) -> Any:
-        if not torch.compiler.is_compiling() and internals.is_jit_tracing():
+        if not torch.compiler.is_dynamo_compiling() and internals.is_jit_tracing():
             named = signature.bind(caller, src, *arguments, **keywords).arguments
             return traced(**{key: _for_trace(key, value) for key, value in named.items()})
         return (operator if isinstance(src, torch.fx.Proxy) else function)(caller, src, *arguments, **keywords)
