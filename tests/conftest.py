@@ -7,6 +7,7 @@ from pathlib import Path
 import cuda_shim
 import pytest
 from hypothesis import HealthCheck, settings
+from hypothesis.internal.conjecture import providers
 
 import phikernels as phi
 from phikernels.registry import discovery, listing
@@ -17,6 +18,8 @@ common = {"deadline": None, "database": None, "suppress_health_check": list(Heal
 settings.register_profile("quick", derandomize=True, max_examples=40, **common)
 settings.register_profile("long", max_examples=3000, **common)
 settings.load_profile("quick")
+# Hypothesis would draw the literals of whichever modules are imported, so one test would change another's examples.
+providers._get_local_constants = providers.Constants
 
 
 def pytest_collection_finish():

@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 from core.mocks import run_python
 from core.stored_objects import objects
+from core.test_pickles import without_plugins
 
 from phikernels import testing
 
@@ -14,7 +15,7 @@ def test_the_objects_that_the_second_release_pickled_open():
     stored, fresh = pickle.loads((Path(__file__).parent / "objects-0.2.pickle").read_bytes()), objects()
     for name in ("error", "kernel", "explanation", "refusal"):
         old, new = stored.pop(name), fresh[name]
-        assert (type(old), str(old)) == (type(new), str(new))
+        assert (type(old), without_plugins(old)) == (type(new), without_plugins(new))
     assert stored.pop("record").key == fresh["key"]
     assert stored == {name: fresh[name] for name in stored}
 
