@@ -29,15 +29,16 @@ DEVICE u64 bits_of(float value) { return __float_as_uint(value); }
 DEVICE u64 bits_of(double value) { return __double_as_longlong(value); }
 DEVICE u64 bits_of(i64 value) { return value; }
 
+// Counts `count` occurrences of a value, of which the last is at `index`.
 // NaNs are left out: each would count once and lose every tie.
-DEVICE void tally(Slot* table, i64 slots, const T* lane, i64 stride, int index) {
+DEVICE void tally(Slot* table, i64 slots, const T* lane, i64 stride, int index, int count = 1) {
   Acc value = widen(lane[index * stride]);
   if (is_nan(value)) return;
   for (i64 slot = first_slot(value == 0 ? 0 : bits_of(value), slots);; slot = next_slot(slot, slots)) {
     int end = atomicCAS(&table[slot].end, 0, index + 1);
     if (end && widen(lane[(end - 1) * stride]) != value) continue;
     if (end && end <= index) atomicMax(&table[slot].end, index + 1);
-    atomicAdd(&table[slot].count, 1);
+    atomicAdd(&table[slot].count, count);
     return;
   }
 }
@@ -85,13 +86,26 @@ KERNEL short_modes(Lanes lanes, const T* x, i64 team_size, T* values, i64* indic
   }
 }
 
+// A block counts a stretch of one lane in shared memory, and then adds each distinct value to the lane's table once.
+// Otherwise a lane with few values would send all its atomics to the same few addresses.
 // `tables` and `offsets` start as zeros. The offsets make each lane's table a segment.
 KERNEL tally_long_lanes(Lanes lanes, const T* x, i64 slots, int* tables, i64* offsets) {
-  i64 at = lanes.number * lanes.length - 1 - thread_number();
-  if (at < 0) return;
-  i64 index = at / lanes.inner % lanes.length, lane = at / lanes.inner / lanes.length * lanes.inner + at % lanes.inner;
-  tally((Slot*)tables + lane * slots, slots, x + lanes.element(lane, 0), lanes.inner, index);
-  if (!index) offsets[lane + 1] = (lane + 1) * slots;
+  constexpr int STRETCH = PER_THREAD * BLOCK, OWN_SLOTS = 2 * STRETCH;
+  __shared__ Slot own[OWN_SLOTS];
+  i64 lane = blockIdx.x % (u32)lanes.number, last = lanes.length - 1 - (i64)(blockIdx.x / (u32)lanes.number) * STRETCH;
+  const T* start = x + lanes.element(lane, 0);
+
+  for (int slot = threadIdx.x; slot < OWN_SLOTS; slot += BLOCK) own[slot] = {};
+  __syncthreads();
+  for (i64 index = last - threadIdx.x; index >= 0 && index > last - STRETCH; index -= BLOCK) {
+    tally(own, OWN_SLOTS, start, lanes.inner, index);
+  }
+  __syncthreads();
+  for (int slot = threadIdx.x; slot < OWN_SLOTS; slot += BLOCK) {
+    Slot found = own[slot];
+    if (found.end) tally((Slot*)tables + lane * slots, slots, start, lanes.inner, found.end - 1, found.count);
+  }
+  if (last < STRETCH && !threadIdx.x) offsets[lane + 1] = (lane + 1) * slots;
 }
 
 struct BestSlot {

@@ -37,7 +37,8 @@ def mode(ctx: Context, x: Tensor, *, axis: int, keepdim: bool) -> tuple[Array, T
     else:
         slots = 2 * lanes.length
         tables, offsets = runtime.zeros((lanes.number, slots, 2), np.int32), runtime.zeros(lanes.number + 1, np.int64)
-        launch("tally_long_lanes", x.data.size, lanes, x.data, slots, tables, offsets)
+        stretches = lanes.number * divide_up(lanes.length, PER_THREAD * PROGRAM.block)
+        launch("tally_long_lanes", stretches * PROGRAM.block, lanes, x.data, slots, tables, offsets)
         segments = Segments(offsets, lanes.number * slots, slots)
         Reducer(launch, 1).reduce("long_modes", segments, CANDIDATE_BYTES, lanes, x.data, tables, values, indices)
     return values, ctx.frozen(indices, within=range(lanes.length))
