@@ -1,6 +1,6 @@
 """Sparse convolution. The inverse is the same product with the rulebook's two sides exchanged.
 
-Each method of computing the products is a variant of the four kernels that find their own rulebook.
+Each method of computing the products is a variant of the kernels that find their own rulebook.
 """
 
 import math
@@ -8,7 +8,7 @@ from typing import Any
 
 from phikernels import Context, Rulebook, Tensor
 from phikernels_cuda.primitives import common, convolution, windows
-from phikernels_cuda.primitives.convolution import METHODS, Method, convolve, gradients
+from phikernels_cuda.primitives.convolution import ANY_KERNEL, METHODS, Method, convolve, gradients
 from phikernels_cuda.primitives.pairs import INPUT, OUTPUT, Pairs
 from phikernels_cuda.runtime import Array
 
@@ -26,6 +26,22 @@ def _register(method: Method) -> None:
     ) -> tuple[Tensor, Rulebook]:
         rulebook, pairs = windows.rulebook_for(x, ctx.geometry)
         return rulebook.on_outputs(convolve(ctx, x, kernel, groups, pairs, OUTPUT, method)), rulebook
+
+    @convolution.kernel("sparse_conv3d_fused", method)
+    def sparse_conv3d_fused(
+        ctx: Context,
+        x: Tensor,
+        kernel: Tensor,
+        bias: Tensor,
+        residual: Tensor | None,
+        *,
+        groups: int,
+        relu: bool,
+        **_: Any,
+    ) -> Tensor:
+        rulebook, pairs = windows.rulebook_for(x, ctx.geometry)
+        finish = bias.data, None if residual is None else residual.data, relu
+        return rulebook.on_outputs(convolve(ctx, x, kernel, groups, pairs, OUTPUT, method, *finish))
 
     @convolution.kernel("sparse_conv3d_grad", method)
     def sparse_conv3d_grad(
@@ -64,12 +80,12 @@ def _pairs_in(table: Tensor, x: Tensor, kernel: Tensor, out_rows: int) -> Pairs:
     return Pairs(by_tap, *sizes, keep=lambda key, build: common.kept(table, (sizes, key), build))
 
 
-@common.kernel("table_conv")
+@common.kernel("table_conv", inputs=ANY_KERNEL)
 def table_conv(ctx: Context, x: Tensor, kernel: Tensor, table: Tensor, *, out_size: int, groups: int) -> Array:
     return convolve(ctx, x, kernel, groups, _pairs_in(table, x, kernel, out_size), OUTPUT)
 
 
-@common.kernel("table_conv_grad")
+@common.kernel("table_conv_grad", inputs=ANY_KERNEL)
 def table_conv_grad(
     ctx: Context, x: Tensor, kernel: Tensor, table: Tensor, out_grad: Tensor, *, groups: int
 ) -> tuple[Array, Array]:

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from cuda_shim import fake_cupy
 from cuda_shim.support import assert_matches_reference, normal, scene, small_integers, with_gradients
-from ops.support import FLOATS, bits, line
+from ops.support import FLOATS, bits, flat, line
 
 import phikernels as phi
 from phikernels import ops
@@ -20,6 +20,23 @@ pytestmark = pytest.mark.usefixtures("cupy")
 def test_convolution_of_any_channel_counts(depth, width, groups, dtype):
     kernel = (normal((1, 3, 1, depth, width * groups), "float64") / depth**0.5).astype(dtype)
     assert_matches_reference("sparse_conv3d", scene(70, depth * groups, dtype), kernel, groups=groups, paddings=1)
+
+
+@pytest.mark.parametrize(("depth", "groups"), [(5, 1), (9, 2), (1, 4)])
+@pytest.mark.parametrize("axes", [(4, 0, 1, 2, 3), (4, 3, 0, 1, 2), (2, 1, 0, 4, 3)], ids=["spconv", "torch", "taps"])
+def test_convolution_reads_a_kernel_whose_axes_are_stored_in_another_order(axes, depth, groups):
+    x, kernel = scene(40, depth * groups, "float16").to("gpu"), small_integers((2, 1, 3, depth, 16), "float16")
+    stored = phi.tensor(kernel.transpose(axes), place="gpu").data
+    views = phi.tensor(stored.transpose(tuple(np.argsort(axes)))), kernel
+    strided, packed = (bits(with_gradients("sparse_conv3d", (x, each), {"groups": groups})) for each in views)
+    assert strided == packed
+
+
+def test_a_kernel_that_is_not_frozen_is_read_anew_by_each_call():
+    x, kernel = line(3, {1: 2}).to("gpu"), phi.tensor(np.ones((1, 1, 1, 1, 1), np.float32), place="gpu")
+    assert flat(ops.sparse_conv3d(x, kernel)[0]) == [2]
+    ops.add_(kernel, kernel)
+    assert flat(ops.sparse_conv3d(x, kernel)[0]) == [4]
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float16"])

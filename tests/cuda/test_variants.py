@@ -85,6 +85,15 @@ def test_a_weight_that_is_not_finite_reaches_only_the_rows_that_use_its_tap(vari
     assert out.values.numpy().tolist() == [[32 * 21] * 32, [np.inf] * 32, [32 * 3] * 32]
 
 
+def test_the_fused_op_finishes_every_row_even_one_that_was_computed_again(variant):
+    x = line(9, {0: 1, 1: 2, 5: 3}).with_values(np.outer([1, 2, 3], np.ones(32)).astype("float16"))
+    kernel = np.multiply.outer([np.inf, 1, 10], np.ones((32, 32))).astype("float16")[None, None]
+    bias, residual = np.arange(32, dtype="float16"), np.outer([-600, 0, -100], np.ones(32)).astype("float16")
+    with preferring(variant):
+        out = ops.sparse_conv3d_fused(x.to("gpu"), kernel, bias, residual, subm=True, relu=True)
+    assert out.values.numpy().tolist() == [list(range(72, 104)), [np.inf] * 32, [0] * 4 + list(range(28))]
+
+
 def test_rows_and_weights_may_start_at_any_element_of_a_buffer(variant):
     x, kernel = scene(20, 32, "float16").to("gpu"), phi.tensor(weights((1, 1, 1), 32, 32, "float16"), place="gpu")
 

@@ -126,3 +126,15 @@ def test_a_ragged_tensor_is_padded_with_no_copy_of_its_values(downloads):
     dense = phi.ragged(on_gpu([1, 2, 4]), lengths=[[2, 0, 1], [2, 0, 1]]).to_dense()
     assert not [array for array in downloads if array.dtype == np.float32]
     assert dense.numpy().tolist() == [[[1, 2], [0, 0]], [[0, 0], [0, 0]], [[4, 0], [0, 0]]]
+
+
+def test_weights_are_laid_out_once_for_each_pass_and_a_frozen_fused_layer_is_one_launch(machine):
+    x, bias = scene(9, 4, "float32").to("gpu"), on_gpu(np.ones(4))
+    as_a_layer_holds_it = phi.tensor(on_gpu(np.ones((4, 3, 3, 3, 4))).data.transpose((1, 2, 3, 4, 0)))
+    assert not phi.explain("sparse_conv3d", x, as_a_layer_holds_it, subm=True).transforms
+    frozen = as_a_layer_holds_it.freeze()
+    for kernel, launches in [(frozen, ["convolve"]), (as_a_layer_holds_it, ["arrange_weights", "convolve"])]:
+        for _ in range(2):
+            machine.log.clear()
+            ops.sparse_conv3d_fused(x, kernel, bias, x.values, subm=True, relu=True)
+        assert machine.launches() == launches

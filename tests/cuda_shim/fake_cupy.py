@@ -162,7 +162,7 @@ class Pointer:
             array._host,
             weakref.ref(array),
         )
-        self._start = array._bounds[0]
+        self._start = array._start
 
     @property
     def ptr(self):
@@ -198,8 +198,8 @@ class ndarray:
         # CuPy has few of NumPy's flags, and no `writeable`.
         self.flags = SimpleNamespace(c_contiguous=host.flags.c_contiguous)
         # An empty CuPy array has a null pointer.
-        start = host.ctypes.data if host.size else 0
-        self._bounds = (start, start + host.nbytes)
+        self._start = host.ctypes.data if host.size else 0
+        self._bounds = np.lib.array_utils.byte_bounds(host) if host.size else (0, 0)
 
     def _view(self, host):
         view = self._over(host, self._memory)
@@ -361,7 +361,10 @@ class Function:
                 structs.check(self.source, c_type, argument.given)
             values.append(_encode(argument, c_type, arrays))
             assert len(values[-1]) == size, f"{self.kernel.name} takes {size} bytes for {c_type}"
-        assert all(array._here().flags.c_contiguous for array in arrays), "a kernel was given a strided array"
+        strided = [each.given.data for each in arguments if hasattr(getattr(each, "given", None), "depth_stride")]
+        for array in arrays:
+            is_described = any(array._start == each._start for each in strided)
+            assert array._here().flags.c_contiguous or is_described, "a kernel was given a strided array"
         self.kernel.run(blocks, threads, values, [array._bounds for array in arrays], machine.backwards)
 
 
@@ -379,7 +382,7 @@ def _encode(argument, c_type, arrays):
         assert argument.dtype == C_TYPES[c_type], f"{argument.dtype} was passed as {c_type}"
     else:
         words = set(argument.view(np.int64).tolist())
-        arrays += [array for array in list(addressed.values()) if array.size and array._bounds[0] in words]
+        arrays += [array for array in list(addressed.values()) if array.size and array._start in words]
     return argument.tobytes()
 
 

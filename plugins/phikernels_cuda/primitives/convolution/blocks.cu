@@ -26,7 +26,7 @@ DEVICE u32 taps_in_use(const Neighbours& neighbours, i64 first, u32 (&of_each_wa
 template <bool TRANSPOSED>
 DEVICE void convolve_tile(typename ProductTile<TRANSPOSED>::Ring& ring, u32 (&scratch)[BLOCK / WARP],
                           const Channels& channels, const Neighbours& neighbours, const Weights& weights, const T* x,
-                          T* out) {
+                          const Output& out) {
   static_assert(ROWS <= BLOCK);
   typedef Panel<ROWS, true> Inputs;
   int depth = channels.depth, width = channels.width, across = divide_up(width, COLUMNS);
@@ -61,29 +61,29 @@ DEVICE void convolve_tile(typename ProductTile<TRANSPOSED>::Ring& ring, u32 (&sc
   UNROLL for (int i = 0; i < 2 * tile.DOWN; i++) {
     i64 position = first + tile.row(i / 2, i % 2);
     if (position >= neighbours.rows) continue;
-    T* row = out + (i64)neighbours.order[position] * width + left;
+    i64 start = (i64)neighbours.order[position] * width;
     UNROLL for (int j = 0; j < tile.ACROSS; j++) {
       const float* two = tile.sums[i / 2][j] + i % 2 * 2;
       any_nan |= is_nan(two[0] + two[1]);
-      if (left + tile.column(j) < width) store<2>(row + tile.column(j), Vec<T, 2>{{narrow(two[0]), narrow(two[1])}});
+      int column = left + tile.column(j);
+      if (column < width) out.write(Vec<Acc, 2>{{two[0], two[1]}}, start, column, 2);
     }
   }
   _Pragma("unroll 1") for (int at = 0; any_nan && at < 4 * tile.DOWN * tile.ACROSS; at++) {
     int piece = at / 4, column = left + tile.column(piece % tile.ACROSS) + at % 2;
     i64 position = first + tile.row(piece / tile.ACROSS, at / 2 % 2);
     if (position >= neighbours.rows || column >= width) continue;
-    T& value = out[(i64)neighbours.order[position] * width + column];
-    redo_if_nan(value, channels, neighbours, weights, x, position, 0, column);
+    redo_if_nan(out, channels, neighbours, weights, x, position, 0, column);
   }
 }
 
-KERNEL convolve_blocks(Channels channels, Neighbours neighbours, Weights weights, const T* x, T* out) {
+KERNEL convolve_blocks(Channels channels, Neighbours neighbours, Weights weights, const T* x, Output out) {
   __shared__ ProductTile<false>::Ring ring;
   __shared__ u32 scratch[BLOCK / WARP];
   convolve_tile<false>(ring, scratch, channels, neighbours, weights, x, out);
 }
 
-KERNEL convolve_blocks_transposed(Channels channels, Neighbours neighbours, Weights weights, const T* x, T* out) {
+KERNEL convolve_blocks_transposed(Channels channels, Neighbours neighbours, Weights weights, const T* x, Output out) {
   __shared__ ProductTile<true>::Ring ring;
   __shared__ u32 scratch[BLOCK / WARP];
   convolve_tile<true>(ring, scratch, channels, neighbours, weights, x, out);

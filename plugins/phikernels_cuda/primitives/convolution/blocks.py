@@ -11,6 +11,7 @@ from phikernels_cuda.primitives.convolution.operands import (
     TENSOR_CAPABILITY,
     TENSOR_DTYPES,
     Layer,
+    Output,
     Variant,
     sum_in_runs,
 )
@@ -54,12 +55,12 @@ class BlockTiles(Variant):
     def _launcher(self, ctx: Context, x: Array) -> Launch:
         return PROGRAM(x.dtype, TILE_ROWS[self.columns], self.columns, ctx.tf32 and x.dtype == np.float32)
 
-    def write_product(self, ctx: Context, layer: Layer, x: Array, out: Array) -> None:
+    def write_product(self, ctx: Context, layer: Layer, x: Array, out: Output) -> None:
         channels, neighbours = layer.channels, layer.pairs.neighbours(layer.side)
-        layer = layer._replace(kernel=_aligned(layer.kernel))
+        weights = layer.weights_in(_aligned(layer.kernel.data))
         blocks = divide_up(neighbours.rows, TILE_ROWS[self.columns]) * divide_up(channels.width, self.columns)
         name = "convolve_blocks_transposed" if layer.transposed else "convolve_blocks"
-        self._launcher(ctx, x)(name, blocks * PROGRAM.block, channels, neighbours, layer.weights, _aligned(x), out)
+        self._launcher(ctx, x)(name, blocks * PROGRAM.block, channels, neighbours, weights, _aligned(x), out)
 
     def write_kernel_grad(self, ctx: Context, layer: Layer, x: Array, out_grad: Array, grad: Array) -> None:
         tiles = divide_up(layer.channels.depth, self.columns) * divide_up(layer.channels.width, self.columns)

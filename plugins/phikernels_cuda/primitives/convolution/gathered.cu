@@ -1,5 +1,5 @@
 // Moves rows to and from the dense products that cuBLAS computes, one tap at a time.
-#include "runtime/common.cuh"
+#include "primitives/convolution/operands.cuh"
 
 // A thread copies 16 bytes of one row.
 KERNEL gather_rows(const T* x, const int* rows, i64 count, i64 width, T* gathered) {
@@ -21,6 +21,9 @@ KERNEL add_rows(const float* products, const int* rows, i64 count, i64 width, fl
   store_part(to, total, width - column);
 }
 
-KERNEL round_totals(const float* totals, i64 size, T* out) {
-  if (thread_number() < size) out[thread_number()] = narrow(totals[thread_number()]);
+// A thread finishes four columns of one row.
+KERNEL write_totals(const float* totals, i64 count, i64 width, Output out) {
+  i64 chunks = divide_up(width, 4), at = thread_number() / chunks, column = thread_number() % chunks * 4;
+  if (at >= count) return;
+  out.write(load_part<4>(totals + at * width + column, width - column), at * width, column, width - column);
 }

@@ -7,7 +7,7 @@ import numpy as np
 
 from phikernels import Context, Meta
 from phikernels_cuda import runtime
-from phikernels_cuda.primitives.convolution.operands import TENSOR_CAPABILITY, TENSOR_DTYPES, Layer, Variant
+from phikernels_cuda.primitives.convolution.operands import TENSOR_CAPABILITY, TENSOR_DTYPES, Layer, Output, Variant
 from phikernels_cuda.primitives.pairs import opposite
 from phikernels_cuda.runtime import Array, blas, streams
 from phikernels_cuda.runtime.programs import Program, divide_up
@@ -25,20 +25,25 @@ class Gathered(Variant):
             return f"it needs at least {LEAST_CHANNELS} channels"
         return None if blas.is_installed() else "cuBLAS is not installed"
 
-    def write_product(self, ctx: Context, layer: Layer, x: Array, out: Array) -> None:
-        launch, width, totals = PROGRAM(x.dtype), out.shape[1], runtime.zeros(out.shape, np.float32)
-        weights = layer.kernel.reshape(layer.pairs.taps, *layer.kernel.shape[3:])
+    def write_product(self, ctx: Context, layer: Layer, x: Array, out: Output) -> None:
+        launch, width, totals = PROGRAM(x.dtype), out.data.shape[1], runtime.zeros(out.data.shape, np.float32)
+        weights = layer.kernel.data.reshape(layer.pairs.taps, *layer.kernel.shape[3:])
         for tap, sources, targets in _taps_of(layer):
             products = runtime.empty((targets.size, width), np.float32)
             blas.multiply(_rows(x, sources), weights[tap], products, transpose_b=layer.transposed, tf32=ctx.tf32)
             launch("add_rows", targets.size * divide_up(width, 4), products, targets, targets.size, width, totals)
-        launch("round_totals", out.size, totals, out.size, out)
+        _write_totals(totals, width, out)
 
     def write_kernel_grad(self, ctx: Context, layer: Layer, x: Array, out_grad: Array, grad: Array) -> None:
         totals = runtime.zeros((layer.pairs.taps, *grad.shape[3:]), np.float32)
         for tap, sources, targets in _taps_of(layer):
             blas.multiply(_rows(x, sources), _rows(out_grad, targets), totals[tap], transpose_a=True, tf32=ctx.tf32)
-        PROGRAM(x.dtype)("round_totals", grad.size, totals, grad.size, grad)
+        _write_totals(totals, grad.shape[4], Output(grad))
+
+
+def _write_totals(totals: Array, width: int, out: Output) -> None:
+    rows = totals.size // width
+    PROGRAM(out.data.dtype)("write_totals", rows * divide_up(width, 4), totals, rows, width, out)
 
 
 def _taps_of(layer: Layer) -> Iterator[tuple[int, Array, Array]]:

@@ -9,11 +9,10 @@ struct Channels {
 // The kernel as the caller holds it, seen through strides.
 struct Weights {
   const T* data;
-  i64 group_stride, depth_stride, width_stride;
+  i64 tap_stride, group_stride, depth_stride, width_stride;
 
-  DEVICE T at(const Channels& channels, i64 tap, i64 group, i64 k, i64 column) const {
-    i64 per_tap = channels.groups * channels.depth * channels.width;
-    return data[tap * per_tap + group * group_stride + k * depth_stride + column * width_stride];
+  DEVICE const T* column_at(i64 tap, i64 group, i64 column) const {
+    return data + tap * tap_stride + group * group_stride + column * width_stride;
   }
 };
 
@@ -31,22 +30,52 @@ struct Neighbours {
   }
 };
 
-DEVICE T convolve_one(const Channels& channels, const Neighbours& neighbours, const Weights& weights, const T* x,
-                      i64 position, i64 group, i64 column) {
+DEVICE Acc convolve_one(const Channels& channels, const Neighbours& neighbours, const Weights& weights, const T* x,
+                        i64 position, i64 group, i64 column) {
   Acc total = 0;
   for (i64 tap = 0; tap < neighbours.taps; tap++) {
     i64 source = neighbours.source(tap, position);
     if (source < 0) continue;
     const T* row = x + (source * channels.groups + group) * channels.depth;
+    const T* terms = weights.column_at(tap, group, column);
     _Pragma("unroll 1") for (i64 k = 0; k < channels.depth; k++) {
-      total += widen(row[k]) * widen(weights.at(channels, tap, group, k, column));
+      total += widen(row[k]) * widen(terms[k * weights.depth_stride]);
     }
   }
-  return narrow(total);
+  return total;
+}
+
+// Where a product goes, and what is done to it on the way. `bias` and `residual` may be null.
+struct Output {
+  T* data;
+  const T *bias, *residual;
+  i64 relu;
+
+  // Writes the N sums from one channel of a row, or the first `room` of them. The row starts at the element `start`.
+  template <int N>
+  DEVICE void write(Vec<Acc, N> sums, i64 start, i64 channel, i64 room) const {
+    auto add = [&](const T* terms) {
+      Vec<T, N> loaded = load_part<N>(terms, room);
+      UNROLL for (int j = 0; j < N; j++) sums[j] += widen(loaded[j]);
+    };
+    if (bias) add(bias + channel);
+    if (residual) add(residual + start + channel);
+    Vec<T, N> values;
+    UNROLL for (int j = 0; j < N; j++) values[j] = narrow(relu ? larger(sums[j], 0) : sums[j]);
+    store_part(data + start + channel, values, room);
+  }
+};
+
+// Writes one element of the result the plain way.
+DEVICE void write_one(const Output& out, const Channels& channels, const Neighbours& neighbours, const Weights& weights,
+                      const T* x, i64 position, i64 group, i64 column) {
+  Vec<Acc, 1> total = {{convolve_one(channels, neighbours, weights, x, position, group, column)}};
+  out.write(total, neighbours.order[position] * channels.groups * channels.width, group * channels.width + column, 1);
 }
 
 // Tiles take a missing neighbour as zeros, which an infinite or NaN weight turns into a NaN that the row must not get.
-DEVICE void redo_if_nan(T& value, const Channels& channels, const Neighbours& neighbours, const Weights& weights,
-                        const T* x, i64 position, i64 group, i64 column) {
-  if (is_nan(widen(value))) value = convolve_one(channels, neighbours, weights, x, position, group, column);
+DEVICE void redo_if_nan(const Output& out, const Channels& channels, const Neighbours& neighbours,
+                        const Weights& weights, const T* x, i64 position, i64 group, i64 column) {
+  T written = out.data[(neighbours.order[position] * channels.groups + group) * channels.width + column];
+  if (is_nan(widen(written))) write_one(out, channels, neighbours, weights, x, position, group, column);
 }

@@ -3,7 +3,7 @@
 import abc
 from typing import NamedTuple
 
-from phikernels import Context, Meta
+from phikernels import Context, Meta, Tensor
 from phikernels_cuda import runtime
 from phikernels_cuda.primitives.common import accumulator
 from phikernels_cuda.primitives.pairs import Pairs, opposite
@@ -27,9 +27,19 @@ class Channels(NamedTuple):
 
 class Weights(NamedTuple):
     data: Array
+    tap_stride: int
     group_stride: int
     depth_stride: int
     width_stride: int
+
+
+class Output(NamedTuple):
+    """Where a product is written, after a bias and a residual are added and ReLU is applied."""
+
+    data: Array
+    bias: Array | None = None
+    residual: Array | None = None
+    relu: bool = False
 
 
 class Runs(NamedTuple):
@@ -43,7 +53,7 @@ class Runs(NamedTuple):
 class Layer(NamedTuple):
     """A kernel applied along `pairs`, towards the rows of `side`. If `transposed`, it maps output to input channels."""
 
-    kernel: Array
+    kernel: Tensor
     groups: int
     pairs: Pairs
     side: int
@@ -51,14 +61,26 @@ class Layer(NamedTuple):
 
     @property
     def channels(self) -> Channels:
-        extents = (self.kernel.shape[3], self.kernel.shape[4] // self.groups)
-        return Channels(self.groups, *(extents[::-1] if self.transposed else extents))
+        _, _, _, depth, width = self.kernel.shape
+        width //= self.groups
+        return Channels(self.groups, width, depth) if self.transposed else Channels(self.groups, depth, width)
 
-    @property
-    def weights(self) -> Weights:
-        strides = (self.kernel.shape[4], 1)
+    def weights_in(self, kernel: Array) -> Weights:
+        """Describe the kernel's array, or a copy of it. It is packed first only if its taps are not evenly spaced."""
+        size, shape = kernel.dtype.itemsize, kernel.shape
+        *spacings, depth_stride, width_stride = kernel.strides
+        taps_apart, tap_stride = 1, None
+        for axis in (2, 1, 0):
+            if shape[axis] > 1:
+                tap_stride = spacings[axis] if tap_stride is None else tap_stride
+                if kernel.size and spacings[axis] != taps_apart * tap_stride:
+                    return self.weights_in(runtime.copy(kernel))
+                taps_apart *= shape[axis]
+        group_stride = shape[4] // self.groups * width_stride
+        if self.transposed:
+            depth_stride, width_stride = width_stride, depth_stride
         return Weights(
-            self.kernel, self.kernel.shape[4] // self.groups, *(strides[::-1] if self.transposed else strides)
+            kernel, (tap_stride or 0) // size, group_stride // size, depth_stride // size, width_stride // size
         )
 
     def backward(self) -> "Layer":
@@ -70,7 +92,7 @@ class Method(abc.ABC):
     """One way to compute the products. Neither is asked for an empty result."""
 
     @abc.abstractmethod
-    def write_product(self, ctx: Context, layer: Layer, x: Array, out: Array) -> None:
+    def write_product(self, ctx: Context, layer: Layer, x: Array, out: Output) -> None:
         """Apply the layer to `x`."""
 
     @abc.abstractmethod

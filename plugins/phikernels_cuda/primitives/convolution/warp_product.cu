@@ -7,40 +7,45 @@ constexpr int HALF_TYPE_STEP = 32;
 constexpr int STEP = TENSOR_CORES ? HALF_TYPE_STEP : PER_16_BYTES;
 
 // For groups too narrow to fill a tile, such as a depthwise convolution's: a thread for each output element.
-KERNEL convolve_directly(Channels channels, Neighbours neighbours, Weights weights, const T* x, T* out) {
+KERNEL convolve_directly(Channels channels, Neighbours neighbours, Weights weights, const T* x, Output out) {
   i64 out_width = channels.groups * channels.width;
   i64 position = thread_number() / out_width, channel = thread_number() % out_width;
   if (position >= neighbours.rows) return;
-  out[neighbours.order[position] * out_width + channel] =
-      convolve_one(channels, neighbours, weights, x, position, channel / channels.width, channel % channels.width);
-}
-
-// Copies the weights to [tap, group, tile, step, j, quad, STEP], the order in which warps read them, padded with zeros.
-KERNEL arrange_weights(Channels channels, Weights weights, i64 size, T* arranged) {
-  i64 rest = thread_number();
-  if (rest >= size) return;
-  auto take = [&](i64 extent) {
-    i64 digit = rest % extent;
-    rest /= extent;
-    return digit;
-  };
-  i64 k = take(STEP), column = take(8) * SPAN;
-  column += take(SPAN);
-  k += take(divide_up(channels.depth, STEP)) * STEP;
-  column += take(divide_up(channels.width, COLUMNS)) * COLUMNS;
-  i64 group = take(channels.groups);
-  bool is_padding = k >= channels.depth || column >= channels.width;
-  arranged[thread_number()] = is_padding ? T() : weights.at(channels, rest, group, k, column);
+  write_one(out, channels, neighbours, weights, x, position, channel / channels.width, channel % channels.width);
 }
 
 typedef Vec<T, PER_16_BYTES> Slice;
+
+// Copies the weights to [tap, group, tile, step, j, quad, STEP], the order in which warps read them, padded with zeros.
+// A thread writes one slice. No device has the memory for 2^32 steps, so they are numbered in 32 bits.
+KERNEL arrange_weights(Channels channels, Weights weights, i64 slices, T* arranged) {
+  constexpr u32 PER_COLUMN = STEP / PER_16_BYTES, PER_STEP = COLUMNS * PER_COLUMN;
+  if (thread_number() >= slices) return;
+  u32 rest = (u64)thread_number() / PER_STEP, within = (u64)thread_number() % PER_STEP;
+  auto take = [&](u32 extent) {
+    u32 digit = rest % extent;
+    rest /= extent;
+    return (i64)digit;
+  };
+  i64 k = take(divide_up(channels.depth, STEP)) * STEP + within % PER_COLUMN * PER_16_BYTES;
+  u32 in_tile = within / PER_COLUMN % 8 * SPAN + within / PER_COLUMN / 8;
+  i64 column = take(divide_up(channels.width, COLUMNS)) * COLUMNS + in_tile;
+  i64 group = take(channels.groups);
+  const T* terms = weights.column_at(rest, group, column);
+  Slice slice = {};
+  UNROLL for (int i = 0; i < PER_16_BYTES; i++) {
+    if (column < channels.width && k + i < channels.depth) slice[i] = terms[(k + i) * weights.depth_stride];
+  }
+  store(arranged + thread_number() * PER_16_BYTES, slice);
+}
 
 DEVICE void add_step(Sums& sums, const Slice (&rows)[4], const T* arranged) {
   UNROLL for (int j = 0; j < SPAN; j++) {
 #if TENSOR_CORES
     Slice column = load<PER_16_BYTES>(arranged + (j * WARP + lane_number()) * PER_16_BYTES);
     UNROLL for (int first = 0; first < PER_16_BYTES; first += 4) {
-      add_products(sums, j, [&](int i, int k) { return rows[i][first + k]; }, [&](int k) { return column[first + k]; });
+      auto terms = [&](const Slice& slice, int k) { return word_of(slice[first + k], slice[first + k + 1]); };
+      add_products(sums, j, [&](int i, int k) { return terms(rows[i], k); }, [&](int k) { return terms(column, k); });
     }
 #else
     UNROLL for (int half = 0; half < 2; half++) {
@@ -55,7 +60,7 @@ DEVICE void add_step(Sums& sums, const Slice (&rows)[4], const T* arranged) {
 
 // A warp takes 32 positions and COLUMNS channels of one group, and passes over the taps that none of its rows has.
 KERNEL convolve(Channels channels, Neighbours neighbours, Weights weights, const T* __restrict__ arranged,
-                const T* __restrict__ x, T* __restrict__ out) {
+                const T* __restrict__ x, Output out) {
   i64 tiles = divide_up(channels.width, COLUMNS), warp = thread_number() / WARP;
   i64 tile = warp % tiles, group = warp / tiles % channels.groups, first = warp / tiles / channels.groups * WARP;
   if (first >= neighbours.rows) return;
@@ -81,24 +86,19 @@ KERNEL convolve(Channels channels, Neighbours neighbours, Weights weights, const
   }
 
   i64 begin = first + 4 * quad(), end = min(begin + 4, neighbours.rows), left = tile * COLUMNS + first_column(0);
-  auto row_at = [&](i64 position) {
-    return out + (neighbours.order[position] * channels.groups + group) * channels.width;
-  };
   bool any_nan = false;
   UNROLL for (int i = 0; i < 4; i++) {
+    if (begin + i >= end) break;
+    i64 start = neighbours.order[begin + i] * channels.groups * channels.width;
     UNROLL for (int half = 0; half < 2; half++) {
-      Vec<T, SPAN> values;
-      UNROLL for (int j = 0; j < SPAN; j++) {
-        values[j] = narrow(sums[i][half][j]);
-        any_nan |= is_nan(sums[i][half][j]);
-      }
+      UNROLL for (int j = 0; j < SPAN; j++) any_nan |= is_nan(sums[i][half][j]);
       i64 column = left + half * SPAN;
-      if (begin + i < end) store_part(row_at(begin + i) + column, values, channels.width - column);
+      out.write(sums[i][half], start, group * channels.width + column, channels.width - column);
     }
   }
   for (i64 position = begin; any_nan && position < end; position++) {
     _Pragma("unroll 1") for (i64 column = left; column < min(left + 2 * SPAN, channels.width); column++) {
-      redo_if_nan(row_at(position)[column], channels, neighbours, weights, x, position, group, column);
+      redo_if_nan(out, channels, neighbours, weights, x, position, group, column);
     }
   }
 }

@@ -2,10 +2,10 @@
 
 from phikernels import Context
 from phikernels_cuda import runtime
-from phikernels_cuda.primitives.common import FLOATS
-from phikernels_cuda.primitives.convolution.operands import Channels, Layer, Method, sum_in_runs
+from phikernels_cuda.primitives.common import FLOATS, kept
+from phikernels_cuda.primitives.convolution.operands import Channels, Layer, Method, Output, Weights, sum_in_runs
 from phikernels_cuda.runtime import Array
-from phikernels_cuda.runtime.programs import WARP, Program, constant, divide_up
+from phikernels_cuda.runtime.programs import WARP, Launch, Program, constant, divide_up
 
 TILE_COLUMNS = (16, 32, 64)
 PRODUCT = Program("primitives/convolution/warp_product", FLOATS, block=128, COLUMNS=TILE_COLUMNS)
@@ -27,24 +27,37 @@ def _tiling(channels: Channels) -> tuple[int, int]:
     return columns, channels.groups * divide_up(channels.width, columns)
 
 
+def _arranged(layer: Layer, channels: Channels, weights: Weights, launch: Launch) -> Array:
+    """Lay out the weights for the warps. Only a frozen kernel keeps the result, since any other may change unseen."""
+
+    def arrange() -> Array:
+        (columns, tiles), dtype = _tiling(channels), weights.data.dtype
+        step = HALF_TYPE_STEP if dtype.itemsize == 2 else 16 // dtype.itemsize
+        arranged = runtime.empty(layer.pairs.taps * tiles * columns * divide_up(channels.depth, step) * step, dtype)
+        launch("arrange_weights", arranged.nbytes // 16, channels, weights, arranged.nbytes // 16, arranged)
+        return arranged
+
+    return kept(layer.kernel, ("arranged", layer.groups, layer.transposed), arrange)
+
+
 class WarpTiles(Method):
-    def write_product(self, ctx: Context, layer: Layer, x: Array, out: Array) -> None:
-        channels, weights, neighbours = layer.channels, layer.weights, layer.pairs.neighbours(layer.side)
+    def write_product(self, ctx: Context, layer: Layer, x: Array, out: Output) -> None:
+        channels, kernel, neighbours = layer.channels, layer.kernel.data, layer.pairs.neighbours(layer.side)
         columns, tiles = _tiling(channels)
         launch = PRODUCT(x.dtype, columns)
         if not _suits_tiles(channels):
-            launch("convolve_directly", out.size, channels, neighbours, weights, x, out)
+            # Adjacent threads read the weights of adjacent output channels, for every row.
+            weights = layer.weights_in(kernel if kernel.flags.c_contiguous else runtime.copy(kernel))
+            launch("convolve_directly", out.data.size, channels, neighbours, weights, x, out)
             return
-        step = HALF_TYPE_STEP if x.dtype.itemsize == 2 else 16 // x.dtype.itemsize
-        size = neighbours.taps * tiles * columns * divide_up(channels.depth, step) * step
-        arranged, warps = runtime.empty(size, x.dtype), divide_up(neighbours.rows, WARP) * tiles
-        launch("arrange_weights", size, channels, weights, size, arranged)
+        weights, warps = layer.weights_in(kernel), divide_up(neighbours.rows, WARP) * tiles
+        arranged = _arranged(layer, channels, weights, launch)
         launch("convolve", warps * WARP, channels, neighbours, weights, arranged, x, out)
 
     def write_kernel_grad(self, ctx: Context, layer: Layer, x: Array, out_grad: Array, grad: Array) -> None:
         columns, tiles = _tiling(layer.channels)
         if _suits_tiles(layer.channels):
-            name, threads = "sum_runs", tiles * divide_up(layer.channels.depth, WARP) * WARP
+            name, threads = "sum_runs", tiles * divide_up(layer.channels.depth, WARP) * GRADIENT.block
         else:
             name, threads = "sum_runs_directly", grad.size // layer.pairs.taps
         wanted = divide_up(WARPS_WANTED * WARP, threads)
