@@ -26,6 +26,7 @@ C_TYPES = {
     "bfloat16": "bfloat16",
     "float": "float32",
     "double": "float64",
+    "unsigned char": "uint8",
     "int": "int32",
     "long long int": "int64",
 }
