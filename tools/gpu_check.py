@@ -7,7 +7,9 @@ import shutil
 import signal
 import subprocess
 import sys
+import tempfile
 import time
+import tomllib
 from collections.abc import Sequence
 from importlib import metadata
 from pathlib import Path
@@ -28,8 +30,9 @@ SANITIZER = ("compute-sanitizer", "--error-exitcode", "1", "--report-api-errors"
 REHEARSED_ROWS = ("*16 channels, float16, batch 1", "max-pool", "graph mean", "sequence max", "mode, axis 0, 256*")
 # Without this, the bridge's tests would all skip and so pass.
 REQUIRE_TORCH_CUDA = "import torch; assert torch.cuda.is_available(), 'this build of torch cannot use a GPU'"
-# The parts in order of importance, with their shares of the time. What a part does not use goes to the later ones.
-SHARES = {"demo": 45, "tests": 120, "bridge": 90, "sanitizer": 60, "benchmark": 155}
+# The parts in order of importance, with the share of the time that is set aside for each. The first run on a machine
+# compiles every kernel and nobody knows how long that takes, so a part may also have all that is not set aside.
+SHARES = {"demo": 0.05, "tests": 0.2, "bridge": 0.15, "sanitizer": 0.1, "benchmark": 0.15}
 
 Command = Sequence[str]
 
@@ -65,9 +68,25 @@ def write_small_scan(path: Path) -> None:
     """Write a scan for the shim, which would take many minutes over a whole one."""
     import numpy as np
 
-    from phikernels.testing import street_scene
+    from phikernels.datasets import street_scene
 
     np.save(path, street_scene(points=600)[0])
+
+
+def use_this_checkout(scratch: Path) -> None:
+    """Make this process and its children run the code here, which need not be installed: a GPU may have no network."""
+    with (ROOT / "pyproject.toml").open("rb") as file:
+        backends = tomllib.load(file)["project"]["entry-points"]["phikernels"]
+    paths = [ROOT, ROOT / "plugins"]
+    if not any(point.name == "cuda" for point in metadata.entry_points(group="phikernels")):
+        # Backends are found by entry point, and a source tree has none.
+        (record := scratch / "phikernels-0.dist-info").mkdir()
+        (record / "METADATA").write_text("Metadata-Version: 2.1\nName: phikernels\nVersion: 0\n")
+        lines = [f"{name} = {module}" for name, module in backends.items()]
+        (record / "entry_points.txt").write_text("\n".join(["[phikernels]", *lines]))
+        paths.append(scratch)
+    sys.path[:0] = map(str, paths)
+    os.environ["PYTHONPATH"] = os.pathsep.join([*map(str, paths), *filter(None, [os.environ.get("PYTHONPATH")])])
 
 
 def describe_machine() -> str:
@@ -114,6 +133,9 @@ def _environment(name: str, on_shim: bool) -> dict[str, str]:
     # Tests must not fall back to the shim. Without CuPy's pool, the sanitizer sees where each array ends.
     require_gpu = "" if on_shim else "unpooled" if name == "sanitizer" else "1"
     environment = {**os.environ, "PYTHONUNBUFFERED": "1", "PHIKERNELS_REQUIRE_GPU": require_gpu}
+    if name in ("tests", "bridge"):
+        # There is a worker for each core already.
+        environment |= {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
     if on_shim:
         paths = [str(ROOT / "tests"), *filter(None, [os.environ.get("PYTHONPATH")])]
         environment |= {"PYTHONPATH": os.pathsep.join(paths), "CUDA_VISIBLE_DEVICES": "", "PHIKERNELS_DATA": ""}
@@ -135,13 +157,14 @@ def _environment(name: str, on_shim: bool) -> dict[str, str]:
     type=click.Path(exists=True, file_okay=False, resolve_path=True, path_type=Path),
     help="The folder of real scans and graphs that the benchmark takes. Without one, inputs are generated.",
 )
-@click.option("--seconds", type=click.IntRange(1), default=470, show_default=True, help="The time for all the parts.")
+@click.option("--seconds", type=click.IntRange(1), default=560, show_default=True, help="The time for all the parts.")
 @click.option("--shim", is_flag=True, help="Rehearse on the host shim, with small inputs. This says nothing of a GPU.")
 def main(names: tuple[str, ...], out: Path, data: Path | None, seconds: int, shim: bool) -> None:
     """Run the named parts, or all of them, each under a time limit. Exit with status 1 unless all pass."""
     deadline = time.monotonic() + seconds
     shares = {name: share for name, share in SHARES.items() if name in names or not names}
     out.mkdir(parents=True, exist_ok=True)
+    use_this_checkout(Path(click.get_current_context().with_resource(tempfile.TemporaryDirectory())))
 
     def report(line: str) -> None:
         click.echo(line)
@@ -155,14 +178,14 @@ def main(names: tuple[str, ...], out: Path, data: Path | None, seconds: int, shi
         report(f"No part was run: {reason}")
         sys.exit(1)
 
-    scan = data and data / "street_scan.npy"
+    scan = data and next(data.glob("street_scan.npy"), None)
     if shim and "demo" in shares:
         write_small_scan(scan := out.resolve() / "small_scan.npy")
-    commands, shares_left, verdicts = commands_for(data, scan, shim), sum(shares.values()), []
+    commands, set_aside, verdicts = commands_for(data, scan, shim), sum(shares.values()), []
     for name, share in shares.items():
         start, path = time.monotonic(), out / f"{name}.log"
-        limit = (deadline - start) * share / shares_left
-        shares_left -= share
+        set_aside -= share
+        limit = deadline - start - set_aside * seconds
         path.write_text("")
         with path.open("a", encoding="utf-8") as log:
             verdicts.append(run_commands(commands[name], _environment(name, shim), limit, log))

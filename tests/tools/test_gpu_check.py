@@ -5,6 +5,11 @@ import sys
 from pathlib import Path
 from types import SimpleNamespace
 
+import click
+import ml_dtypes
+import numpy as np
+import pluggy
+
 ROOT = Path(__file__).parents[2]
 gpu_check = SimpleNamespace(**runpy.run_path(str(ROOT / "tools" / "gpu_check.py")))
 
@@ -34,6 +39,23 @@ def test_with_no_gpu_it_says_why_and_runs_nothing(tmp_path):
     done = check("--out", tmp_path)
     assert (done.returncode, [file.name for file in tmp_path.iterdir()]) == (1, ["summary.txt"])
     assert "No part was run: " in done.stdout
+
+
+def test_a_checkout_that_is_not_installed_has_its_backends(tmp_path):
+    """Without `site`, the packages are there but the link that installs this checkout is not."""
+    packages = tmp_path / "packages"
+    packages.mkdir()
+    for module in (click, ml_dtypes, np, pluggy):
+        for path in Path(module.__file__).parents[1].glob(f"{module.__name__}*"):
+            (packages / path.name).symlink_to(path)
+    script = """
+import pathlib, subprocess, sys, tools.gpu_check
+tools.gpu_check.use_this_checkout(pathlib.Path(sys.argv[1]))
+subprocess.run([sys.executable, "-S", "-c", "import phikernels; print(len(phikernels.kernels(backend='cuda')) > 0)"])
+"""
+    command, environment = [sys.executable, "-S", "-c", script, tmp_path], os.environ | {"PYTHONPATH": str(packages)}
+    done = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True)
+    assert done.stdout == "True\n", done.stderr
 
 
 def test_a_command_past_its_limit_is_stopped_and_its_output_is_kept(tmp_path):
