@@ -92,7 +92,7 @@ def test_a_call_on_the_second_gpu_opens_no_context_on_the_first_and_leaves_it_cu
 
 def test_an_in_place_op_sees_that_views_which_were_imported_separately_overlap(cupy):
     x = on_gpu(np.ones(4096))
-    ops.add_(*(phi.tensor(Foreign(phi.tensor(view))) for view in (x.data[1:], x.data[:-1])))
+    ops.add_(*(cupy.from_dlpack(Foreign(phi.tensor(view))) for view in (x.data[1:], x.data[:-1])))
     assert flat(x) == [1] + [2] * 4095
     assert not GPU.shares_memory(x.data[:5], x.data[:4:-1]) and GPU.shares_memory(x.data[:6], x.data[:4:-1])
 

@@ -1,5 +1,8 @@
 """Streams, and capture in a CUDA graph."""
 
+import weakref
+from concurrent.futures import ThreadPoolExecutor
+
 import numpy as np
 import pytest
 from cuda_shim import fake_cupy
@@ -10,6 +13,12 @@ import phikernels as phi
 from phikernels import ops
 from phikernels_cuda import runtime
 from phikernels_cuda.place import GPU
+from phikernels_cuda.runtime import streams
+
+
+def stream_waits(machine):
+    """List each stream that waited, with the stream that it waited for."""
+    return [entry[1:] for entry in machine.log if entry[0] == "stream waits"]
 
 
 def test_calls_run_on_the_device_of_their_inputs_and_the_stream_that_was_lent(machine):
@@ -28,8 +37,9 @@ def test_a_sorted_index_is_awaited_by_another_stream_and_outlives_its_work(machi
     with GPU.using_stream(0, 22):
         ops.graph_send_recv(x, edges, edges)
     assert ("stream waits", 22, 11) in machine.log
+    machine.log.clear()
     del edges
-    assert machine.log[-1] == ("stream waits", 11, 22)
+    assert (11, 22) in stream_waits(machine) and not machine.waits()
 
 
 def test_results_are_the_same_on_another_stream(cupy):
@@ -39,14 +49,50 @@ def test_results_are_the_same_on_another_stream(cupy):
         assert list(map(flat, step())) == expected
 
 
-def test_a_frozen_index_that_is_only_read_outlives_another_streams_work(machine):
-    x, sources = on_gpu([1, 2]), on_gpu([1, 0], "int32").freeze()
-    for stream in (11, 22):
-        with GPU.using_stream(0, stream):
-            ops.graph_send_recv(x, sources, [0, 0])
-    machine.log.clear()
-    del sources
-    assert ("stream waits", 11, 22) in machine.log
+READERS = {
+    "a kernel": lambda index: ops.graph_send_recv(on_gpu([1, 2]), index, [0, 0]),
+    "a download": lambda index: index.numpy(),
+    "a cast": lambda index: index.astype("int64"),
+    "an export": lambda index: index.__dlpack__(),
+    "the user": lambda index: index.data,
+}
+
+
+@pytest.mark.parametrize("read", READERS.values(), ids=READERS)
+def test_a_frozen_index_is_awaited_by_its_first_reader_and_outlives_that_readers_work(machine, read):
+    with GPU.using_stream(0, 11):
+        index = on_gpu([1, 0], "int32").freeze()
+    with GPU.using_stream(0, 22):
+        read(index), read(index)
+    assert stream_waits(machine) == [(22, 11)]
+    del index
+    assert stream_waits(machine) == [(22, 11), (11, 22)]
+
+
+def test_the_per_thread_streams_of_two_threads_are_told_apart(machine):
+    def on_own_stream(work):
+        with fake_cupy.Stream(ptr=2):
+            return work()
+
+    index = on_own_stream(on_gpu([1, 0], "int32").freeze)
+    on_own_stream(index.numpy)
+    assert not stream_waits(machine)
+    with ThreadPoolExecutor(1) as other:
+        other.submit(on_own_stream, index.numpy).result()
+    assert stream_waits(machine) == [(2, 2)]
+    del index
+    assert stream_waits(machine)[1:] == [(1, 1)]
+
+
+def test_an_index_does_not_keep_every_stream_that_has_read_it(machine, monkeypatch):
+    monkeypatch.setattr(streams, "MOST_STREAMS", 3)
+    index, alive = on_gpu([1, 0], "int32").freeze(), weakref.WeakSet()
+    for handle in (11, 12, 13, 14):
+        with fake_cupy.Stream(ptr=handle) as stream:
+            alive.add(stream)
+            index.numpy()
+    assert {stream.ptr for stream in alive} == {13, 14}
+    assert {(0, 11), (0, 12)} < set(stream_waits(machine))
 
 
 def test_a_lent_stream_does_not_undo_the_users_choice(machine):
@@ -115,16 +161,18 @@ def test_what_a_graph_builds_is_not_cached_and_what_it_reads_is_never_evicted(ma
     assert machine.bytes_held < 100
 
 
-def test_an_index_that_is_dropped_during_a_capture_does_not_wait(machine):
-    x, edges = on_gpu([1, 2]), on_gpu([1, 0], "int32").freeze()
-    for stream in (11, 22):
-        with GPU.using_stream(0, stream):
-            ops.graph_send_recv(x, edges, edges)
-    with capturing(machine):
-        del edges
-    machine.log.clear()
-    training_step()()
-    assert not machine.capturing
+@pytest.mark.parametrize("reader", [22, 99], ids=["another stream", "the capturing stream"])
+def test_an_index_that_is_dropped_during_a_capture_outside_any_call_does_not_spoil_it(machine, reader):
+    with GPU.using_stream(0, 11):
+        index = on_gpu([1, 0], "int32").freeze()
+    with GPU.using_stream(0, reader):
+        index.numpy()
+    machine.capturing.add(99)
+    del index
+    assert machine.bytes_held == (8 if reader == 99 else 0)
+    machine.capturing.clear()
+    on_gpu([0], "int32").freeze()
+    assert (stream_waits(machine)[-1], machine.bytes_held) == ((11, reader), 0)
 
 
 def test_a_readback_arrives_later_with_no_wait_and_is_not_asked_for_during_a_capture(machine):

@@ -9,6 +9,7 @@ from ops.support import K3, flat, line
 
 import phikernels as phi
 from phikernels import ops
+from phikernels.registry.schema import UNNEEDED
 from phikernels_cuda.place import GPU
 
 
@@ -138,3 +139,15 @@ def test_weights_are_laid_out_once_for_each_pass_and_a_frozen_fused_layer_is_one
             machine.log.clear()
             ops.sparse_conv3d_fused(x, kernel, bias, x.values, subm=True, relu=True)
         assert machine.launches() == launches
+
+
+@pytest.mark.parametrize(
+    ("unneeded", "launches"),
+    [("x_grad", ["sum_runs", "add_runs"]), ("kernel_grad", ["arrange_weights", "convolve"])],
+)
+def test_a_gradient_that_is_not_needed_is_not_computed(machine, unneeded, launches):
+    x, kernel = scene(9, 1, "float32").to("gpu"), on_gpu(K3)
+    for _ in range(2):
+        machine.log.clear()
+        phi.dispatch("sparse_conv3d_grad", x, kernel, None, x.values, subm=True, **{UNNEEDED: (unneeded,)})
+    assert machine.launches() == launches

@@ -19,7 +19,8 @@ MAX_STORED_BYTES = 256 * 2**20
 
 def compile_source(source: str, architecture: str | None = None) -> bytes:
     """Compile for the current device, which opens a context on it, unless an `architecture` is given."""
-    # Not cupy.RawModule, which always adds -ftz=true and so would treat subnormal float32 values as zeros.
+    # Not cupy.RawModule, which always adds -ftz=true and so would treat subnormal float32 values as zeros. CuPy's own
+    # disk cache is behind that class, which is why this module has one.
     binary: bytes = cupy.cuda.compiler.compile_using_nvrtc(source, COMPILE_OPTIONS, architecture)[0]
     return binary
 

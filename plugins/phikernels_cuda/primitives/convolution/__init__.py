@@ -70,11 +70,14 @@ def gradients(
     side: int,
     method: Method = DEFAULT,
 ) -> tuple[Array, Array]:
-    """Return the gradients of `convolve` for the values of `x` and for `kernel`."""
-    layer = Layer(kernel, groups, pairs, side)
-    x_grad, kernel_grad = _apply(ctx, layer.backward(), out_grad.data, method), ctx.empty(kernel.shape, x.dtype)
-    if kernel_grad.size:
-        method.write_kernel_grad(ctx, layer, x.data, out_grad.data, kernel_grad)
+    """Return the gradients of `convolve` for the values of `x` and for `kernel`, or None for one that is not needed."""
+    layer, x_grad, kernel_grad = Layer(kernel, groups, pairs, side), None, None
+    if ctx.needs("x_grad"):
+        x_grad = _apply(ctx, layer.backward(), out_grad.data, method)
+    if ctx.needs("kernel_grad"):
+        kernel_grad = ctx.empty(kernel.shape, x.dtype)
+        if kernel_grad.size:
+            method.write_kernel_grad(ctx, layer, x.data, out_grad.data, kernel_grad)
     return x_grad, kernel_grad
 
 

@@ -37,7 +37,8 @@ def _arranged(layer: Layer, channels: Channels, weights: Weights, launch: Launch
         launch("arrange_weights", arranged.nbytes // 16, channels, weights, arranged.nbytes // 16, arranged)
         return arranged
 
-    return kept(layer.kernel, ("arranged", layer.groups, layer.transposed), arrange)
+    # A gradient is not worth the memory: the weights are about to change.
+    return arrange() if layer.transposed else kept(layer.kernel, ("arranged", layer.groups), arrange)
 
 
 class WarpTiles(Method):
