@@ -65,6 +65,7 @@ def _inverse_flops(products: int, x: Tensor, kernel: Tensor, target: Tensor, *ot
     flops=partial(_flops, 1),
     samples="phikernels.testing.samples.conv:sparse_conv3d",
     workloads="phikernels.testing.samples.conv:sparse_conv3d_workloads",
+    known_as=("conv3d", "conv3d_coo"),
     rulebooks=("rulebook",),
     autocast="lower",
 )

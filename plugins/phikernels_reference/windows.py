@@ -56,7 +56,8 @@ def _hits(sites: Array, geometry: Geometry, tap: int) -> Array:
     if geometry.transposed_shape is None:
         outputs, remainders = np.divmod(sites[1:].T - offset, geometry.strides)
     else:
-        outputs, remainders = sites[1:].T * np.array(geometry.strides) + offset, 0
+        outputs = sites[1:].T * np.array(geometry.strides) + offset
+        remainders = np.zeros_like(outputs)
     rows = np.flatnonzero(((remainders == 0) & (outputs >= 0) & (outputs < geometry.out_grid[1:])).all(axis=1))
     cells = np.ravel_multi_index((sites[0, rows], *outputs[rows].T), _addressable(geometry))
     return np.array([np.full(len(rows), tap), rows, cells], np.int64)

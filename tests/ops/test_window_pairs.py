@@ -101,3 +101,16 @@ def test_memory_follows_the_pairs_and_not_the_sites_times_the_taps(backend):
         assert tracemalloc.get_traced_memory()[1] < 4000 * 5**4
     finally:
         tracemalloc.stop()
+
+
+@pytest.mark.parametrize("backend", ["cpu"], indirect=True)
+def test_the_checks_run_on_symbolic_strides_and_grids_with_a_fixed_number_of_sites(backend):
+    torch, pt = pytest.importorskip("torch"), pytest.importorskip("phikernels.torch")
+
+    def pairs(extent, stride):
+        x = pt.Sparse(torch.tensor([[0], [2], [2]]), torch.ones(1, 1), (1, extent, extent + 1, 1))
+        return pt.window_pairs(x, kernel_sizes=3, strides=(stride, stride))[1]
+
+    compiled = torch.compile(pairs, backend="eager", fullgraph=True, dynamic=True)
+    assert compiled(7, 2)[0].tolist() == [0, 2, 6, 8]
+    assert compiled(9, 3)[0].tolist() == [8]

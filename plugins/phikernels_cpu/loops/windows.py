@@ -128,7 +128,7 @@ def select_inputs(
                 row, end = axis * (last - first) - first, start
                 for at in range(axis * pitch, axis * pitch + sizes[axis]):
                     site = target[end] = kept[at]
-                    end += np.uint64(keys[row + site] - tap_key) < extent
+                    end += int(np.uint64(keys[row + site] - tap_key) < extent)
                 sizes[axis + 1] = end - start
             earlier_keys += size
         lengths[tap] = sizes[axes.ndim]

@@ -1,4 +1,4 @@
-"""Sorts and numbers the cells of a grid. Time and memory follow the number of cells given, never the grid's size."""
+"""Sorts and numbers the cells of a grid. Time and memory follow the number of cells given, however large the grid."""
 
 import functools
 from typing import Any
