@@ -55,3 +55,24 @@ class Origin:
     def __new__(cls, sites: Any, grid: tuple[int, ...], kernel_size: list[int], window: dict[str, Any]) -> Any:
         windows = _find("torch.nn.windows", "Windows")(tuple(kernel_size), **window)
         return _find("torch.nn.windows", "Step")(sites, grid, windows, None)
+
+
+class FoldedForward:
+    """Stands for the `forward` of a module's class, in a model that release 0.2 folded."""
+
+    module: Any
+
+    def __init__(self, unused: None = None) -> None:
+        pass
+
+    def __call__(self, *arguments: Any, **keywords: Any) -> Any:
+        return type(self.module).forward(self.module, *arguments, **keywords)
+
+    # torch.export reads these two from the `forward` of the model that it is given.
+    @property
+    def __wrapped__(self) -> Any:
+        return types.MethodType(type(self.module).forward, self.module)
+
+    @property
+    def __code__(self) -> Any:
+        return self.__wrapped__.__code__

@@ -1,26 +1,27 @@
 """`python -m phikernels.compat`: run an unedited program with phikernels in place of spconv and torch_scatter."""
 
-import importlib.util
-import runpy
 import sys
-import types
 from pathlib import Path
 
 import click
 
 from phikernels.compat import install
+from phikernels.core.programs import Program
+from phikernels.errors import InvalidArgumentError
 
 
 @click.command(context_settings={"allow_interspersed_args": False, "help_option_names": ["-h", "--help"]})
 @click.option("-m", "is_module", is_flag=True, help="PROGRAM is the name of a module, as for `python -m`.")
 @click.argument("program")
 @click.argument("args", nargs=-1, type=click.UNPROCESSED)
-def parse(is_module: bool, program: str, args: tuple[str, ...]) -> tuple[bool, list[str]]:
+def parse(is_module: bool, program: str, args: tuple[str, ...]) -> Program:
     """Run the Python script PROGRAM with phikernels in place of spconv and torch_scatter, in its children too."""
-    package = program.partition(".")[0]
-    if not (package and importlib.util.find_spec(package) if is_module else Path(program).is_file()):
-        raise click.BadParameter(f"there is no {'module' if is_module else 'file'} {program!r}", param_hint="PROGRAM")
-    return is_module, [program, *args]
+    parsed = Program(program, args, is_module)
+    try:
+        parsed.enter()
+    except InvalidArgumentError as error:
+        raise click.BadParameter(str(error), param_hint="PROGRAM") from None
+    return parsed
 
 
 def main() -> None:
@@ -32,25 +33,13 @@ def main() -> None:
         sys.exit(error.exit_code)
     if isinstance(parsed, int):
         sys.exit(parsed)
-    is_module, sys.argv = parsed
-    script = Path(sys.argv[0]).absolute()
     install()
-    if not sys.flags.safe_path:
-        _put_own_folder_first(sys.path[1] if is_module else str(script.resolve().parent))
-    if is_module:
-        runpy.run_module(sys.argv[0], run_name="__main__", alter_sys=True)
-        return
-    # runpy would give `__file__` and `sys.argv[0]` one value, and take the module away while its threads still run.
-    program = sys.modules["__main__"] = types.ModuleType("__main__")
-    program.__file__ = str(script)
-    exec(compile(script.read_bytes(), script, "exec"), vars(program))
-
-
-def _put_own_folder_first(folder: str) -> None:
-    """Replace the working directory, which `python -m` put on the path. Programs read their folder as `sys.path[0]`."""
-    del sys.path[1]
-    has_own_copy = any(Path(folder, peer.name, "__init__.py").exists() for peer in Path(sys.path[0]).iterdir())
-    sys.path.insert(1 if has_own_copy else 0, folder)
+    peers, folder = sys.path[:2]
+    # Programs read their folder as `sys.path[0]`, so it stays first unless it has its own copy of a library.
+    has_own_copy = any(Path(folder, peer.name, "__init__.py").exists() for peer in Path(peers).iterdir())
+    if not sys.flags.safe_path and not has_own_copy:
+        sys.path[:2] = folder, peers
+    parsed.run()
 
 
 if __name__ == "__main__":

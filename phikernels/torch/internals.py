@@ -107,3 +107,14 @@ def own_tensors(module: torch.nn.Module) -> list[torch.Tensor]:
 def version_of(tensor: torch.Tensor) -> int | None:
     """Count the writes to a tensor that torch has seen. It keeps no count for one that was made in inference mode."""
     return None if tensor.is_inference() else tensor._version
+
+
+def has_hooks(module: torch.nn.Module) -> bool:
+    """Say whether a hook would see a call of the module, or its gradients. Nothing public lists them."""
+    own = module._forward_hooks or module._forward_pre_hooks or module._backward_hooks or module._backward_pre_hooks
+    return bool(own or torch.nn.modules.module._has_any_global_hook())  # type: ignore[no-untyped-call]
+
+
+# The public `torch.export.register_dataclass` would make a leaf of every size, and check what it rebuilds.
+register_pytree_node = torch.utils._pytree.register_pytree_node
+SequenceKey = torch.utils._pytree.SequenceKey

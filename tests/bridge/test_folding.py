@@ -14,9 +14,9 @@ from phikernels.torch.nn import fold
 WIDTH = 4
 
 
-@pytest.fixture(params=["nn", "compat"])
+@pytest.fixture(params=["nn", "spconv.pytorch", "spconv"])
 def layers(request):
-    return sparse if request.param == "nn" else our_tree()["spconv.pytorch"]
+    return sparse if request.param == "nn" else our_tree()[request.param]
 
 
 def voxels(layers=sparse, ndim=3, repeats=0):
@@ -36,59 +36,46 @@ def trained(model):
     return model.eval()
 
 
+def unit(layers=sparse):
+    return trained(layers.SparseSequential(layers.SubMConv3d(WIDTH, WIDTH, 3), nn.BatchNorm1d(WIDTH), nn.ReLU()))
+
+
 def assert_same(model, folded, x, **tolerances):
     """Return how often the folded model ran the fused op, and how often a BatchNorm."""
     norms, batch_norm = [], nn.functional.batch_norm
-    own, other = (x.replace_feature(x.features.clone()) for _ in range(2))
     with torch.no_grad():
-        wanted = model(own)
+        wanted = model(x)
     with pytest.MonkeyPatch.context() as patch, phi.trace() as traced:
-        patch.setattr(nn.functional, "batch_norm", lambda *given: norms.append(type(given[0])) or batch_norm(*given))
-        found = folded(other)
+        patch.setattr(nn.functional, "batch_norm", lambda *given: norms.append(given) or batch_norm(*given))
+        found = folded(x)
     assert (type(found), found.spatial_shape) == (type(wanted), wanted.spatial_shape)
     assert_close(found.indices, wanted.indices)
-    assert_close((found.features, other.features), (wanted.features, own.features), **tolerances)
-    return sum(record.key.op == "sparse_conv3d_fused" for record in traced), norms.count(torch.Tensor)
-
-
-def replace_feature(x, features):
-    """As OpenPCDet does, to support spconv 1."""
-    if "replace_feature" in x.__dir__():
-        return x.replace_feature(features)
-    x.features = features
-    return x
+    assert_close(found.features, wanted.features, **tolerances)
+    return sum(record.key.op == "sparse_conv3d_fused" for record in traced), len(norms)
 
 
 class Block(sparse.SparseModule):
-    def __init__(self, layers=sparse, skip=None):
+    def __init__(self, layers=sparse):
         super().__init__()
-        self.conv1, self.conv2 = (layers.SubMConv3d(WIDTH, WIDTH, 3, bias=bias) for bias in (False, True))
-        self.bn1, self.bn2, self.relu = nn.BatchNorm1d(WIDTH), nn.BatchNorm1d(WIDTH), nn.ReLU(inplace=True)
-        self.skip, self.seen, self.calls = skip, [], 0
+        self.body, self.norm, self.is_residual, self.calls = unit(layers), nn.BatchNorm1d(WIDTH), True, 0
 
     def forward(self, x):
-        assert x.features.dim() == 2 and isinstance(x, sparse.SparseConvTensor)
-        out = self.conv1(x)
-        out = replace_feature(out, self.relu(self.bn1(out.features)))
-        out = self.conv2(out)
-        return self.finish(x, replace_feature(out, self.bn2(out.features)))
-
-    def finish(self, x, out):
-        identity = x if self.skip is None else self.skip(x)
-        return out.replace_feature(self.relu(out.features + identity.features))
+        self.calls += 1
+        with torch.autocast(x.features.device.type, enabled=False):
+            out = self.body(x)
+        out = out.replace_feature(self.norm(out.features))
+        return out + x if self.is_residual else out
 
 
-def test_a_backbone_runs_one_op_for_each_convolution_and_the_original_is_unchanged(layers):
-    skip = layers.SparseSequential(layers.SubMConv3d(WIDTH, WIDTH, 1), layers.SparseBatchNorm(WIDTH))
-    down = layers.SparseConv3d(WIDTH, WIDTH, 3, 2, 1, groups=2, indice_key="down")
-    up = layers.SparseInverseConv3d(WIDTH, WIDTH, 3, "down")
-    members = Block(layers), down, nn.BatchNorm1d(WIDTH, affine=False), nn.ReLU(), Block(layers, skip), up
-    model = trained(layers.SparseSequential(*members, nn.BatchNorm1d(WIDTH), nn.Dropout(), nn.LeakyReLU(0.2)))
+def test_each_convolution_takes_its_norm_and_the_original_is_unchanged(layers):
+    down = layers.SparseConv3d(WIDTH, WIDTH, 3, 2, 1, groups=2, bias=False, indice_key="down")
+    members = Block(layers), down, nn.BatchNorm1d(WIDTH, affine=False), nn.ReLU(), layers.SubMConv3d(WIDTH, 5, 1)
+    members += sparse.SparseBatchNorm(5), layers.SparseInverseConv3d(5, 3, 3, "down"), nn.BatchNorm1d(3), nn.Tanh()
+    model = trained(layers.SparseSequential(*members))
     before, x = copy.deepcopy(model.state_dict()), voxels(layers)
     folded = fold(model)
-    assert assert_same(model, folded, x) == (5, 0)
-    assert assert_same(model[0], folded[0], x) == (2, 0)
-    assert assert_same(model, model, x) == (0, 7)
+    assert assert_same(model, folded, x) == (2, 1)
+    assert assert_same(model, model, x) == (0, 5)
     assert_close((model.state_dict(), folded.state_dict()), (before, before), rtol=0, atol=0)
     assert all(each.requires_grad for each in model.parameters())
 
@@ -103,117 +90,84 @@ def test_every_kind_of_convolution_takes_its_norm_even_beside_other_layers(kind,
 
 def test_repeated_sites_and_no_sites_under_compat():
     layers = our_tree()["spconv.pytorch"]
-    model, x = trained(Block(layers)), voxels(layers, repeats=5)
+    model, x = unit(layers), voxels(layers, repeats=5)
     assert assert_same(model, fold(model), x) == (0, 0)
     assert_same(model, fold(model), x.select_by_index([]))
 
 
-class SkipFirst(Block):
-    def finish(self, x, out):
-        return x.replace_feature(torch.relu(x.features + out.features))
-
-
-class InPlace(Block):
-    def finish(self, x, out):
-        features = out.features
-        features += x.features
-        self.relu(features)
-        return out
-
-
-class UsesAValueTwice(Block):
-    def finish(self, x, out):
-        return out.replace_feature(out.features.relu() + out.features) + x
-
-
-class OverwritesAValue(Block):
-    def finish(self, x, out):
-        return out.replace_feature(self.relu(out.features) + out.features)
-
-
-class WritesItsInput(Block):
-    def finish(self, x, out):
-        return out.replace_feature(out.features + self.relu(x.features))
-
-
-class Branches(Block):
-    def finish(self, x, out):
-        return out if hasattr(x, "indices") and x.features.sum() < 1e9 else x
-
-
-class ScalesTheSkip(Block):
-    def finish(self, x, out):
-        return out.replace_feature(torch.add(out.features, x.features, alpha=2))
-
-
-class Stores(Block):
-    def finish(self, x, out):
-        self.seen.append(out)
-        return out
-
-
-class Counts(Block):
-    def finish(self, x, out):
-        self.calls += 1
-        return out
-
-
-@pytest.mark.parametrize("kind", [SkipFirst, InPlace, UsesAValueTwice, OverwritesAValue])
-def test_other_ways_to_write_a_block_are_folded(kind):
-    model = trained(kind())
-    assert assert_same(model, fold(model), voxels()) == (2, 0)
-
-
-@pytest.mark.parametrize("kind", [WritesItsInput, Branches, ScalesTheSkip, Stores, Counts])
-def test_a_forward_that_does_anything_else_runs_as_written(kind):
-    model = trained(kind())
+def test_a_blocks_own_forward_runs_as_written_once_for_each_call(device):
+    model, x = trained(Block()), voxels()
     folded = fold(model)
-    assert assert_same(model, folded, voxels()) == (2, 2)
-    assert (len(folded.seen), folded.calls) == (len(model.seen), model.calls)
+    assert assert_same(model, folded, x) == (1, 1)
+    model.is_residual = folded.is_residual = False
+    with torch.autocast(device, torch.bfloat16):
+        assert assert_same(model, folded, x) == (1, 1)
+    assert folded.calls == 2
 
 
-def test_a_norm_without_running_statistics_is_not_folded():
-    model = trained(Block())
-    model.bn2 = nn.BatchNorm1d(WIDTH, track_running_stats=False).eval()
-    assert assert_same(model, fold(model), voxels())[1] == 2
+class Doubling(sparse.SubMConv3d):
+    def forward(self, x):
+        return super().forward(x + x)
 
 
-def test_the_folded_model_has_its_own_weights_and_follows_what_is_done_to_it():
-    model, other, x = trained(Block()), trained(Block()), voxels()
-    folded, kept = fold(model), copy.deepcopy(model)
-    model.conv1.weight.data.zero_()
+CHANGES = {
+    "an edit through data": lambda model: model[0].weight.data.mul_(2),
+    "a new bias": lambda model: setattr(model[0], "bias", nn.Parameter(torch.ones(WIDTH), False)),
+    "new statistics": lambda model: model[1].running_var.data.add_(1),
+    "another eps": lambda model: setattr(model[1], "eps", 0.5),
+    "a checkpoint": lambda model: model.load_state_dict({k: v.abs() for k, v in model.state_dict().items()}),
+    "training mode": lambda model: model.train(),
+    "a hook": lambda model: model[1].register_forward_hook(lambda module, inputs, out: -out),
+    "a hook on the layer": lambda model: model[0].register_forward_hook(lambda module, inputs, out: out + 1),
+    "a forward": lambda model: setattr(model[2], "forward", torch.sigmoid),
+    "a subclass": lambda model: setattr(model[0], "__class__", Doubling),
+    "a norm after the ReLU": lambda model: model.add(model[1]),
+    "a second norm": lambda model: setattr(model, "2", model[1]),
+    "no statistics": lambda model: setattr(model, "1", nn.BatchNorm1d(WIDTH, track_running_stats=False).eval()),
+}
+
+
+@pytest.mark.parametrize("change", CHANGES.values(), ids=CHANGES)
+def test_the_folded_model_follows_what_is_done_to_it_after_a_call(change):
+    model, x = unit(), voxels()
     with torch.inference_mode():
-        assert_same(kept, folded, x)
-    folded.load_state_dict(other.state_dict())
+        folded = copy.deepcopy(fold(model))
+        assert assert_same(model, folded, x) == (1, 0)
+        change(model), change(folded)
+        assert_same(model, folded, x)
+
+
+def test_a_copy_of_a_folded_model_is_folded_and_has_its_own_weights():
+    model, x = unit(), voxels()
+    folded, kept = fold(model), copy.deepcopy(model)
+    model[0].weight.data.zero_()
     for each in (folded, pickle.loads(pickle.dumps(folded)), copy.deepcopy(folded), fold(folded)):
-        assert assert_same(other, each, x) == (2, 0)
-    assert assert_same(other.double(), folded.double(), x.to(torch.float64)) == (2, 0)
-    seen = []
-    with folded.bn1.register_forward_hook(lambda *call: seen.append(call)):
-        assert_same(other, folded, x.to(torch.float64))
-    assert len(seen) == 1
-    assert assert_same(other.train(), folded.train(), x.to(torch.float64))[1] == 2
+        assert assert_same(kept, each, x) == (1, 0)
 
 
 def test_gradients_and_torch_compile_still_work(prepare):
-    members = sparse.SubMConv3d(WIDTH, WIDTH, 3), nn.BatchNorm1d(WIDTH), nn.ReLU()
-    model, x = trained(sparse.SparseSequential(*members)), voxels()
+    model, x = unit(), voxels()
     folded, leaf = fold(model), x.features.clone().requires_grad_()
     outputs = [prepare(each)(x.replace_feature(leaf)).features for each in (model, folded)]
     assert_close(*[torch.autograd.grad(each.sum(), leaf) for each in outputs])
 
 
-@pytest.mark.parametrize(("dtype", "fused"), [(torch.float32, 1), (torch.bfloat16, 2)])
-def test_autocast_gives_the_same_dtype(device, dtype, fused):
-    model = trained(Block())
+def test_a_folded_model_exports():
+    model, x = trained(Block()), voxels()
+    assert_close(torch.export.export(fold(model), (x,)).module()(x).features, model(x).features)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_autocast_gives_the_same_dtype(device, dtype):
+    model = unit()
     with torch.autocast(device, torch.bfloat16):
-        assert assert_same(model, fold(model), voxels().to(dtype), rtol=0.05, atol=0.05) == (fused, 0)
+        assert assert_same(model, fold(model), voxels().to(dtype), rtol=0.05, atol=0.05) == (1, 0)
 
 
 def test_a_model_in_training_mode_is_refused():
     model = Block().eval()
-    model.bn2.train()
-    with pytest.raises(phi.InvalidArgumentError, match=r"bn2 is in training mode; call model.eval\(\)"):
+    model.norm.train()
+    with pytest.raises(phi.InvalidArgumentError, match=r"norm is in training mode; call model.eval\(\)"):
         fold(model)
     with pytest.raises(phi.InvalidArgumentError, match=r"model must be a torch.nn.Module, got dict"):
         fold({})

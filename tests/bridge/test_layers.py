@@ -58,6 +58,16 @@ def test_an_inverse_convolution_equals_the_transposed_one_at_the_earlier_sites()
     assert_close(with_gradients(out.features, *leaves), with_gradients(at_sites(dense, x), *leaves))
 
 
+@pytest.mark.parametrize("stride", [1, 2])
+def test_an_inverse_convolution_of_kernel_size_1_restores_the_sites(stride):
+    down, up = sparse_nn.SparseConv3d(3, 4, 1, stride, indice_key="key"), sparse_nn.SparseInverseConv3d(4, 2, 1, "key")
+    x = sparse_tensor(*voxels(200))
+    out, kernel = up(down(x)), up.weight.view(4, 2, 1, 1, 1)
+    dense = torch.conv_transpose3d(down(x).dense(), kernel, up.bias, stride, 0, (0, stride - 1, 0))
+    assert torch.equal(out.indices, x.indices) and out.spatial_shape == GRID
+    assert_close(out.features, at_sites(dense, x))
+
+
 def test_a_network_with_no_sites_gives_none_and_zero_gradients():
     model = strided_network()
     out = model(sparse_tensor(*voxels(sites=0)))
@@ -67,9 +77,9 @@ def test_a_network_with_no_sites_gives_none_and_zero_gradients():
     assert model[3].running_mean.tolist() == [0] * 5
 
 
-def test_a_network_trains_under_autocast():
+def test_a_network_trains_under_autocast(device):
     model, x = strided_network().eval(), sparse_tensor(*voxels())
-    with torch.autocast("cpu", torch.bfloat16), phi.options(backends=["reference"]):
+    with torch.autocast(device, torch.bfloat16), phi.options(backends=["reference"]):
         out = model(x).features
     assert out.dtype == torch.bfloat16
     found, expected = (with_gradients(each.float(), model[-1].weight) for each in (out, model(x).features))
@@ -119,8 +129,8 @@ def test_the_voxel_count_is_recorded_and_need_not_be_in_a_checkpoint():
     assert layer.state_dict()["max_num_voxels_during_training"].tolist() == [30]
 
 
-def test_a_stored_state_dict_still_gives_its_outputs():
-    sample, model = torch.load(HERE / "layers-0.1.pt"), strided_network().eval()
+def test_a_stored_state_dict_still_gives_its_outputs(device):
+    sample, model = torch.load(HERE / "layers-0.1.pt", map_location=device), strided_network().eval()
     model.load_state_dict(sample["state_dict"])
     assert_close(model(sparse_tensor(sample["features"], sample["indices"])).features, sample["out"])
 
@@ -141,8 +151,19 @@ def public_interface():
                 yield f"    .{member}{signature(found) if inspect.isroutine(found) else ''}"
 
 
+@pytest.mark.usefixtures("host_only")
 def test_public_names_and_signatures_do_not_change():
     assert list(public_interface()) == (HERE / "interface.txt").read_text().splitlines()
+
+
+def with_parameter(name, *shape, size=3):
+    layer = sparse_nn.SubMConv3d(3, 2, size)
+    setattr(layer, name, torch.nn.Parameter(torch.ones(shape)))
+    return layer
+
+
+def keyed(x, *window):
+    return sparse_nn.SubMConv3d(3, 3, *window, indice_key="key")(x)
 
 
 def pooled(x):
@@ -160,12 +181,17 @@ def pooled(x):
         (lambda x: sparse_nn.SubMConv3d(3, 3, 3)(x.features), "must be a SparseConvTensor"),
         (lambda x: sparse_nn.SparseInverseConv3d(3, 3, 2, "other")(pooled(x)), r"'other' is not .* \['pool'\]"),
         (lambda x: sparse_nn.SparseInverseConv3d(3, 3, 3, "pool")(pooled(x)), r"has \[2, 2, 2\]"),
+        (lambda x: keyed(keyed(x, (1, 3, 3)), (3, 1, 3)), r"indice_key 'key' is shared .*\[1, 3, 3\].*\[3, 1, 3\]"),
+        (lambda x: keyed(keyed(x, 3), 3, 1, 0, 2), "indice_key 'key' is shared"),
+        (lambda x: with_parameter("weight", 2, 1, 3, 3, 3)(x), r"weight has shape .* need \(2, 3, 3, 3, 3\)"),
+        (lambda x: with_parameter("weight", 2, 3, size=1)(x), r"weight has shape \(2, 3\)"),
+        (lambda x: with_parameter("bias", 1)(x), r"bias has shape \(1,\), but out_channels is 2"),
         (lambda x: sparse_tensor(x.features, x.indices[:, 1:]), "indices must be integer rows"),
         (lambda x: pooled(sparse_tensor(x.features, x.indices * 0)), "duplicates"),
         (lambda x: pooled(sparse_tensor(x.features, x.indices - 1)), "outside the grid"),
         (lambda x: sparse_tensor(x.features, x.indices - 1).dense(), "outside the grid"),
         (lambda x: pooled(x.replace_feature(x.features[1:])), "values must have shape"),
-        (lambda x: setattr(x, "features", x.features), "replace_feature"),
+        (lambda x: setattr(x, "features", x.features[0]), "features must be a torch tensor of"),
     ],
 )
 def test_bad_input_is_a_clear_error(call, message):

@@ -1,11 +1,12 @@
-"""SparseConvTensor's own methods, checkpoints of spconv 1, and PointToVoxel."""
+"""SparseConvTensor's own methods and PointToVoxel."""
 
+import numpy as np
 import pytest
 import torch
 from bridge.support import on_a_line, sparse_tensor, voxels
-from torch.testing import assert_close
 
 import phikernels as phi
+import phikernels.torch as pt
 import phikernels.torch.nn as sparse_nn
 
 
@@ -54,39 +55,27 @@ def test_a_tensor_is_detached_converted_and_moved_with_its_way_back():
     x = sparse_nn.SparseConv3d(3, 3, 2, 2, indice_key="key")(sparse_tensor(*voxels()))
     up = sparse_nn.SparseInverseConv3d(3, 2, 2, "key")
     assert x.features.requires_grad and not x.detach().features.requires_grad
-    assert torch.equal(up(x.detach().cpu()).features, up(x).features)
+    assert torch.equal(up(x.detach().cpu().to(x.features.device)).features, up(x).features)
     assert x.to(torch.float64).features.dtype == torch.float64 and x.to(torch.float64).indices.dtype == torch.int32
     moved = x.to("meta")
     assert moved.features.is_meta and moved.indices.is_meta and moved.indice_dict["key"].sites.thaw().is_meta
 
 
-def dense_result(x, saved):
-    dense = torch.conv3d(x.dense(), saved.permute(4, 3, 0, 1, 2), padding=saved.shape[0] // 2)
-    return dense.movedim(1, -1)[tuple(x.indices.T)]
+@pytest.mark.parametrize("dtype", [torch.uint8, torch.int8, torch.int16])
+@pytest.mark.parametrize("wrap", [torch.clone, pt.freeze])
+def test_narrow_indices_do_not_wrap_round(dtype, wrap):
+    top = torch.iinfo(dtype).max
+    x = sparse_nn.SparseConvTensor(torch.ones(1, 1), wrap(torch.tensor([[0, top]], dtype=dtype)), [top + 1], 1)
+    assert sparse_nn.SparseConvTranspose1d(1, 1, 2, stride=2)(x).indices[:, 1].tolist() == [2 * top, 2 * top + 1]
+    beyond = sparse_nn.SparseConvTensor(torch.ones(1, 1), torch.tensor([[0, top + 1]]), [top + 2], 1)
+    x.spatial_shape = [top + 2]
+    assert (x + beyond).indices[:, 1].tolist() == [top, top + 1]
 
 
-@pytest.mark.parametrize("size", [1, 3])
-def test_a_checkpoint_of_spconv_1_loads_and_means_the_same(size):
-    model = sparse_nn.SparseSequential(sparse_nn.SubMConv3d(2, 5, size, bias=False))
-    x, saved = sparse_tensor(*voxels(channels=2)), {"0.weight": torch.randn(size, size, size, 2, 5)}
-    model.load_state_dict(saved)
-    assert_close(model(x).features, dense_result(x, saved["0.weight"]))
-
-
-def test_a_shape_that_fits_both_layouts_is_read_as_spconv_2_unless_it_is_converted():
-    layer, x, saved = sparse_nn.SubMConv3d(3, 3, 3, bias=False), sparse_tensor(*voxels()), torch.randn(3, 3, 3, 3, 3)
-    layer.load_state_dict({"weight": saved})
-    assert torch.equal(layer.weight, saved)
-    for layout, weight in (("RSCK", saved), ("rskc", saved.mT)):
-        layer.load_state_dict(sparse_nn.convert_checkpoint(layer, {"weight": weight}, layout))
-        assert_close(layer(x).features, dense_result(x, saved))
-
-
-def test_a_programs_own_hook_converts_a_checkpoint_only_once():
-    layer, saved = sparse_nn.SubMConv3d(2, 5, 3, bias=False), torch.randn(3, 3, 3, 2, 5)
-    layer.register_load_state_dict_pre_hook(lambda _, state, *__: state.update(weight=state["weight"].movedim(4, 0)))
-    layer.load_state_dict({"weight": saved})
-    assert torch.equal(layer.weight, saved.movedim(4, 0))
+@pytest.mark.parametrize("shape", [[6.999999], np.float32([7.000001]), torch.tensor([0.7]) / 0.1, [np.uint8(7)]])
+def test_a_size_that_was_computed_in_floats_is_rounded(shape):
+    x = sparse_nn.SparseConvTensor(torch.ones(1, 1), torch.tensor([[0, 6]]), shape, 1.0)
+    assert (x.spatial_shape, x.dense().shape) == ([7], (1, 1, 7))
 
 
 def pillars(max_voxels=10, max_points=2):
@@ -116,10 +105,14 @@ def test_point_to_voxel_keeps_the_first_voxels_and_points():
         (lambda x: sparse_nn.JoinTable()([x, on_a_line([1, 0], [1, 2])]), "same sites in the same order"),
         (lambda x: x.select_by_index(torch.tensor([True])), r"mask of shape \(2,\)"),
         (lambda x: x.select_by_index([2]), "valid_indices"),
-        (lambda x: sparse_nn.SparseConvTensor(x.features.numpy(), x.indices, [1, 1, 6], 1), "features must be a torch"),
+        (
+            lambda x: sparse_nn.SparseConvTensor(x.features.cpu().numpy(), x.indices, [1, 1, 6], 1),
+            "features must be a torch",
+        ),
         (lambda x: sparse_nn.SparseConvTensor(x.features, x.indices, 6, 1), "spatial_shape must be a sequence"),
         (lambda x: sparse_nn.SparseConvTensor(x.features, x.indices, [1, 1, 6], None), "batch_size"),
         (lambda x: sparse_nn.convert_checkpoint(sparse_nn.SubMConv1d(2, 3, 1), {"weight": x.features}), "in RSCK"),
+        (lambda x: sparse_nn.SparseConvTensor(x.features, x.indices, [1, 1, 6.5], 1), "spatial_shape must hold int"),
         (lambda x: pillars()(torch.zeros(5, 4)), "num_point_features=3"),
         (lambda x: sparse_nn.PointToVoxel([1, 1], [0, 0, 1], 3, 1, 1), "coors_range_xyz the least"),
         (lambda x: sparse_nn.PointToVoxel([0.0], [0, 1], 3, 1, 1), "at least one voxel"),

@@ -161,10 +161,10 @@ def test_a_network_compiles_whole():
 
 
 @pytest.mark.parametrize("ndim", [2, 4])
-def test_a_network_runs_under_autocast(ndim):
+def test_a_network_runs_under_autocast(ndim, device):
     run, x = network(ndim), random_tensor(ndim, dtype=torch.float32)
     expected = with_gradients(run(x.features, x.indices), x.features)
-    with torch.autocast("cpu", torch.bfloat16):
+    with torch.autocast(device, torch.bfloat16):
         out = run(x.features, x.indices)
     assert out.dtype == torch.bfloat16
     assert_close(with_gradients(out.float(), x.features), expected, rtol=0.03, atol=0.01)

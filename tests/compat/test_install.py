@@ -93,7 +93,7 @@ def test_it_wins_over_a_library_that_was_imported_first_and_says_so(python):
 
 def test_asking_whether_a_module_exists_is_no_error():
     with standing_in():
-        assert importlib.util.find_spec("spconv.conv") is None
+        assert importlib.util.find_spec("spconv.absent") is None
         assert importlib.util.find_spec("spconv.pytorch.conv") is not None
 
 
@@ -111,7 +111,7 @@ def test_installing_again_changes_nothing():
         ("from spconv.pytorch import quantization", ModuleNotFoundError, "int8 quantisation"),
         ("from spconv.core_cc.csrc.sparse.all import SpconvOps", ModuleNotFoundError, "internals"),
         ("from spconv.pytorch import SparseConv5d", ImportError, "SparseConv5d"),
-        ("from spconv.utils import VoxelGeneratorV2", ImportError, "VoxelGeneratorV2"),
+        ("from spconv.utils import points_to_voxel", ImportError, "points_to_voxel"),
         ("import spconv.utils; spconv.utils.Point2VoxelGPU3d", AttributeError, "PointToVoxel runs on a GPU"),
         ("from spconv.pytorch.ops import implicit_gemm; implicit_gemm()", NotImplementedError, "indice_conv"),
     ],

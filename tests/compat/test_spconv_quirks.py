@@ -14,13 +14,34 @@ from torch.utils.flop_counter import FlopCounterMode
 import phikernels as phi
 
 
-def test_a_repeated_row_reads_itself_at_the_centre_and_the_sum_of_each_neighbour(ours):
+def test_a_repeated_row_reads_itself_at_the_centre_and_the_first_row_of_each_neighbour(ours):
     layer = ours.SubMConv3d(1, 1, (1, 1, 3), bias=False)
     layer.weight.data = torch.tensor([100.0, 1.0, 10.0]).reshape(1, 1, 1, 3, 1)
     x = on_a_line([1, 0, 1, 4, 4], [1, 2, 3, 4, 5], ours)
     out = layer(x)
-    assert out.features.flatten().tolist() == [201, 42, 203, 4, 5] and torch.equal(out.indices, x.indices)
-    assert layer(out).features.flatten().tolist() == [4401, 4082, 4403, 4, 5]
+    assert out.features.flatten().tolist() == [201, 12, 203, 4, 5] and torch.equal(out.indices, x.indices)
+    assert layer(out).features.flatten().tolist() == [1401, 2022, 1403, 4, 5]
+
+
+def test_a_layer_has_one_line_of_base_classes(ours):
+    names = [base.__name__ for base in ours.SubMConv3d.__mro__[:-2]]
+    assert names == ["SubMConv3d", "SparseConvolution", "SparseConvolution", "Windowed", "SparseModule"]
+
+
+def test_the_tables_and_add_input_go_by_site(ours):
+    x, other = on_a_line([0, 1], [1, 2], ours), on_a_line([1, 5], [10, 20], ours)
+    layer = ours.SubMConv3d(1, 1, 1, bias=False)
+    torch.nn.init.ones_(layer.weight)
+    assert layer(x, other).dense().flatten().tolist() == [1, 12, 0, 0, 0, 20]
+    with pytest.raises(phi.InvalidArgumentError, match="same sites"):
+        ours.JoinTable()([x, other])
+
+
+def test_narrow_ids_find_their_voxels():
+    gather = our_tree()["spconv.pytorch.utils"].gather_features_by_pc_voxel_id
+    features = torch.arange(200.0, requires_grad=True)[:, None]
+    assert gather(features, torch.tensor([5, -1], dtype=torch.int8), -7).tolist() == [[5], [-7]]
+    assert gather(features.detach(), torch.tensor([199], dtype=torch.uint8)).tolist() == [[199]]
 
 
 def test_repeated_sites_are_pooled_made_dense_and_removed_by_their_rules(ours):

@@ -69,14 +69,14 @@ def test_the_tables_and_the_small_modules_give_the_same_results(ours, theirs):
     assert_close(*(each.ToDense()(each.SparseConvTensor(*tensor, BATCH)) for each in (ours, theirs)))
 
 
-def test_sparse_add_gives_the_same_sum_and_plus_goes_row_by_row(ours, theirs):
+def test_sparse_add_and_plus_give_the_sum_of_spconvs_sparse_add(ours, theirs):
     operands = [(torch.randn(30, 2), random_sites(30, [6, 7]), [6, 7], BATCH) for _ in range(3)]
 
-    def sums(spconv):
-        tensors = [spconv.SparseConvTensor(*each) for each in operands]
-        return in_site_order(spconv.functional.sparse_add(*tensors)), in_site_order(tensors[0] + tensors[1])
-
-    assert_close(sums(ours), sums(theirs))
+    first, second, third = (ours.SparseConvTensor(*each) for each in operands)
+    expected = theirs.functional.sparse_add(*[theirs.SparseConvTensor(*each) for each in operands])
+    tables = ours.AddTable()([first, second, third])
+    for found in (ours.functional.sparse_add(first, second, third), first + second + third, tables):
+        assert_close(in_site_order(found), in_site_order(expected))
 
 
 def pair_set(indices, out_indices, pairs):

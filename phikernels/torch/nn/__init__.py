@@ -1,6 +1,6 @@
 """Sparse layers with the arguments and checkpoints of spconv 2: `import phikernels.torch.nn as spconv`."""
 
-from phikernels.torch.nn.containers import SparseModule, SparseSequential
+from phikernels.torch.nn.containers import SparseSequential
 from phikernels.torch.nn.convolution import SparseConvolution, convert_checkpoint
 from phikernels.torch.nn.folding import fold
 from phikernels.torch.nn.layers import (
@@ -29,6 +29,8 @@ from phikernels.torch.nn.layers import (
     SubMConv3d,
     SubMConv4d,
 )
+from phikernels.torch.nn.modules import SparseModule
+from phikernels.torch.nn.norms import SparseGroupNorm, SparseInstanceNorm
 from phikernels.torch.nn.points import PointToVoxel
 from phikernels.torch.nn.pointwise import (
     AddTable,
@@ -65,7 +67,9 @@ __all__ = [
     "SparseConvolution",
     "SparseGlobalAvgPool",
     "SparseGlobalMaxPool",
+    "SparseGroupNorm",
     "SparseIdentity",
+    "SparseInstanceNorm",
     "SparseInverseConv1d",
     "SparseInverseConv2d",
     "SparseInverseConv3d",

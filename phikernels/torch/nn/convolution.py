@@ -8,21 +8,24 @@ import torch
 
 from phikernels.core import attributes
 from phikernels.errors import InvalidArgumentError
-from phikernels.torch.nn import sliding
-from phikernels.torch.nn.sites import Grid, Repeats, Sites, moved_onto
+from phikernels.opdefs.windows import per_axis
+from phikernels.torch.memory.indexes import snapshot, unwrap
+from phikernels.torch.modes import is_traced, mode_of
+from phikernels.torch.nn import checkpoints, sliding
+from phikernels.torch.nn.sites import Grid, Placed, Repeats, Sites, are_same, moved_onto, place
 from phikernels.torch.nn.voxels import SparseConvTensor
 from phikernels.torch.nn.windowed import VOXEL_COUNT, Windowed
-from phikernels.torch.nn.windows import Step, Windows, per_axis
-
-# spconv's names for the order of a weight's axes: K is the output channels, RS the kernel and C the input channels.
-LAYOUTS = ("KRSC", "RSCK", "RSKC")
+from phikernels.torch.nn.windows import Step, Windows, step_of
 
 
 class SparseConvolution(Windowed):
-    """A regular, submanifold, transposed or inverse convolution on a grid of `ndim` axes.
+    """Convolve on a grid of `ndim` axes. This is the base class of the named convolutions, such as SubMConv3d.
 
-    It has spconv's parameters: a weight of `[OC, *kernel_size, C / groups]`, and a bias or None. `fp32_accum` and
-    `large_kernel_fast_algo` only tune spconv, so they are not used.
+    At most one of `subm`, `transposed` and `inverse` is true. The weight is `[OC, *kernel_size, C / groups]`, as in
+    spconv 2. If the kernel and the stride are 1 and there is one group, it is read as `weight.view(C, OC)`, as every
+    version of spconv reads it. `indice_key` names the layer for an inverse convolution; layers that share a key must
+    have one kernel shape. `algo`, `fp32_accum` and `large_kernel_fast_algo` only tune spconv, so they are not used.
+    Half types always accumulate in float32.
     """
 
     transposed = inverse = False
@@ -64,109 +67,132 @@ class SparseConvolution(Windowed):
             raise InvalidArgumentError(
                 f"groups={groups} must divide in_channels={in_channels} and out_channels={out_channels}"
             )
-        self.output_padding = per_axis("output_padding", output_padding, ndim, 0)
+        self.output_padding = list(per_axis("output_padding", output_padding, 0, ndim))
         self.transposed, self.inverse, self.fp32_accum = transposed, inverse, fp32_accum
         keeps_sites = subm or (max(self.stride) == 1 and not any(self.padding))
         self.conv1x1 = max(self.kernel_size) == 1 and groups == 1 and keeps_sites
-        shape = self.out_channels, *self.kernel_size, self.in_channels // self.groups
+        shape = checkpoints.weight_shape(self, self._dialect.layout)
         self.weight = torch.nn.Parameter(torch.empty(shape, device=device, dtype=dtype))
-        self.register_parameter("bias", torch.nn.Parameter(self.weight.new_empty(shape[0])) if bias else None)
+        self.register_parameter("bias", torch.nn.Parameter(self.weight.new_empty(self.out_channels)) if bias else None)
         self.reset_parameters()
         if device is not None and (count := self.get_max_num_voxels()) is not None:
             self.register_buffer(VOXEL_COUNT, count.to(device))
 
+    # The named layers construct themselves through this, so that their constructors serve a subclass of this one too.
+    _construct = __init__
+
     def __setstate__(self, state: dict[str, Any]) -> None:
-        # The first release had another name for it.
+        # Release 0.1 had another name for it.
         super().__setstate__({"conv1x1": state.get("_is_pointwise"), **state})  # type: ignore[no-untyped-call]
 
     def reset_parameters(self) -> None:
         """Draw uniformly within `1 / sqrt(fan in)`, as torch's dense convolutions and spconv do."""
-        bound = 1 / math.sqrt(math.prod(self.weight.shape[1:]))
-        for parameter in self.parameters(recurse=False):
-            torch.nn.init.uniform_(parameter, -bound, bound)
+        bound = 1 / math.sqrt(math.prod(self.kernel_size) * self.in_channels // self.groups)
+        for parameter in (self.weight, self.bias):
+            if parameter is not None:
+                torch.nn.init.uniform_(parameter, -bound, bound)
 
     def _adapt_checkpoint(self, state_dict: dict[str, Any], prefix: str, *others: Any) -> None:
         super()._adapt_checkpoint(state_dict, prefix)
-        shape = getattr(state_dict.get(prefix + "weight"), "shape", None)
-        if shape == self._weight_shape("RSCK") != self._weight_shape("KRSC"):
-            self._convert_weight(state_dict, prefix, "RSCK")
-
-    def _weight_shape(self, layout: str) -> tuple[int, ...]:
-        parts = {"K": [self.out_channels], "R": self.kernel_size, "S": [], "C": [self.in_channels // self.groups]}
-        return tuple(extent for letter in layout for extent in parts[letter])
-
-    def _convert_weight(self, state_dict: dict[str, Any], prefix: str, layout: str) -> None:
-        key, saved_shape = prefix + "weight", self._weight_shape(layout)
-        if (saved := state_dict.get(key)) is None:
-            return
-        if saved.shape != saved_shape:
-            raise InvalidArgumentError(
-                f"{key} has shape {tuple(saved.shape)}, but in {layout} it would be {saved_shape}"
-            )
-        if self.conv1x1:
-            # Every version of spconv reads this weight's memory in the same way.
-            state_dict[key] = saved.reshape(self._weight_shape("KRSC"))
-        else:
-            state_dict[key] = saved.movedim({"KRSC": 0, "RSCK": -1, "RSKC": -2}[layout], 0).contiguous()
+        checkpoints.adapt_weight(self, state_dict, prefix + "weight", errors=others[-1])
 
     def forward(self, input: SparseConvTensor, add_input: SparseConvTensor | None = None) -> SparseConvTensor:
-        out = self._apply_weights(input, self.weight, self.bias)
+        """Convolve `input`, and add `add_input` to the result site by site."""
+        bias = self.bias
+        out = self._apply_kernel(input, self._kernel_for(input, self.weight, bias), bias)
         return out if add_input is None else out + add_input
 
-    def _apply_weights(
-        self, input: SparseConvTensor, weight: torch.Tensor, bias: torch.Tensor | None
-    ) -> SparseConvTensor:
-        self._check_input(input)
-        if (channels := input.features.shape[1]) != self.in_channels:
+    def _only_convolves(self) -> bool:
+        """Tell whether `forward` does nothing but apply the layer's weight and bias."""
+        return type(self).forward is SparseConvolution.forward
+
+    def _kernel_for(self, input: SparseConvTensor, weight: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
+        """Check the input and the parameters, and view the weight as `[*kernel_size, C / groups, OC]`."""
+        self._check_input(input, self.conv1x1 and self._dialect.is_lenient)
+        if (channels := input._features.shape[1]) != self.in_channels:
             raise InvalidArgumentError(f"input has {channels} channels, but in_channels is {self.in_channels}")
+        layout = self._dialect.layout
+        if weight.shape != (shape := checkpoints.weight_shape(self, layout)):
+            raise InvalidArgumentError(
+                f"weight has shape {tuple(weight.shape)}, but the layer's in_channels, out_channels, kernel_size and "
+                f"groups need {shape}"
+            )
+        if bias is not None and bias.shape != (self.out_channels,):
+            raise InvalidArgumentError(f"bias has shape {tuple(bias.shape)}, but out_channels is {self.out_channels}")
         if self.conv1x1:
-            # spconv reads this weight's memory as [C, OC], whatever its shape says, so checkpoints hold it that way.
-            out = input.replace_feature(input.features @ weight.reshape(self.in_channels, self.out_channels))
+            return weight.reshape(*self.kernel_size, self.in_channels, self.out_channels)
+        return sliding.kernel_of(weight) if layout == "KRSC" else weight
+
+    def _apply_kernel(
+        self,
+        input: SparseConvTensor,
+        kernel: torch.Tensor,
+        bias: torch.Tensor | None,
+        relu: bool = False,
+        may_fuse: bool = False,
+    ) -> SparseConvTensor:
+        features = input._features
+        if self.inverse and (step := self._step_to_undo(input)) is not None:
+            out = self._convolve_back(input, kernel, step)
+        elif self.conv1x1:
+            out = input.replace_feature(features @ kernel.flatten(0, -2))
             if self.transposed:
-                out.spatial_shape = list(self._transposed_shape(out.spatial_shape))
-        elif self.inverse:
-            out = self._convolve_back(input, sliding.kernel_of(weight))
+                out.spatial_shape = list(self._transposed_shape(input._grid()))
         else:
-            out = self._convolve(input, sliding.kernel_of(weight))
+            placed, windows = input._placed(self._dialect.is_lenient), self._windows()
+            if self.transposed:
+                windows = Windows(*windows[:4], transposed_shape=self._transposed_shape(placed.grid))
+            may_fuse = may_fuse and bias is not None and placed.repeats is None and sliding.suits_3d_ops(windows)
+            # The fused op has no derivatives.
+            if may_fuse and not mode_of([features, kernel, bias]):
+                return self._convolve(input, placed, kernel, windows, bias=bias, relu=relu)
+            out = self._convolve(input, placed, kernel, windows)
         if bias is not None:
-            out.features.add_(bias)
+            # Under vmap the bias may be a batch where the features are not.
+            new = out._features
+            out._features = (new + bias).to(new.dtype) if is_traced([bias]) else new.add_(bias)
+        if relu:
+            out._features = out._features.relu_()
         return out
 
-    def _transposed_shape(self, shape: Grid | list[int]) -> Grid:
-        axes = zip(shape, self._windows().axes(), self.output_padding, strict=True)
-        return tuple([(n - 1) * stride - 2 * pad + gap * (k - 1) + 1 + more for n, (k, stride, pad, gap), more in axes])
+    def _transposed_shape(self, grid: Grid) -> Grid:
+        gaps = self.dilation if self._dialect.dilates_grid else [1] * self.ndim
+        axes = zip(grid[1:], self.kernel_size, self.stride, self.padding, gaps, self.output_padding, strict=True)
+        return tuple([(n - 1) * stride - 2 * pad + gap * (k - 1) + 1 + more for n, k, stride, pad, gap, more in axes])
 
-    def _convolve(self, input: SparseConvTensor, kernel: torch.Tensor) -> SparseConvTensor:
-        (sites, grid), windows = input._placed(), self._windows()
-        if self.transposed:
-            windows = Windows(*windows[:4], transposed_shape=self._transposed_shape(grid[1:]))
-        repeats = None if input._sites.is_distinct else self._repeats(sites, grid)
+    def _convolve(
+        self, input: SparseConvTensor, placed: Placed, kernel: torch.Tensor, windows: Windows, **fused: Any
+    ) -> SparseConvTensor:
+        features, (sites, grid, repeats) = input._features, placed
         if repeats is None:
-            features, out_sites = sliding.convolve(input.features, sites, grid, kernel, windows, self.groups)
-        elif self.subm:
-            features, out_sites = self._convolve_each_row(input.features, repeats, grid, kernel, windows), sites
+            features, sites = sliding.convolve(features, sites, grid, kernel, windows, self.groups, **fused)
+        elif windows.subm:
+            features = self._convolve_each_row(features, repeats, grid, kernel, windows)
         else:
-            merged = repeats.merged(input.features)
-            features, out_sites = sliding.convolve(merged, repeats.sites, grid, kernel, windows, self.groups)
-        return self._output(input, features, Step(sites, grid, windows, out_sites), repeats is not None)
+            merged = repeats.merged(features)
+            features, sites = sliding.convolve(merged, repeats.sites, grid, kernel, windows, self.groups)
+        return self._output(input, placed, windows, features, sites)
 
     def _convolve_each_row(
         self, features: torch.Tensor, repeats: Repeats, grid: Grid, kernel: torch.Tensor, windows: Windows
     ) -> torch.Tensor:
-        """Give a row its own features through the centre tap, and each neighbouring site's sum through the others."""
-        centre = tuple([size // 2 for size in self.kernel_size])
+        """Give a row its own features through the centre tap, and each neighbour's first row through the others."""
+        centre = tuple([size // 2 for size in windows.kernel_size])
         around = kernel.clone(memory_format=torch.contiguous_format)
         around[centre] = 0
-        shared, _ = sliding.convolve(repeats.merged(features), repeats.sites, grid, around, windows, self.groups)
+        firsts = features.index_select(0, unwrap(repeats.firsts).to(features.device))
+        shared, _ = sliding.convolve(firsts, repeats.sites, grid, around, windows, self.groups)
         own: torch.Tensor = features @ torch.block_diag(*kernel[centre].chunk(self.groups, dim=1))
         return repeats.copied(shared) + own
 
-    def _step_to_undo(self, input: SparseConvTensor) -> Step:
-        step: Any = input.indice_dict.get(self.indice_key)
-        if hasattr(step, "as_step"):
-            # This is how spconv's own kind of entry is read.
-            step = step.as_step(input.batch_size)
-        if not isinstance(step, Step) or step.windows.subm:
+    def _step_to_undo(self, input: SparseConvTensor) -> Step | None:
+        """Return None for a kernel of size 1 whose counterpart kept its sites, and so left no entry."""
+        entry: Any = input.indice_dict.get(self.indice_key)
+        # An entry of spconv's kind, which a program may have made, converts itself.
+        step = step_of(entry) or (entry.as_step(input.batch_size) if hasattr(entry, "as_step") else None)
+        if step is None or step.windows.subm:
+            if self.conv1x1:
+                return None
             raise InvalidArgumentError(
                 f"indice_key {self.indice_key!r} is not that of an earlier convolution or pooling that made new sites; "
                 f"the input has passed {list(input.indice_dict)}"
@@ -178,21 +204,22 @@ class SparseConvolution(Windowed):
             )
         return step
 
-    def _convolve_back(self, input: SparseConvTensor, kernel: torch.Tensor) -> SparseConvTensor:
-        step, (sites, grid), features = self._step_to_undo(input), input._placed(), input.features
+    def _convolve_back(self, input: SparseConvTensor, kernel: torch.Tensor, step: Step) -> SparseConvTensor:
+        features, grid, sites = input._features, input._grid(), input._frozen()
         if grid != (made := step.windows.out_grid(step.grid)):
             raise InvalidArgumentError(
                 f"the input's batch_size and spatial_shape are {grid}, but the layer with indice_key "
                 f"{self.indice_key!r} made {made}"
             )
-        if step.out_sites is not None:
-            features, sites = moved_onto(features, sites, step.out_sites, grid), step.out_sites
-        repeats = self._repeats(step.sites, step.grid)
-        target = step.sites if repeats is None else repeats.sites
+        if step.out_sites is not None and not are_same(sites, expected := snapshot(step.out_sites)):
+            features, sites = moved_onto(features, input._sites.placed(sites, grid, True), expected), expected
+        out = Placed(snapshot(step.sites), step.grid)
+        if step.may_repeat:
+            out = place(out.sites, out.grid, self._dialect.is_lenient)
+        target = out.sites if out.repeats is None else out.repeats.sites
         features = sliding.convolve_back(features, sites, target, step.grid, kernel, step.windows, self.groups)
-        if repeats is None:
-            return input._with(features, Sites.distinct(step.sites), step.grid[1:], input.indice_dict)
-        return input._with(repeats.copied(features), Sites(step.sites), step.grid[1:], input.indice_dict)
+        features = features if out.repeats is None else out.repeats.copied(features)
+        return input._with(features, Sites(out.sites, None, out), step.grid, input.indice_dict)
 
     def extra_repr(self) -> str:
         channels = f"{self.in_channels}, {self.out_channels}"
@@ -203,10 +230,10 @@ def convert_checkpoint(model: torch.nn.Module, state_dict: Mapping[str, Any], la
     """Return a copy of `state_dict` with the weights of the model's sparse convolutions converted from `layout`.
 
     "RSCK" is spconv 1's `[*kernel_size, C, OC]`, and "RSKC" is the `[*kernel_size, OC, C]` of some spconv 2.1 layers.
-    `load_state_dict` converts the first by itself, except where a shape such as `[3, 3, 3, 3, 3]` also fits ours.
+    `load_state_dict` converts both by itself if some weight of the checkpoint has a shape that fits only one layout.
     """
-    layout, converted = attributes.choice("layout", layout, LAYOUTS), dict(state_dict)
+    layout, result = attributes.choice("layout", layout, checkpoints.LAYOUTS), dict(state_dict)
     for name, layer in model.named_modules(remove_duplicate=False):
-        if isinstance(layer, SparseConvolution):
-            layer._convert_weight(converted, f"{name}." if name else "", layout)
-    return converted
+        if isinstance(layer, SparseConvolution) and (key := f"{name}.weight".removeprefix(".")) in result:
+            result[key] = checkpoints.converted(layer, key, result[key], layout)
+    return result

@@ -9,7 +9,7 @@ from phikernels.torch.nn.pooling import SparseAvgPool, SparseMaxPool, StridedPoo
 
 
 class ConvAlgo(enum.Enum):
-    """spconv's choices of algorithm, so that a model which names one still runs."""
+    """Name one of spconv's algorithms for a layer's `algo`, which is accepted and has no effect."""
 
     Native = 0
     MaskImplicitGemm = 1
@@ -17,7 +17,7 @@ class ConvAlgo(enum.Enum):
 
 
 class Regular(SparseConvolution):
-    """A convolution with an output site wherever its window holds an input site. The sites come sorted."""
+    """The constructor of the regular convolutions, whose classes give their `ndim`."""
 
     def __init__(
         self,
@@ -38,17 +38,17 @@ class Regular(SparseConvolution):
     ) -> None:
         leading = self.ndim, in_channels, out_channels, kernel_size, stride, padding, dilation, groups, bias
         kind: dict[str, Any] = {"transposed": self.transposed, "record_voxel_count": record_voxel_count}
-        super().__init__(*leading, **kind, indice_key=indice_key, algo=algo, fp32_accum=fp32_accum, name=name)
+        self._construct(*leading, **kind, indice_key=indice_key, algo=algo, fp32_accum=fp32_accum, name=name)
 
 
 class Transposed(Regular):
-    """A transposed convolution: each input site adds to a whole window of output sites. The sites come sorted."""
+    """The constructor of the transposed convolutions, whose classes give their `ndim`."""
 
     transposed = True
 
 
 class Submanifold(SparseConvolution):
-    """A submanifold convolution: the output has the input's sites, in their order. `padding` has no effect."""
+    """The constructor of the submanifold convolutions, whose classes give their `ndim`."""
 
     subm = True
 
@@ -69,14 +69,11 @@ class Submanifold(SparseConvolution):
         name: str | None = None,
     ) -> None:
         leading = self.ndim, in_channels, out_channels, kernel_size, stride, padding, dilation, groups, bias
-        super().__init__(*leading, subm=True, indice_key=indice_key, algo=algo, fp32_accum=fp32_accum, name=name)
+        self._construct(*leading, subm=True, indice_key=indice_key, algo=algo, fp32_accum=fp32_accum, name=name)
 
 
 class Inverse(SparseConvolution):
-    """Returns to the sites from before the convolution or pooling with the same `indice_key`.
-
-    The input may have other sites by now, or the same in another order. One that is absent counts as zeros.
-    """
+    """The constructor of the inverse convolutions, whose classes give their `ndim`."""
 
     inverse = True
 
@@ -94,142 +91,190 @@ class Inverse(SparseConvolution):
     ) -> None:
         leading = self.ndim, in_channels, out_channels, kernel_size
         tuning = {"algo": algo, "fp32_accum": fp32_accum}
-        super().__init__(*leading, bias=bias, inverse=True, indice_key=indice_key, **tuning, name=name)
+        self._construct(*leading, bias=bias, inverse=True, indice_key=indice_key, **tuning, name=name)
 
 
 class SparseConv1d(Regular):
-    """A 1-D convolution that makes new sites."""
+    """Convolve a 1-D grid, with an output site wherever a window holds an input site.
+
+    The new sites are sorted. See SparseConvolution for the weight and the arguments.
+    """
 
     ndim = 1
 
 
 class SparseConv2d(Regular):
-    """A 2-D convolution that makes new sites."""
+    """Convolve a 2-D grid, with an output site wherever a window holds an input site.
+
+    The new sites are sorted. See SparseConvolution for the weight and the arguments.
+    """
 
     ndim = 2
 
 
 class SparseConv3d(Regular):
-    """A 3-D convolution that makes new sites."""
+    """Convolve a 3-D grid, with an output site wherever a window holds an input site.
+
+    The new sites are sorted. See SparseConvolution for the weight and the arguments.
+    """
 
     ndim = 3
 
 
 class SparseConv4d(Regular):
-    """A 4-D convolution that makes new sites."""
+    """Convolve a 4-D grid, with an output site wherever a window holds an input site.
+
+    The new sites are sorted. See SparseConvolution for the weight and the arguments.
+    """
 
     ndim = 4
 
 
 class SparseConvTranspose1d(Transposed):
-    """A 1-D transposed convolution."""
+    """Convolve a 1-D grid transposed: each input site adds to a whole window of output sites.
+
+    The new sites are sorted, and the grid grows as in torch. See SparseConvolution for the weight and the arguments.
+    """
 
     ndim = 1
 
 
 class SparseConvTranspose2d(Transposed):
-    """A 2-D transposed convolution."""
+    """Convolve a 2-D grid transposed: each input site adds to a whole window of output sites.
+
+    The new sites are sorted, and the grid grows as in torch. See SparseConvolution for the weight and the arguments.
+    """
 
     ndim = 2
 
 
 class SparseConvTranspose3d(Transposed):
-    """A 3-D transposed convolution."""
+    """Convolve a 3-D grid transposed: each input site adds to a whole window of output sites.
+
+    The new sites are sorted, and the grid grows as in torch. See SparseConvolution for the weight and the arguments.
+    """
 
     ndim = 3
 
 
 class SparseConvTranspose4d(Transposed):
-    """A 4-D transposed convolution."""
+    """Convolve a 4-D grid transposed: each input site adds to a whole window of output sites.
+
+    The new sites are sorted, and the grid grows as in torch. See SparseConvolution for the weight and the arguments.
+    """
 
     ndim = 4
 
 
 class SubMConv1d(Submanifold):
-    """A 1-D convolution that keeps the input's sites."""
+    """Convolve a 1-D grid at the input's own sites, which keep their order (a submanifold convolution).
+
+    `kernel_size` is odd, `stride` is 1, and `padding` has no effect. See SparseConvolution for the other arguments.
+    """
 
     ndim = 1
 
 
 class SubMConv2d(Submanifold):
-    """A 2-D convolution that keeps the input's sites."""
+    """Convolve a 2-D grid at the input's own sites, which keep their order (a submanifold convolution).
+
+    `kernel_size` is odd, `stride` is 1, and `padding` has no effect. See SparseConvolution for the other arguments.
+    """
 
     ndim = 2
 
 
 class SubMConv3d(Submanifold):
-    """A 3-D convolution that keeps the input's sites."""
+    """Convolve a 3-D grid at the input's own sites, which keep their order (a submanifold convolution).
+
+    `kernel_size` is odd, `stride` is 1, and `padding` has no effect. See SparseConvolution for the other arguments.
+    """
 
     ndim = 3
 
 
 class SubMConv4d(Submanifold):
-    """A 4-D convolution that keeps the input's sites."""
+    """Convolve a 4-D grid at the input's own sites, which keep their order (a submanifold convolution).
+
+    `kernel_size` is odd, `stride` is 1, and `padding` has no effect. See SparseConvolution for the other arguments.
+    """
 
     ndim = 4
 
 
 class SparseInverseConv1d(Inverse):
-    """A 1-D convolution back to the sites from before the layer with the same `indice_key`."""
+    """Convolve a 1-D grid back to the sites from before the layer with the same `indice_key` and `kernel_size`.
+
+    The input may have been reordered, pruned or added to since that layer. An absent site counts as zeros.
+    """
 
     ndim = 1
 
 
 class SparseInverseConv2d(Inverse):
-    """A 2-D convolution back to the sites from before the layer with the same `indice_key`."""
+    """Convolve a 2-D grid back to the sites from before the layer with the same `indice_key` and `kernel_size`.
+
+    The input may have been reordered, pruned or added to since that layer. An absent site counts as zeros.
+    """
 
     ndim = 2
 
 
 class SparseInverseConv3d(Inverse):
-    """A 3-D convolution back to the sites from before the layer with the same `indice_key`."""
+    """Convolve a 3-D grid back to the sites from before the layer with the same `indice_key` and `kernel_size`.
+
+    The input may have been reordered, pruned or added to since that layer. An absent site counts as zeros.
+    """
 
     ndim = 3
 
 
 class SparseInverseConv4d(Inverse):
-    """A 4-D convolution back to the sites from before the layer with the same `indice_key`."""
+    """Convolve a 4-D grid back to the sites from before the layer with the same `indice_key` and `kernel_size`.
+
+    The input may have been reordered, pruned or added to since that layer. An absent site counts as zeros.
+    """
 
     ndim = 4
 
 
 class SparseMaxPool1d(StridedPooling, SparseMaxPool):
-    """The maximum over the sites in each 1-D window. `stride` defaults to `kernel_size`."""
+    """Take the maximum over the sites in each 1-D window that holds one. `stride` defaults to `kernel_size`."""
 
     ndim = 1
 
 
 class SparseMaxPool2d(StridedPooling, SparseMaxPool):
-    """The maximum over the sites in each 2-D window. `stride` defaults to `kernel_size`."""
+    """Take the maximum over the sites in each 2-D window that holds one. `stride` defaults to `kernel_size`."""
 
     ndim = 2
 
 
 class SparseMaxPool3d(StridedPooling, SparseMaxPool):
-    """The maximum over the sites in each 3-D window. `stride` defaults to `kernel_size`."""
+    """Take the maximum over the sites in each 3-D window that holds one. `stride` defaults to `kernel_size`."""
 
     ndim = 3
 
 
 class SparseMaxPool4d(StridedPooling, SparseMaxPool):
-    """The maximum over the sites in each 4-D window. `stride` defaults to `kernel_size`."""
+    """Take the maximum over the sites in each 4-D window that holds one. `stride` defaults to `kernel_size`."""
 
     ndim = 4
 
 
 class SparseAvgPool1d(StridedPooling, SparseAvgPool):
-    """The mean of the sites in each 1-D window. `stride` defaults to `kernel_size`."""
+    """Take the mean over the sites in each 1-D window that holds one. `stride` defaults to `kernel_size`."""
 
     ndim = 1
 
 
 class SparseAvgPool2d(StridedPooling, SparseAvgPool):
-    """The mean of the sites in each 2-D window. `stride` defaults to `kernel_size`."""
+    """Take the mean over the sites in each 2-D window that holds one. `stride` defaults to `kernel_size`."""
 
     ndim = 2
 
 
 class SparseAvgPool3d(StridedPooling, SparseAvgPool):
-    """The mean of the sites in each 3-D window. `stride` defaults to `kernel_size`."""
+    """Take the mean over the sites in each 3-D window that holds one. `stride` defaults to `kernel_size`."""
 
     ndim = 3

@@ -13,7 +13,7 @@ from phikernels.registry.discovery import find_op
 from phikernels.torch.functions import function_for
 from phikernels.torch.nn.windows import DIMENSIONS
 
-_bucket_points = function_for(find_op("phi.bucket_points"))
+_bucket_points = function_for(find_op("bucket_points"))
 
 
 def describe_grid(vsize_xyz: Any, coors_range_xyz: Any) -> tuple[list[float], list[int], list[int], list[float]]:
@@ -37,7 +37,7 @@ def describe_grid(vsize_xyz: Any, coors_range_xyz: Any) -> tuple[list[float], li
 
 
 class PointToVoxel:
-    """Collects the points of each voxel, in the order of arrival, up to the two limits. See the op `bucket_points`.
+    """Collect the points of each voxel, in the order of arrival, up to the two limits. See the op `bucket_points`.
 
     `vsize_xyz` has 1 to 4 sizes, and `coors_range_xyz` the least coordinates and then the greatest. The attributes
     `vsize`, `grid_size` and `coors_range` have their axes in the opposite order, as the returned sites do.

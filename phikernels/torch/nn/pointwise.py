@@ -4,12 +4,21 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
+from torch.fx.experimental.symbolic_shapes import guard_or_true
 
-from phikernels.errors import InvalidArgumentError
 from phikernels.torch.memory.indexes import unwrap
-from phikernels.torch.nn.containers import SparseModule, promise_sites
-from phikernels.torch.nn.sites import has_data
+from phikernels.torch.nn.checks import same_sites
+from phikernels.torch.nn.modules import SparseModule
 from phikernels.torch.nn.voxels import SparseConvTensor, require_sparse, sparse_add
+
+
+def promise_sites(module: torch.nn.Module, sites: int) -> None:
+    """Batch normalisation asks whether it has enough rows, which a compiled graph cannot tell after a strided layer."""
+    if isinstance(module, (torch.nn.BatchNorm1d, torch.nn.SyncBatchNorm)):
+        is_enough = sites > (1 if module.training else 0)
+        # Under torch.jit.trace a size is a tensor.
+        if not isinstance(is_enough, torch.Tensor) and guard_or_true(is_enough):
+            torch._check(is_enough)
 
 
 class OnFeatures(torch.nn.Module):
@@ -23,23 +32,23 @@ class OnFeatures(torch.nn.Module):
 
 
 class SparseBatchNorm(OnFeatures, torch.nn.BatchNorm1d):
-    """Normalises the features of a SparseConvTensor, or a dense tensor."""
+    """Apply BatchNorm1d to the features of a SparseConvTensor, over the sites of all samples, or to a dense tensor."""
 
 
 class SparseSyncBatchNorm(OnFeatures, torch.nn.SyncBatchNorm):
-    """Normalises the features of a SparseConvTensor, or a dense tensor, with the statistics of all processes."""
+    """Apply SyncBatchNorm, which uses the statistics of all processes, to a SparseConvTensor or a dense tensor."""
 
 
 class SparseReLU(OnFeatures, torch.nn.ReLU):
-    """Applies ReLU to the features of a SparseConvTensor, or to a dense tensor."""
+    """Apply ReLU to the features of a SparseConvTensor, or to a dense tensor."""
 
 
 class SparseIdentity(OnFeatures, torch.nn.Identity):
-    """Returns a SparseConvTensor with the same features, or a dense tensor as it is."""
+    """Return a SparseConvTensor with the same features, or a dense tensor as it is."""
 
 
 class ToDense(SparseModule):
-    """Turns a SparseConvTensor into a dense `[N, C, *spatial_shape]` tensor."""
+    """Turn a SparseConvTensor into a dense `[N, C, *spatial_shape]` tensor."""
 
     def forward(self, x: SparseConvTensor) -> torch.Tensor:
         require_sparse("the input of ToDense", x)
@@ -47,9 +56,10 @@ class ToDense(SparseModule):
 
 
 class ConcatTable(SparseModule):
-    """Gives one input to each of its modules, and returns the list of their outputs."""
+    """Give one input to each of the modules, and return the list of their outputs."""
 
     def add(self, module: torch.nn.Module) -> "ConcatTable":
+        """Append a module, and return the table, so that calls can be chained."""
         self.add_module(str(len(self._modules)), module)
         return self
 
@@ -59,20 +69,24 @@ class ConcatTable(SparseModule):
 
 
 class AddTable(SparseModule):
-    """Adds a list of sparse tensors, as `sparse_add` does."""
+    """Add a list of sparse tensors site by site, as `sparse_add` does."""
 
     def forward(self, input: Sequence[SparseConvTensor]) -> SparseConvTensor:
         return sparse_add(*input)
 
 
 class JoinTable(SparseModule):
-    """Concatenates the channels of a list of sparse tensors that have the same sites in the same order."""
+    """Concatenate the channels of a list of sparse tensors that have the same sites in the same order."""
 
     def forward(self, input: Sequence[SparseConvTensor]) -> SparseConvTensor:
         for each in input:
             require_sparse("each input of JoinTable", each)
-            if has_data(unwrap(each._sites.frozen())) and not each._sites.equals(input[0]._sites):
-                raise InvalidArgumentError(
-                    f"JoinTable needs the same sites in the same order; got {input[0]} and {each}"
-                )
-        return input[0].replace_feature(torch.cat([each.features for each in input], dim=1))
+        return input[0].replace_feature(torch.cat([_on_sites_of(input[0], each) for each in input], dim=1))
+
+
+def _on_sites_of(first: SparseConvTensor, x: SparseConvTensor) -> torch.Tensor:
+    if first._sites.equals(x._sites):
+        return x.features
+    own, other = unwrap(first._frozen()), unwrap(x._frozen())
+    message = "JoinTable needs the same sites in the same order; add tensors that have other sites with sparse_add"
+    return x.features * same_sites(own, other.to(own.device), message)

@@ -4,19 +4,18 @@ from typing import Any
 
 import torch
 
-from phikernels.torch.memory.indexes import unwrap
+from phikernels.torch.memory.indexes import FrozenIndex, freeze, per_index
 from phikernels.torch.nn import sliding
-from phikernels.torch.nn.containers import SparseModule
+from phikernels.torch.nn.modules import SparseModule
 from phikernels.torch.nn.voxels import SparseConvTensor, require_sparse
 from phikernels.torch.nn.windowed import Windowed
-from phikernels.torch.nn.windows import Step
 from phikernels.torch.reductions import scatter
 
 
 class Pooling(Windowed):
     """Reduces the sites in each window. With `subm`, there is a window around each input site and no other."""
 
-    _pool_type: str
+    _reduce: str
 
     def __init__(
         self,
@@ -36,28 +35,26 @@ class Pooling(Windowed):
 
     def forward(self, input: SparseConvTensor) -> SparseConvTensor:
         self._check_input(input)
-        (sites, grid), windows = input._placed(), self._windows()
-        repeats = None if input._sites.is_distinct else self._repeats(sites, grid)
-        if repeats is None:
-            features, out_sites = sliding.pool(input.features, sites, grid, windows, self._pool_type)
-        else:
-            merged = repeats.merged(input.features, self._pool_type)
-            features, out_sites = sliding.pool(merged, repeats.sites, grid, windows, self._pool_type)
-            if self.subm:
-                features, out_sites = repeats.copied(features), sites
-        return self._output(input, features, Step(sites, grid, windows, out_sites), repeats is not None)
+        placed, windows = input._placed(self._dialect.is_lenient), self._windows()
+        features, (sites, grid, repeats) = input._features, placed
+        if repeats is not None:
+            features, sites = repeats.merged(features, self._reduce), repeats.sites
+        features, sites = sliding.pool(features, sites, grid, windows, self._reduce)
+        if repeats is not None and self.subm:
+            features = repeats.copied(features)
+        return self._output(input, placed, windows, features, sites)
 
 
 class SparseMaxPool(Pooling):
     """Takes the maximum over the sites in each window, on a grid of `ndim` axes."""
 
-    _pool_type = "MAX"
+    _reduce = "max"
 
 
 class SparseAvgPool(Pooling):
     """Takes the mean of the sites in each window, on a grid of `ndim` axes. Absent sites are not counted."""
 
-    _pool_type = "MEAN"
+    _reduce = "mean"
 
 
 class StridedPooling(Pooling):
@@ -75,7 +72,8 @@ class StridedPooling(Pooling):
         name: str | None = None,
     ) -> None:
         window = kernel_size, stride, padding, dilation
-        super().__init__(self.ndim, *window, indice_key, algo=algo, record_voxel_count=record_voxel_count, name=name)
+        # Not through `super()`, since the stand-in for spconv gives this constructor to other subclasses of Pooling.
+        Pooling.__init__(self, self.ndim, *window, indice_key, False, algo, record_voxel_count, name)
 
 
 class SparseGlobalMaxOrAvgPool(SparseModule):
@@ -87,20 +85,29 @@ class SparseGlobalMaxOrAvgPool(SparseModule):
 
     def forward(self, input: SparseConvTensor) -> torch.Tensor:
         require_sparse("a sparse layer's input", input)
-        sites, grid = input._placed()
-        samples = unwrap(sites)[0].to(input.features.device)
-        return scatter(input.features, samples, dim=0, dim_size=grid[0], reduce="mean" if self.is_mean else "max")
+        reduce = "mean" if self.is_mean else "max"
+        return scatter(input.features, samples_of(input), dim=0, dim_size=input._grid()[0], reduce=reduce)
+
+
+def samples_of(x: SparseConvTensor) -> FrozenIndex:
+    """Return the batch number of each row."""
+    return _batch_numbers(x._frozen(), x.features.device)
+
+
+@per_index
+def _batch_numbers(sites: torch.Tensor, device: torch.device) -> FrozenIndex:
+    return freeze(sites[0].to(device))
 
 
 class SparseGlobalAvgPool(SparseGlobalMaxOrAvgPool):
-    """Takes the mean of each sample's sites."""
+    """Take the mean of each sample's rows, as a dense `[batch_size, C]`. A sample with no sites gives zeros."""
 
     def __init__(self, name: str | None = None) -> None:
         super().__init__(True, name)
 
 
 class SparseGlobalMaxPool(SparseGlobalMaxOrAvgPool):
-    """Takes the maximum over each sample's sites."""
+    """Take the maximum of each sample's rows, as a dense `[batch_size, C]`. A sample with no sites gives zeros."""
 
     def __init__(self, name: str | None = None) -> None:
         super().__init__(False, name)

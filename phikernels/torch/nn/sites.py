@@ -1,47 +1,72 @@
-"""The sites of a sparse tensor, and how to find, merge and move the rows that belong to them.
+"""The sites of a sparse tensor, and how to merge and move the rows that belong to them.
 
 Here a set of sites is a frozen `[1 + ndim, n]` index, and a grid is (batch size, *spatial shape).
 """
 
-from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
+from torch.fx.experimental.proxy_tensor import get_proxy_mode
 from torch.fx.experimental.symbolic_shapes import guard_or_false
 
-from phikernels.errors import InvalidArgumentError, OutOfRangeError
-from phikernels.registry.discovery import find_op
 from phikernels.torch import internals
-from phikernels.torch.functions import function_for
-from phikernels.torch.memory.indexes import FrozenIndex, derived, freeze, remember, snapshot, unwrap
-from phikernels.torch.memory.kernel_calls import check_sites
-from phikernels.torch.memory.operands import Sparse
+from phikernels.torch.memory.indexes import FrozenIndex, freeze, per_index, remember, snapshot, unwrap
+from phikernels.torch.modes import is_traced
+from phikernels.torch.nn.checks import find_repeats, find_rows, first_rows
+from phikernels.torch.reductions import gather_coo, scatter
 
 Grid = tuple[int, ...]
 
-_send = function_for(find_op("graph_send_recv"))
+
+class Repeats(NamedTuple):
+    """Rows, grouped by their site."""
+
+    # Each site once, in the order of its first row, and the numbers of those rows.
+    sites: FrozenIndex
+    firsts: FrozenIndex
+    # For each row, the position of its site in `sites`.
+    groups: FrozenIndex
+
+    @staticmethod
+    def of(sites: torch.Tensor, first_rows: torch.Tensor) -> "Repeats":
+        is_first = first_rows == torch.arange(sites.shape[1], device=sites.device)
+        firsts = is_first.nonzero()[:, 0]
+        return Repeats(freeze(sites[:, firsts]), freeze(firsts), freeze((is_first.cumsum(0) - 1)[first_rows]))
+
+    def merged(self, features: torch.Tensor, reduce: str = "sum") -> torch.Tensor:
+        """Reduce the rows of each site to one. Unlike torch's scatter, this is repeatable on a GPU."""
+        return scatter(features, self.groups, dim=0, dim_size=self.sites.shape[1], reduce=reduce)
+
+    def copied(self, features: torch.Tensor) -> torch.Tensor:
+        """Give each row the features of its site."""
+        return gather_coo(features, self.groups)
+
+    def lasts(self) -> torch.Tensor:
+        """Return the number of each site's last row."""
+        groups, firsts = unwrap(self.groups), unwrap(self.firsts)
+        found: torch.Tensor = firsts.scatter_reduce(0, groups, torch.ones_like(groups).cumsum(0) - 1, "amax")
+        return found
+
+
+class Placed(NamedTuple):
+    """Sites that are known to lie in a grid, and their groups unless they are known to be distinct."""
+
+    sites: FrozenIndex
+    grid: Grid
+    repeats: Repeats | None = None
 
 
 class Sites:
     """The sites that tensors share: frozen until somebody holds their `[n, 1 + ndim]` rows, and may edit them."""
 
-    # Whether the frozen sites are known to have no repeats.
-    _is_distinct = False
-    # While torch compiles, the Sites of which this is a copy, since their contents cannot be compared then.
-    _original: "Sites | None" = None
+    # What the layer that made the frozen sites knew of them, which spares the next one a check or a sort.
+    _placed: Placed | None = None
 
-    def __init__(self, frozen: FrozenIndex | None = None, rows: torch.Tensor | None = None) -> None:
-        self._frozen, self._rows = frozen, rows
+    def __init__(self, frozen: FrozenIndex | None, rows: torch.Tensor | None = None, placed: Placed | None = None):
+        self._frozen, self._rows, self._placed = frozen, rows, placed
 
-    @classmethod
-    def distinct(cls, frozen: FrozenIndex) -> "Sites":
-        sites = cls(frozen)
-        sites._is_distinct = True
-        return sites
-
-    @property
-    def is_distinct(self) -> bool:
-        return self._is_distinct and self._rows is None
+    def __getstate__(self) -> dict[str, Any]:
+        return {"_frozen": self._frozen, "_rows": self._rows}
 
     def rows(self) -> torch.Tensor:
         if self._rows is None:
@@ -50,42 +75,53 @@ class Sites:
         return self._rows
 
     def frozen(self) -> FrozenIndex:
-        frozen = self._frozen if self._rows is None else snapshot(self._rows.T)
+        frozen = self._frozen if self._rows is None else snapshot(columns_of(self._rows))
         assert frozen is not None
         return frozen
 
-    def copy(self, frozen: FrozenIndex, is_distinct: bool) -> "Sites":
-        """Return the same sites, which `frozen` holds, with rows that are edited separately."""
-        copy = Sites(frozen)
-        copy._is_distinct = is_distinct
-        if not has_data(unwrap(frozen)):
-            copy._original = self._root()
-        return copy
-
-    def _root(self) -> "Sites":
-        return self if self._original is None else self._original
+    def placed(self, sites: FrozenIndex, grid: Grid, may_repeat: bool) -> Placed:
+        """Check `sites`, which `frozen` returned, unless that has been done."""
+        known = self._placed
+        if known is not None and known.sites is sites and known.grid == grid and (may_repeat or known.repeats is None):
+            return known
+        return place(sites, grid, may_repeat)
 
     def equals(self, other: "Sites") -> bool:
-        """Tell whether these are the same sites in the same order. Without data, False means only "not known"."""
+        """Tell whether these are known to be the same sites in the same order."""
         if self is other or (self._rows is not None and self._rows is other._rows):
             return True
-        first, second = self.frozen(), other.frozen()
-        if are_same(first, second):
-            return True
-        if has_data(unwrap(first)) or self._root() is not other._root():
-            return False
-        is_unchanged = (unwrap(first) == unwrap(second)).all()
-        internals.assert_async(
-            is_unchanged, "in a compiled function, assign new indices instead of editing them in place"
-        )
-        return True
+        return are_same(self.frozen(), other.frozen())
+
+
+def columns_of(rows: torch.Tensor) -> torch.Tensor:
+    """Transpose rows of sites, into a type in which arithmetic on them cannot wrap round."""
+    return rows.T if rows.dtype == torch.int32 else rows.T.long()
+
+
+def place(sites: FrozenIndex, grid: Grid, may_repeat: bool) -> Placed:
+    """Raise for a site that is outside the grid, or that is repeated and may not be."""
+    columns = unwrap(sites)
+    if not is_traced([columns]):
+        return Placed(sites, grid, None if find_repeats(sites, grid, may_repeat) is None else _repeats(sites, grid))
+    firsts = first_rows(columns, None, grid, may_repeat)
+    if not has_data(firsts):
+        # These are the same sites, but a graph cannot use them without running the check.
+        return Placed(freeze(columns[:, firsts]), grid, Repeats.of(columns, firsts) if may_repeat else None)
+    repeats = Repeats.of(columns, firsts)
+    return Placed(sites, grid, None if repeats.sites.shape == sites.shape else repeats)
+
+
+@per_index
+def _repeats(sites: torch.Tensor, grid: Grid) -> Repeats:
+    return Repeats.of(sites, find_rows(sites, sites, grid))
 
 
 def has_data(tensor: torch.Tensor) -> bool:
-    """Tell whether Python may branch on a tensor's values, as it may under FlopCounterMode but not when compiled."""
-    if torch.compiler.is_compiling() or internals.is_jit_tracing() or internals.are_transforms_active():
+    """Tell whether Python may branch on a tensor's values: not while torch records, nor on a batch under `vmap`."""
+    if torch.compiler.is_compiling() or internals.is_jit_tracing() or get_proxy_mode() is not None:
         return False
-    return type(tensor) is torch.Tensor and not tensor.is_meta
+    inner = torch.func.debug_unwrap(tensor)
+    return type(inner) is torch.Tensor and inner.ndim == tensor.ndim and not inner.is_meta
 
 
 def is_certain(condition: Any) -> bool:
@@ -95,99 +131,14 @@ def is_certain(condition: Any) -> bool:
 
 def are_same(first: FrozenIndex, second: FrozenIndex) -> bool:
     """Tell whether two indices are known to be equal."""
+    if first is second:
+        return True
     left, right = unwrap(first), unwrap(second)
-    return first is second or left is right or (has_data(left) and torch.equal(left, right.to(left.device)))
+    return left is right or (has_data(left) and has_data(right) and torch.equal(left, right.to(left.device)))
 
 
-def cells_of(sites: torch.Tensor, grid: Sequence[int]) -> torch.Tensor:
-    """Number each site's cell in the grid, in row-major order."""
-    cells = sites[0].long()
-    for axis in range(1, len(grid)):
-        cells = cells * grid[axis] + sites[axis]
-    return cells
-
-
-def find_rows(cells: torch.Tensor, wanted: torch.Tensor) -> torch.Tensor:
-    """Find the first position of each of `wanted` in `cells`. One that is absent gets the length of `cells`."""
-    ordered, order = torch.sort(torch.cat([cells, cells.new_full((1,), 2**63 - 1)]), stable=True)
-    at = torch.searchsorted(ordered, wanted)
-    return torch.where(ordered[at] == wanted, order[at], order[-1:])
-
-
-def send_rows(
-    features: torch.Tensor, sources: FrozenIndex, targets: FrozenIndex, size: int, pool_type: str = "SUM"
-) -> torch.Tensor:
-    """Reduce `features[sources]` into the `targets` of `size` rows. Unlike torch's, this is repeatable on a GPU."""
-    out: torch.Tensor = _send(features, sources, targets, pool_type=pool_type, out_size=size)[0]
-    return out
-
-
-class Repeats(NamedTuple):
-    """Rows, grouped by their site."""
-
-    # Each site once, in the order of its first row.
-    sites: FrozenIndex
-    # The number of each row, and of its site.
-    rows: FrozenIndex
-    groups: FrozenIndex
-
-    @staticmethod
-    def of(sites: torch.Tensor, grid: Grid) -> "Repeats":
-        cells, rows = cells_of(sites, grid), torch.arange(sites.shape[1], device=sites.device)
-        firsts = find_rows(cells, cells)
-        is_first = firsts == rows
-        return Repeats(freeze(sites[:, is_first]), freeze(rows), freeze((is_first.cumsum(0) - 1)[firsts]))
-
-    def merged(self, features: torch.Tensor, pool_type: str = "SUM") -> torch.Tensor:
-        return send_rows(features, self.rows, self.groups, self.sites.shape[1], pool_type)
-
-    def copied(self, features: torch.Tensor) -> torch.Tensor:
-        """Give each row the features of its site."""
-        return send_rows(features, self.groups, self.rows, self.rows.shape[0])
-
-    def chosen(self, end: str) -> torch.Tensor:
-        """Return each site's first row for "amin", or its last for "amax"."""
-        rows = unwrap(self.rows)
-        found: torch.Tensor = rows.new_zeros(self.sites.shape[1])
-        return found.scatter_reduce(0, unwrap(self.groups), rows, end, include_self=False)
-
-
-def repeats_in(sites: FrozenIndex, grid: Grid) -> Repeats | None:
-    """Group the rows, unless the sites are known to be distinct. A site outside the grid is an error."""
-    columns = unwrap(sites)
-    if not has_data(columns):
-        return Repeats.of(columns, grid)
-    try:
-        check_sites(Sparse(sites, columns.new_empty((columns.shape[1], 0)), (*grid, 0)))
-    except OutOfRangeError:
-        raise
-    except InvalidArgumentError:
-        repeats = derived(sites, (Repeats, grid), lambda each: Repeats.of(each, grid))
-        if repeats.sites.shape == sites.shape:
-            raise
-        return repeats
-    return None
-
-
-def require_distinct(sites: FrozenIndex, grid: Grid) -> None:
-    """Raise for a site that is repeated or outside the grid. Without data, that is left to the ops."""
-    if has_data(unwrap(sites)) and (repeats := repeats_in(sites, grid)) is not None:
-        firsts = repeats.chosen("amin")[unwrap(repeats.groups)]
-        row = int((firsts != unwrap(repeats.rows)).nonzero()[0])
-        raise InvalidArgumentError(
-            f"indices: rows {int(firsts[row])} and {row} are duplicates of the site {unwrap(sites)[:, row].tolist()}; "
-            "add up their features first with x = x.coalesce()"
-        )
-
-
-def moved_onto(features: torch.Tensor, sites: FrozenIndex, target: FrozenIndex, grid: Grid) -> torch.Tensor:
+def moved_onto(features: torch.Tensor, placed: Placed, target: FrozenIndex) -> torch.Tensor:
     """Give each site of `target` the sum of its rows of `features`, or zeros. Rows at other sites are dropped."""
-    if are_same(sites, target):
-        return features
-    columns, count = unwrap(sites), target.shape[1]
-    if has_data(columns):
-        # A site outside the grid would be mistaken for another cell.
-        repeats_in(sites, grid)
-    targets = find_rows(cells_of(unwrap(target).to(columns.device), grid), cells_of(columns, grid))
-    rows = torch.arange(columns.shape[1], device=columns.device)
-    return send_rows(features, freeze(rows), freeze(targets), count + 1)[:count]
+    columns, count = unwrap(placed.sites), target.shape[1]
+    targets = find_rows(unwrap(target).to(columns.device), columns, placed.grid)
+    return scatter(features, targets, dim=0, dim_size=count + 1)[:count]

@@ -3,23 +3,25 @@
 The 3-D ops serve 1 and 2 dimensions too, with leading axes of extent 1. Other windows go along a table of pairs.
 """
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from phikernels.registry.discovery import find_op
-from phikernels.torch import internals
 from phikernels.torch.functions import function_for
-from phikernels.torch.memory.indexes import FrozenIndex, derived, freeze
+from phikernels.torch.memory.indexes import FrozenIndex, freeze, per_index
 from phikernels.torch.memory.operands import Sparse
-from phikernels.torch.nn.sites import Grid, has_data, send_rows
-from phikernels.torch.nn.windows import Windows, pairs_of
+from phikernels.torch.modes import is_traced
+from phikernels.torch.nn.sites import Grid
+from phikernels.torch.nn.windows import Windows
 
 _conv = function_for(find_op("sparse_conv3d"))
-_fused_conv = function_for(find_op("phi.sparse_conv3d_fused"))
+_fused_conv = function_for(find_op("sparse_conv3d_fused"))
 _inverse_conv = function_for(find_op("sparse_conv3d_inverse"))
-_table_conv = function_for(find_op("phi.table_conv"))
-_pools = {"MAX": function_for(find_op("sparse_maxpool")), "MEAN": function_for(find_op("phi.sparse_avgpool"))}
+_table_conv = function_for(find_op("table_conv"))
+_window_pairs = function_for(find_op("window_pairs"), True)
+_send = function_for(find_op("graph_send_recv"))
+_pools = {"max": function_for(find_op("sparse_maxpool")), "mean": function_for(find_op("sparse_avgpool"))}
 
 # From this many elements on, a hook on a weight's gradient saves more time than it takes.
 LARGE_WEIGHT = 1 << 16
@@ -28,16 +30,16 @@ Output = tuple[torch.Tensor, FrozenIndex]
 
 
 def kernel_of(weight: torch.Tensor) -> torch.Tensor:
-    """View a layer's `[OC, *kernel_size, C / groups]` weight as the ops' kernel."""
+    """View a layer's `[OC, *kernel_size, C / groups]` weight as the ops' `[*kernel_size, C / groups, OC]` kernel."""
     kernel = weight.movedim(0, -1)
-    if has_data(kernel) and kernel.requires_grad and kernel.is_cpu and kernel.numel() >= LARGE_WEIGHT:
+    if kernel.requires_grad and kernel.is_cpu and kernel.numel() >= LARGE_WEIGHT and not is_traced([kernel]):
         kernel.register_hook(_laid_out_as_weight)
     return kernel
 
 
 def _laid_out_as_weight(grad: torch.Tensor | None) -> torch.Tensor | None:
     """Return the same gradient with the weight's strides, to which autograd would copy it several times as slowly."""
-    if grad is None or not has_data(grad) or torch.is_grad_enabled() or internals.is_batched_gradient(grad):
+    if grad is None or torch.is_grad_enabled() or is_traced([grad]):
         return grad
     *others, outputs = grad.shape
     # Shuffling the channels of one channels-last pixel is torch's only vectorised transposition.
@@ -45,36 +47,29 @@ def _laid_out_as_weight(grad: torch.Tensor | None) -> torch.Tensor | None:
     return shuffled.view(outputs, *others).movedim(0, -1)
 
 
+def suits_3d_ops(windows: Windows) -> bool:
+    return len(windows.kernel_size) <= 3 and windows.transposed_shape is None
+
+
 def convolve(
-    features: torch.Tensor, sites: FrozenIndex, grid: Grid, kernel: torch.Tensor, windows: Windows, groups: int
-) -> Output:
-    """Return the output's features and sites. `kernel` is `[*kernel_size, C / groups, OC]`."""
-    if _can_spread(grid, windows):
-        kernel = kernel.flip(list(range(len(windows.kernel_size))))
-        sites, grid, windows = _spread(sites, grid, windows)
-    if _suits_3d_ops(windows):
-        x, attrs = _in_3d(features, sites, grid), _attributes(windows)
-        out, _ = _conv(x, kernel_in_3d(kernel), groups=groups, subm=windows.subm, **attrs)
-        return out.values, sites if windows.subm else _from_3d(out.indices, grid)
-    table, new_sites = pairs_of(sites, grid, windows)
-    out_sites = sites if new_sites is None else new_sites
-    return convolve_table(features, kernel, table, out_sites.shape[1], groups), out_sites
-
-
-def convolve_fused(
     features: torch.Tensor,
     sites: FrozenIndex,
     grid: Grid,
-    kernel: FrozenIndex,
+    kernel: torch.Tensor,
     windows: Windows,
     groups: int,
-    bias: torch.Tensor,
-    residual: torch.Tensor | None,
-    relu: bool,
+    **fused: Any,
 ) -> Output:
-    """Convolve, add and rectify in one op. The windows suit the 3-D ops, and `kernel` is in 3-D already."""
-    x, attrs = _in_3d(features, sites, grid), _attributes(windows)
-    out = _fused_conv(x, kernel, bias, residual, groups=groups, subm=windows.subm, relu=relu, **attrs)
+    """Return the output's features and sites. Windows that suit the 3-D ops can be `fused` with `bias` and `relu`."""
+    if not suits_3d_ops(windows):
+        table, new_sites = pairs_of(sites, grid, windows)
+        out_sites = sites if new_sites is None else new_sites
+        return convolve_table(features, kernel, table, out_sites.shape[1], groups), out_sites
+    x, kernel, attrs = _in_3d(features, sites, grid), _kernel_in_3d(kernel), _attributes(windows)
+    if fused:
+        out = _fused_conv(x, kernel, fused["bias"], None, groups=groups, subm=windows.subm, relu=fused["relu"], **attrs)
+    else:
+        out, _ = _conv(x, kernel, groups=groups, subm=windows.subm, **attrs)
     return out.values, sites if windows.subm else _from_3d(out.indices, grid)
 
 
@@ -88,12 +83,11 @@ def convolve_back(
     groups: int,
 ) -> torch.Tensor:
     """Take features from `out_sites` to `sites`, along the pairs with which `windows` led the other way."""
-    if not _suits_3d_ops(windows):
-        table = derived(pairs_of(sites, grid, windows).table, "reversed", lambda each: freeze(each[[0, 2, 1]]))
-        return convolve_table(features, kernel, table, sites.shape[1], groups)
+    if not suits_3d_ops(windows):
+        return convolve_table(features, kernel, _reversed(pairs_of(sites, grid, windows).table), sites.shape[1], groups)
     x = _in_3d(features, out_sites, windows.out_grid(grid))
     target = _in_3d(features.new_empty((sites.shape[1], 0)), sites, grid)
-    out: torch.Tensor = _inverse_conv(x, kernel_in_3d(kernel), target, groups=groups, **_attributes(windows)).values
+    out: torch.Tensor = _inverse_conv(x, _kernel_in_3d(kernel), target, groups=groups, **_attributes(windows)).values
     return out
 
 
@@ -105,68 +99,78 @@ def convolve_table(
     return out
 
 
-def pool(features: torch.Tensor, sites: FrozenIndex, grid: Grid, windows: Windows, pool_type: str) -> Output:
-    """Return the MAX or MEAN of each window, and the output's sites."""
-    if _suits_3d_ops(windows) and not windows.subm:
-        sizes = _padded(windows.kernel_size, 1)
-        out, _ = _pools[pool_type](_in_3d(features, sites, grid), kernel_sizes=sizes, **_attributes(windows))
+def pool(features: torch.Tensor, sites: FrozenIndex, grid: Grid, windows: Windows, reduce: str) -> Output:
+    """Return the "max" or "mean" of each window, and the output's sites."""
+    if suits_3d_ops(windows) and not windows.subm:
+        sizes = (1,) * (4 - len(grid)) + windows.kernel_size
+        out, _ = _pools[reduce](_in_3d(features, sites, grid), kernel_sizes=sizes, **_attributes(windows))
         return out.values, _from_3d(out.indices, grid)
     table, new_sites = pairs_of(sites, grid, windows)
     out_sites = sites if new_sites is None else new_sites
-    sources, targets = derived(table, "edges", lambda each: (freeze(each[1]), freeze(each[2])))
-    return send_rows(features, sources, targets, out_sites.shape[1], pool_type), out_sites
+    return pool_table(features, table, out_sites.shape[1], reduce), out_sites
 
 
-def _suits_3d_ops(windows: Windows) -> bool:
-    return len(windows.kernel_size) <= 3 and windows.transposed_shape is None
+def pool_table(features: torch.Tensor, table: FrozenIndex, size: int, reduce: str) -> torch.Tensor:
+    out: torch.Tensor = _send(features, *_edges(table), pool_type=reduce.upper(), out_size=size)[0]
+    return out
 
 
-def _padded(values: tuple[int, ...], leading: int) -> tuple[int, ...]:
-    return (leading,) * (3 - len(values)) + values
+class Pairs(NamedTuple):
+    """The int32 `[3, n]` table of (tap, input row, output row), and the sorted output sites if they are new."""
+
+    table: FrozenIndex
+    out_sites: FrozenIndex | None
+
+
+@per_index
+def pairs_of(sites: torch.Tensor, grid: Grid, windows: Windows) -> Pairs:
+    """Find the pairs of any windows. The 3-D ops find their own."""
+    # This raises in the terms of the layer's arguments, where the op would name its own.
+    windows.out_grid(grid)
+    x = Sparse(freeze(sites), sites.new_empty((sites.shape[1], 0), dtype=torch.float32), (*grid, 0))
+    steps = {"strides": windows.strides, "paddings": windows.paddings, "dilations": windows.dilations}
+    kind = {"subm": windows.subm, "transposed_shape": windows.transposed_shape}
+    out, table = _window_pairs(x, kernel_sizes=windows.kernel_size, **steps, **kind)
+    return Pairs(freeze(table), None if windows.subm else out.indices)
+
+
+@per_index
+def _reversed(table: torch.Tensor) -> FrozenIndex:
+    return freeze(torch.stack([table[0], table[2], table[1]]))
+
+
+@per_index
+def _edges(table: torch.Tensor) -> tuple[FrozenIndex, FrozenIndex]:
+    return freeze(table[1]), freeze(table[2])
 
 
 def _attributes(windows: Windows) -> dict[str, Any]:
-    strides, dilations = _padded(windows.strides, 1), _padded(windows.dilations, 1)
-    return {"strides": strides, "paddings": _padded(windows.paddings, 0), "dilations": dilations}
+    ones, zeros = (1,) * (3 - len(windows.strides)), (0,) * (3 - len(windows.strides))
+    strides, dilations = ones + windows.strides, ones + windows.dilations
+    return {"strides": strides, "paddings": zeros + windows.paddings, "dilations": dilations}
 
 
-def kernel_in_3d(kernel: torch.Tensor) -> torch.Tensor:
+def _kernel_in_3d(kernel: torch.Tensor) -> torch.Tensor:
     """On the host it stays a view, since a backend there rearranges the weights itself."""
     kernel = kernel if kernel.ndim == 5 else kernel[(None,) * (5 - kernel.ndim)]
     return kernel if kernel.is_cpu else kernel.contiguous()
 
 
 def _in_3d(features: torch.Tensor, sites: FrozenIndex, grid: Grid) -> Sparse:
-    def lift(each: torch.Tensor) -> FrozenIndex:
-        return freeze(torch.cat([each[:1], each.new_zeros((4 - len(grid), each.shape[1])), each[1:]]))
-
-    lifted = sites if len(grid) == 4 else derived(sites, "in 3-D", lift)
-    return Sparse(lifted, features, (grid[0], *_padded(grid[1:], 1), features.shape[1]))
+    missing = 4 - len(grid)
+    shape = (grid[0], *(1,) * missing, *grid[1:], features.shape[1])
+    return Sparse(_lifted(sites) if missing else sites, features, shape)
 
 
 def _from_3d(sites: FrozenIndex, grid: Grid) -> FrozenIndex:
-    if len(grid) == 4:
-        return sites
-    return derived(sites, ("from 3-D", len(grid)), lambda each: freeze(torch.cat([each[:1], each[5 - len(grid) :]])))
+    return sites if len(grid) == 4 else _lowered(sites, len(grid) - 1)
 
 
-def _can_spread(grid: Grid, windows: Windows) -> bool:
-    """Tell whether the windows are transposed, and every site stays inside the grid that `_spread` makes."""
-    if windows.transposed_shape is None or len(grid) > 4:
-        return False
-    axes = zip(grid[1:], windows.out_grid(grid)[1:], windows.axes(), strict=True)
-    return all(pad <= gap * (size - 1) and (n - 1) * stride - pad < out for n, out, (size, stride, pad, gap) in axes)
+@per_index
+def _lifted(sites: torch.Tensor) -> FrozenIndex:
+    return freeze(torch.cat([sites[:1], sites.new_zeros((4 - sites.shape[0], sites.shape[1])), sites[1:]]))
 
 
-def _spread(sites: FrozenIndex, grid: Grid, windows: Windows) -> tuple[FrozenIndex, Grid, Windows]:
-    """Move the sites apart by the stride, so that plain windows with a flipped kernel act as the transposed ones."""
-    reaches = [gap * (size - 1) for size, _, _, gap in windows.axes()]
-    shifts = [reach - padding for reach, padding in zip(reaches, windows.paddings, strict=True)]
-
-    def move(each: torch.Tensor) -> FrozenIndex:
-        moved = [each[axis + 1] * stride + shifts[axis] for axis, stride in enumerate(windows.strides)]
-        return freeze(torch.stack([each[0], *moved]))
-
-    extents = [extent + reach for extent, reach in zip(windows.out_grid(grid)[1:], reaches, strict=True)]
-    plain = Windows(windows.kernel_size, (1,) * len(reaches), (0,) * len(reaches), windows.dilations)
-    return derived(sites, ("spread", windows), move), (grid[0], *extents), plain
+@per_index
+def _lowered(sites: torch.Tensor, ndim: int) -> FrozenIndex:
+    return freeze(torch.cat([sites[:1], sites[-ndim:]]))

@@ -1,37 +1,40 @@
 """The tensor that sparse layers pass to each other."""
 
+import functools
+import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Self
 
 import torch
 
 from phikernels.errors import InvalidArgumentError, OutOfRangeError
 from phikernels.torch.memory.crossing import is_integral
-from phikernels.torch.memory.indexes import FrozenIndex, Index, derived, freeze, unwrap
+from phikernels.torch.memory.indexes import FrozenIndex, Index, freeze, per_index, unwrap
 from phikernels.torch.memory.operands import as_part
-from phikernels.torch.nn.sites import Grid, Repeats, Sites, has_data, is_certain, repeats_in, require_distinct
+from phikernels.torch.nn import pytrees
+from phikernels.torch.nn.checks import first_rows
+from phikernels.torch.nn.dialects import Dialect
+from phikernels.torch.nn.sites import Grid, Placed, Repeats, Sites, columns_of, has_data, is_certain
 from phikernels.torch.nn.windows import DIMENSIONS
 
 
-def _sites_from(given: Index, ndim: int | None = None) -> Sites:
-    indices = as_part("indices", given)
-    rows = unwrap(indices)
-    if rows.ndim != 2 or rows.shape[1] - 1 not in ([ndim] if ndim else DIMENSIONS) or not is_integral(rows):
-        raise InvalidArgumentError(
-            "indices must be integer rows of a batch number and a coordinate for each axis of spatial_shape, "
-            f"got {rows.dtype} of shape {tuple(rows.shape)}"
-        )
-    if isinstance(indices, FrozenIndex):
-        return Sites(frozen=derived(indices, "columns", lambda each: freeze(each.T)))
-    return Sites(rows=rows)
-
-
 class SparseConvTensor:
-    """`features[i]` at the site `indices[i]`, in `batch_size` grids of `spatial_shape`, which has 1 to 4 axes.
+    """Hold `features[i]` at the site `indices[i]`, in `batch_size` grids of `spatial_shape`, which has 1 to 4 axes.
 
-    A row of `indices` is the batch number and then the coordinates, such as (batch, z, y, x). `indices` may be a
-    FrozenIndex. The arguments after `batch_size`, but for `indice_dict`, only tune spconv.
+    `features` is `[sites, channels]`. A row of `indices` is the batch number and then the coordinates, such as
+    (batch, z, y, x), in any integer type or as a FrozenIndex. Layers refuse a site that is repeated or outside the
+    grid. `indice_dict` holds what inverse convolutions need. The other arguments only tune spconv, and are not used.
+
+    It is a pytree and a dataclass, so torch.export, DDP and FSDP see the tensors in it. For torch.export,
+    `dynamic_shapes` describes a new one as a list of two: `features`, then `indices`.
     """
+
+    _dialect = Dialect()
+    __dataclass_fields__ = pytrees.dataclass_fields("features", "indices", "spatial_shape", "batch_size", "indice_dict")
+
+    def __init_subclass__(cls, **keywords: Any) -> None:
+        super().__init_subclass__(**keywords)
+        pytrees.register(cls)
 
     def __init__(
         self,
@@ -47,16 +50,23 @@ class SparseConvTensor:
         enable_timer: bool = False,
         force_algo: Any = None,
     ) -> None:
-        if not isinstance(features, torch.Tensor) or features.ndim != 2:
-            _refuse_fx(features)
-            found = f"shape {tuple(features.shape)}" if isinstance(features, torch.Tensor) else type(features).__name__
-            raise InvalidArgumentError(f"features must be a torch tensor of [sites, channels], got {found}")
-        self.spatial_shape = _as_shape(spatial_shape)
-        self._features = features
-        self._sites = indices if isinstance(indices, Sites) else _sites_from(indices, len(self.spatial_shape))
-        self.batch_size = _as_size("batch_size", batch_size)
-        # Under each `indice_key`, where an inverse convolution returns to.
+        self._features = _as_features(features)
+        self.batch_size, *self.spatial_shape = as_grid(batch_size, spatial_shape)
+        self._sites = _sites_from(indices, len(self.spatial_shape))
         self.indice_dict = {} if indice_dict is None else indice_dict
+
+    @classmethod
+    def _of(cls, features: torch.Tensor, sites: Sites, grid: Grid, indice_dict: dict[Any, Any]) -> Self:
+        made = object.__new__(cls)
+        made._features, made._sites, made.indice_dict = features, sites, indice_dict
+        made.batch_size, made.spatial_shape = grid[0], list(grid[1:])
+        return made
+
+    def _with(
+        self, features: torch.Tensor, sites: Sites, grid: Grid, indice_dict: dict[Any, Any]
+    ) -> "SparseConvTensor":
+        """Make a tensor that follows from this one. Every method and layer makes its result here."""
+        return SparseConvTensor._of(features, sites, grid, indice_dict)
 
     @classmethod
     def from_dense(cls, x: torch.Tensor) -> "SparseConvTensor":
@@ -66,48 +76,52 @@ class SparseConvTensor:
 
     @property
     def features(self) -> torch.Tensor:
+        """Get or set the `[sites, channels]` values. `replace_feature` leaves this tensor as it is."""
         return self._features
 
     @features.setter
     def features(self, features: torch.Tensor) -> None:
-        raise InvalidArgumentError("features cannot be set; write x = x.replace_feature(features)")
+        self._features = _as_features(features)
 
     @property
     def indices(self) -> torch.Tensor:
+        """Get or set the `[sites, 1 + ndim]` rows of sites. A layer's output has its own copy, which may be edited."""
         return self._sites.rows()
 
     @indices.setter
     def indices(self, indices: Index) -> None:
         self._sites = _sites_from(indices)
 
-    def _with(
-        self, features: torch.Tensor, sites: Sites, spatial_shape: Sequence[int], indice_dict: dict[Any, Any]
-    ) -> "SparseConvTensor":
-        """Make a tensor that follows from this one. Every method and layer makes its result here."""
-        return SparseConvTensor(features, sites, spatial_shape, self.batch_size, indice_dict=indice_dict)
+    def _grid(self) -> Grid:
+        return as_grid(self.batch_size, self.spatial_shape)
 
-    def _placed(self) -> tuple[FrozenIndex, Grid]:
-        """Return the sites and the grid, once they are known to fit the features. Any of them may have been set."""
-        sites, rows = self._sites.frozen(), self.features.shape[0]
-        grid = (_as_size("batch_size", self.batch_size), *_as_shape(self.spatial_shape))
-        if sites.shape[0] != len(grid):
+    def _frozen(self) -> FrozenIndex:
+        """Return the sites, once they are known to fit the features and the grid. Any of them may have been set."""
+        sites, shape = self._sites.frozen(), self._features.shape
+        columns, rows = sites.shape
+        if columns != len(self.spatial_shape) + 1:
             raise InvalidArgumentError(
-                f"indices must have {len(grid)} columns to go with spatial_shape {grid[1:]}, got {sites.shape[0]}"
+                f"indices must have {len(self.spatial_shape) + 1} columns to go with spatial_shape "
+                f"{tuple(self.spatial_shape)}, got {columns}"
             )
-        if self.features.ndim != 2 or is_certain(sites.shape[1] != rows):
+        if len(shape) != 2 or is_certain(rows != shape[0]):
             raise InvalidArgumentError(
-                f"features: the values must have shape [{sites.shape[1]}, channels], with a row for each row of "
-                f"indices; got {tuple(self.features.shape)}"
+                f"features: the values must have shape [{rows}, channels], with a row for each row of indices; "
+                f"got {tuple(shape)}"
             )
-        return sites, grid
+        return sites
+
+    def _placed(self, may_repeat: bool) -> Placed:
+        grid = as_grid(self.batch_size, self.spatial_shape)
+        return self._sites.placed(self._frozen(), grid, may_repeat)
 
     def replace_feature(self, feature: torch.Tensor) -> "SparseConvTensor":
         """Put other features on the same sites, which keep their rulebooks."""
-        return self._with(feature, self._sites, self.spatial_shape, self.indice_dict)
+        return self._with(_as_features(feature), self._sites, (self.batch_size, *self.spatial_shape), self.indice_dict)
 
     def select_by_index(self, valid_indices: torch.Tensor) -> "SparseConvTensor":
         """Keep the rows that a boolean mask or a list of row numbers selects. Inverse convolutions still work."""
-        (sites, _), rows = self._placed(), unwrap(as_part("valid_indices", valid_indices))
+        sites, rows = self._frozen(), unwrap(as_part("valid_indices", valid_indices))
         is_mask = rows.dtype == torch.bool
         # torch makes floats of an empty list.
         rows = rows.long() if not is_mask and is_certain(rows.numel() == 0) else rows
@@ -120,17 +134,18 @@ class SparseConvTensor:
         if has_data(rows) and len(rows) and not -columns.shape[1] <= rows.min() <= rows.max() < columns.shape[1]:
             raise OutOfRangeError(f"valid_indices has row numbers outside the tensor's {columns.shape[1]} rows")
         features, kept = self.features[rows.to(self.features.device)], freeze(columns[:, rows.to(columns.device)])
-        return self._with(features, Sites(kept), self.spatial_shape, dict(self.indice_dict))
+        return self._with(features, Sites(kept), self._grid(), dict(self.indice_dict))
 
     def coalesce(self) -> "SparseConvTensor":
         """Add up the rows of each repeated site. The sites keep the order of their first rows."""
-        repeats = repeats_in(*self._placed())
+        _, grid, repeats = self._placed(may_repeat=True)
         if repeats is None:
             return self.replace_feature(self.features)
-        sites = Sites.distinct(repeats.sites)
-        return self._with(repeats.merged(self.features), sites, self.spatial_shape, dict(self.indice_dict))
+        sites = Sites(repeats.sites, placed=Placed(repeats.sites, grid))
+        return self._with(repeats.merged(self.features), sites, grid, dict(self.indice_dict))
 
     def detach(self) -> "SparseConvTensor":
+        """Detach the features from autograd."""
         return self.replace_feature(self.features.detach())
 
     def to(self, *args: Any, **kwargs: Any) -> "SparseConvTensor":
@@ -141,25 +156,29 @@ class SparseConvTensor:
         steps = {
             key: each.to(features.device) if hasattr(each, "to") else each for key, each in self.indice_dict.items()
         }
-        return self._with(features, Sites(freeze(sites.to(features.device))), self.spatial_shape, steps)
+        return self._with(features, Sites(freeze(sites.to(features.device))), self._grid(), steps)
 
     def cpu(self) -> "SparseConvTensor":
+        """Move the tensor to the host."""
         return self.to("cpu")
 
     def cuda(self, device: Any = None) -> "SparseConvTensor":
+        """Move the tensor to a GPU."""
         return self.to("cuda" if device is None else device)
 
     def dense(self, channels_first: bool = True) -> torch.Tensor:
         """Return `[N, C, *spatial_shape]`, or `[N, *spatial_shape, C]`, with zeros where there is no site."""
-        features, (sites, grid) = self.features, self._placed()
         # torch would wrap a negative coordinate round, and keep either row of a repeated site.
-        require_distinct(sites, grid)
-        where = tuple(unwrap(sites).to(features.device, torch.int64))
+        features, (sites, grid, repeats) = self.features, self._placed(self._dialect.is_lenient)
+        if repeats is not None:
+            features, sites = features[repeats.lasts().to(features.device)], repeats.sites
+        where, channels = unwrap(sites).to(features.device, torch.int64), features.shape[1]
         if not channels_first:
-            return features.new_zeros((*grid, features.shape[1])).index_put_(where, features)
-        dense = features.new_zeros((grid[0], features.shape[1], *grid[1:]))
-        dense[(where[0], slice(None), *where[1:])] = features
-        return dense
+            return features.new_zeros((*grid, channels)).index_put_(where.unbind(), features)
+        # With a slice for the channels, vmap would mix its samples.
+        batch, *cells = where[..., None].unbind()
+        dense = features.new_zeros((grid[0], channels, *grid[1:]))
+        return dense.index_put_((batch, torch.arange(channels, device=features.device), *cells), features)
 
     def __add__(self, other: "SparseConvTensor | torch.Tensor") -> "SparseConvTensor":
         """Add another sparse tensor site by site, as `sparse_add` does. Anything else is added to the features."""
@@ -175,20 +194,56 @@ class SparseConvTensor:
         return f"SparseConvTensor({rows} sites of {channels} channels in {self.batch_size} x {self.spatial_shape})"
 
 
-def _as_size(name: str, size: Any) -> Any:
-    """Models often compute sizes with NumPy or torch. A symbolic size stays one."""
-    if isinstance(size, (int, torch.SymInt)):
-        return size
-    try:
-        return int(size)
-    except (TypeError, ValueError, OverflowError):
-        raise InvalidArgumentError(f"{name} must hold integers, got {size!r}") from None
+pytrees.register(SparseConvTensor)
+# An exported program holds its example input, which `torch.export.load` reads with `weights_only`.
+torch.serialization.add_safe_globals([SparseConvTensor, Sites])
 
 
-def _as_shape(shape: Any) -> list[int]:
+def _as_features(features: Any) -> torch.Tensor:
+    if isinstance(features, torch.Tensor) and features.ndim == 2:
+        return features
+    _refuse_fx(features)
+    found = f"shape {tuple(features.shape)}" if isinstance(features, torch.Tensor) else type(features).__name__
+    raise InvalidArgumentError(f"features must be a torch tensor of [sites, channels], got {found}")
+
+
+def _sites_from(given: Index, ndim: int | None = None) -> Sites:
+    indices = as_part("indices", given)
+    rows = unwrap(indices)
+    if rows.ndim != 2 or rows.shape[1] - 1 not in ([ndim] if ndim else DIMENSIONS) or not is_integral(rows):
+        raise InvalidArgumentError(
+            "indices must be integer rows of a batch number and a coordinate for each axis of spatial_shape, "
+            f"got {rows.dtype} of shape {tuple(rows.shape)}"
+        )
+    return Sites(_columns(indices)) if isinstance(indices, FrozenIndex) else Sites(None, rows)
+
+
+@per_index
+def _columns(rows: torch.Tensor) -> FrozenIndex:
+    return freeze(columns_of(rows))
+
+
+def as_grid(batch_size: Any, shape: Any) -> Grid:
+    """Return the sizes as integers. Models often compute them with NumPy or torch. A symbolic size stays one."""
     if not hasattr(shape, "__len__") or len(shape) not in DIMENSIONS:
         raise InvalidArgumentError(f"spatial_shape must be a sequence of 1 to 4 extents, got {shape!r}")
-    return [_as_size("spatial_shape", extent) for extent in shape]
+    grid: list[Any] = []
+    for size in (batch_size, *shape):
+        is_ready = isinstance(size, (int, torch.SymInt))
+        grid.append(size if is_ready else _as_size("spatial_shape" if grid else "batch_size", size))
+    return tuple(grid)
+
+
+def _as_size(name: str, size: Any) -> int:
+    """Take a float for the integer from which it differs only by rounding, as `70.4 / 0.05` does in float32."""
+    try:
+        if not torch.as_tensor(size).is_floating_point():
+            return int(size)
+        if math.isclose(float(size), whole := round(float(size)), rel_tol=1e-5):
+            return whole
+    except (TypeError, ValueError, OverflowError, RuntimeError):
+        pass
+    raise InvalidArgumentError(f"{name} must hold integers, got {size!r}")
 
 
 def _refuse_fx(value: Any) -> None:
@@ -214,24 +269,22 @@ def sparse_add(*tens: SparseConvTensor) -> SparseConvTensor:
         raise InvalidArgumentError("sparse_add needs at least one tensor")
     for each in tens:
         require_sparse("each operand of sparse_add", each)
-    first = tens[0]
-    if all(first._sites.equals(each._sites) for each in tens[1:]):
-        return first.replace_feature(sum([each.features for each in tens[1:]], first.features))
-    placed = [each._placed() for each in tens]
-    (own, grid), channels = placed[0], first.features.shape[1]
-    for each, (sites, other_grid) in zip(tens, placed, strict=True):
-        if other_grid != grid or each.features.shape[1] != channels:
-            raise InvalidArgumentError(
-                f"tensors with different sites can be added only if their batch_size, spatial_shape and channels are "
-                f"the same; got {first} and {each}"
-            )
-        if has_data(unwrap(sites)):
-            # A site outside the grid would be mistaken for another cell.
-            repeats_in(sites, grid)
-    union = Repeats.of(torch.cat([unwrap(sites).to(unwrap(own)) for sites, _ in placed], dim=1), grid)
-    steps = {key: step for each in reversed(tens) for key, step in each.indice_dict.items()}
-    features = union.merged(torch.cat([each.features for each in tens]))
+    return functools.reduce(_add, tens[1:], tens[0].replace_feature(tens[0].features))
+
+
+def _add(first: SparseConvTensor, second: SparseConvTensor) -> SparseConvTensor:
+    if first._sites.equals(second._sites):
+        return first.replace_feature(first.features + second.features)
+    grid, own = first._grid(), unwrap(first._frozen())
+    if second._grid() != grid or second.features.shape[1] != first.features.shape[1]:
+        raise InvalidArgumentError(
+            f"tensors with different sites can be added only if their batch_size, spatial_shape and channels are "
+            f"the same; got {first} and {second}"
+        )
+    other = unwrap(second._frozen()).to(own.device)
+    union = Repeats.of(torch.cat([own, other.to(own.dtype)], dim=1), first_rows(own, other, grid, True))
+    features = union.merged(torch.cat([first.features, second.features]))
     if torch.compiler.is_compiling() and is_certain(own.shape[1] > 1):
         # Batch normalisation asks whether it has enough rows, which a compiled graph could not tell otherwise.
         torch._check(features.shape[0] > 1)
-    return first._with(features, Sites.distinct(union.sites), grid[1:], steps)
+    return first._with(features, Sites(union.sites), grid, {**second.indice_dict, **first.indice_dict})

@@ -7,13 +7,15 @@ from typing import Any
 import numpy as np
 import torch
 from cumm import tensorview as tv
-from numpy.typing import NDArray
 
 import phikernels as phi
 from phikernels.compat.absent import missing_names, refusing
 from phikernels.torch.nn.points import PointToVoxel, describe_grid
 
 from .left_out import BOXES, INTERNALS
+from .voxel_generators import VoxelGenerator as VoxelGenerator
+from .voxel_generators import VoxelGeneratorV2 as VoxelGeneratorV2
+from .voxel_generators import as_floats, bucketed
 
 Voxels = tuple[tv.Tensor, tv.Tensor, tv.Tensor]
 
@@ -50,21 +52,13 @@ class Point2VoxelCPU:
         return list(self._generator.grid_size)
 
     def point_to_voxel(self, points: Any, clear_voxels: bool = True) -> Voxels:
-        # This passes torch by, whose cost for each call would show on a small scan.
-        array = _as_floats(points)
-        outputs = phi.dispatch("phi.bucket_points", array, **self._generator._attributes_for(array.shape))
-        voxels, sites, counts = (each.numpy() for each in outputs[:3])
+        voxels, sites, counts = bucketed(self._generator, as_floats(points))
         return _Result(voxels.astype(np.float32, copy=False)), _Result(sites), _Result(counts)
 
     def point_to_voxel_empty_mean(self, points: Any, clear_voxels: bool = True) -> Voxels:
-        outputs = self._generator(torch.from_numpy(_as_floats(points).copy()), empty_mean=True)
+        outputs = self._generator(torch.from_numpy(as_floats(points).copy()), empty_mean=True)
         voxels, sites, counts = (_Result(each.numpy()) for each in outputs)
         return voxels, sites, counts
-
-
-def _as_floats(points: Any) -> NDArray[Any]:
-    array = np.asarray(points.numpy_view() if hasattr(points, "numpy_view") else points)
-    return array.astype(np.float64 if array.dtype.name == "float64" else np.float32, copy=False)
 
 
 class Point2VoxelCPU1d(Point2VoxelCPU):
@@ -86,6 +80,7 @@ class Point2VoxelCPU4d(Point2VoxelCPU):
 rbbox_iou = refusing(f"{__name__}.rbbox_iou", BOXES)
 rbbox_intersection = refusing(f"{__name__}.rbbox_intersection", BOXES)
 rbbox_iou_loss = refusing(f"{__name__}.rbbox_iou_loss", BOXES)
+non_max_suppression = refusing(f"{__name__}.non_max_suppression", BOXES)
 non_max_suppression_cpu = refusing(f"{__name__}.non_max_suppression_cpu", BOXES)
 rotate_non_max_suppression_cpu = refusing(f"{__name__}.rotate_non_max_suppression_cpu", BOXES)
 

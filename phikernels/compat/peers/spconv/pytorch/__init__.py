@@ -3,7 +3,6 @@
 from phikernels.compat.absent import missing_names
 from phikernels.torch.nn import ToDense
 
-from .. import utils as _utils  # noqa: F401  (programs reach `spconv.utils` without importing it)
 from ..core import ConvAlgo
 from . import constants, conv, core, functional, identity, modules, ops, pool, tables
 from .conv import (

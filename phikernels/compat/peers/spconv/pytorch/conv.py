@@ -9,13 +9,11 @@ from cumm.tensorview import Activation
 from phikernels.compat.absent import missing_names, refusing
 from phikernels.core import attributes
 from phikernels.torch import nn
-from phikernels.torch.nn.convolution import LAYOUTS
-from phikernels.torch.nn.sites import Grid
-from phikernels.torch.nn.voxels import require_sparse
+from phikernels.torch.nn import checkpoints
 from phikernels.torch.nn.windowed import VOXEL_COUNT
 
-from .. import SPCONV_VERSION_NUMBERS as SPCONV_VERSION_NUMBERS
 from .. import constants
+from ..__version__ import SPCONV_VERSION_NUMBERS as SPCONV_VERSION_NUMBERS
 from ..constants import ALL_WEIGHT_IS_KRSC as ALL_WEIGHT_IS_KRSC
 from ..constants import SAVED_WEIGHT_LAYOUT as SAVED_WEIGHT_LAYOUT
 from ..core import ConvAlgo as ConvAlgo
@@ -26,57 +24,19 @@ from .core import ImplicitGemmIndiceData as ImplicitGemmIndiceData
 from .core import IndiceData as IndiceData
 from .core import SparseConvTensor as SparseConvTensor
 from .core import expand_nd as expand_nd
+from .dialect import SPCONV, counterpart
 from .modules import SparseModule as SparseModule
-from .windowed import Windowed
 
 Fsp = functional
 FILTER_HWIO = False
 _MAX_NUM_VOXELS_DURING_TRAINING = VOXEL_COUNT
 
 
-class SparseConvolutionBase(nn.SparseConvolution, Windowed):
-    """The methods that subclasses of spconv's layers call."""
+class SparseConvolution(nn.SparseConvolution):
+    """Adds the arguments and the methods that subclasses of spconv's layers use."""
 
-    def is_inverseable(self) -> bool:
-        return self.indice_key is not None and not self.subm
+    _dialect = SPCONV
 
-    def _check_input(self, input: nn.SparseConvTensor) -> None:
-        """Let a convolution of kernel size 1 take a grid of any number of axes, since it reads only the features."""
-        if self.conv1x1:
-            require_sparse("a sparse layer's input", input)
-        else:
-            super()._check_input(input)
-
-    def _transposed_shape(self, shape: Grid | list[int]) -> Grid:
-        window = self.kernel_size, self.stride, self.padding, self.dilation, self.output_padding
-        return tuple(ops.get_deconv_output_size(shape, *window))
-
-    def _conv_forward(
-        self,
-        training: bool,
-        input: nn.SparseConvTensor,
-        weight: torch.Tensor,
-        bias: torch.Tensor | None,
-        add_input: nn.SparseConvTensor | None = None,
-        channel_scale: torch.Tensor | None = None,
-        output_scale: float | None = None,
-        name: str | None = None,
-        sparse_unique_name: str = "",
-        act_type: Activation = Activation.None_,
-        act_alpha: float = 0,
-        act_beta: float = 0,
-    ) -> nn.SparseConvTensor:
-        if channel_scale is not None or output_scale is not None:
-            refusing("spconv.pytorch.conv's channel_scale and output_scale", QUANTISATION)()
-        out = self._apply_weights(input, weight, bias)
-        if add_input is not None:
-            out = out.replace_feature(out.features + add_input.features)
-        if act_type is not Activation.None_:
-            out = out.replace_feature(ops._apply_act(out.features, act_type, act_alpha, act_beta))
-        return out
-
-
-class SparseConvolution(SparseConvolutionBase):
     def __init__(
         self,
         ndim: int,
@@ -112,6 +72,39 @@ class SparseConvolution(SparseConvolutionBase):
         # As a hook, this also runs under a program's own loader.
         self.register_load_state_dict_pre_hook(type(self)._load_weight_different_layout)  # type: ignore[no-untyped-call]
 
+    _construct = __init__
+
+    def is_inverseable(self) -> bool:
+        return self.indice_key is not None and not self.subm
+
+    def _only_convolves(self) -> bool:
+        kind, own = type(self), (SparseConvolution.forward, SparseConvolution._conv_forward)
+        return (kind.forward, kind._conv_forward) == own and self.act_type is Activation.None_
+
+    def _conv_forward(
+        self,
+        training: bool,
+        input: nn.SparseConvTensor,
+        weight: torch.Tensor,
+        bias: torch.Tensor | None,
+        add_input: nn.SparseConvTensor | None = None,
+        channel_scale: torch.Tensor | None = None,
+        output_scale: float | None = None,
+        name: str | None = None,
+        sparse_unique_name: str = "",
+        act_type: Activation = Activation.None_,
+        act_alpha: float = 0,
+        act_beta: float = 0,
+    ) -> nn.SparseConvTensor:
+        if channel_scale is not None or output_scale is not None:
+            refusing("spconv.pytorch.conv's channel_scale and output_scale", QUANTISATION)()
+        out = self._apply_kernel(input, self._kernel_for(input, weight, bias), bias)
+        if add_input is not None:
+            out = out + add_input
+        if act_type is not Activation.None_:
+            out = out.replace_feature(ops._apply_act(out.features, act_type, act_alpha, act_beta))
+        return out
+
     def forward(self, input: nn.SparseConvTensor, add_input: nn.SparseConvTensor | None = None) -> nn.SparseConvTensor:
         labels: dict[str, Any] = {"name": self.name, "sparse_unique_name": self._sparse_unique_name}
         activation: dict[str, Any] = {"act_type": self.act_type, "act_alpha": self.act_alpha, "act_beta": self.act_beta}
@@ -128,15 +121,9 @@ class SparseConvolution(SparseConvolutionBase):
         error_msgs: list[str],
     ) -> None:
         self._default_voxel_count(state_dict, prefix)
-        if constants.SAVED_WEIGHT_LAYOUT:
-            layout = attributes.choice("SPCONV_SAVED_WEIGHT_LAYOUT", constants.SAVED_WEIGHT_LAYOUT, LAYOUTS)
-            self._convert_weight(state_dict, prefix, layout)
-
-    def reset_parameters(self) -> None:
-        """Draw the weight and the bias, and leave any parameters of a subclass as they are."""
-        self._custom_kaiming_uniform_(self.weight, math.sqrt(5))
-        if self.bias is not None:
-            self._custom_kaiming_uniform_(self.bias, math.sqrt(5))
+        if constants.SAVED_WEIGHT_LAYOUT and (key := prefix + "weight") in state_dict:
+            layout = attributes.choice("SPCONV_SAVED_WEIGHT_LAYOUT", constants.SAVED_WEIGHT_LAYOUT, checkpoints.LAYOUTS)
+            state_dict[key] = checkpoints.converted(self, key, state_dict[key], layout)
 
     def _calculate_fan_in_and_fan_out(self) -> tuple[int, int]:
         taps = math.prod(self.kernel_size)
@@ -153,69 +140,23 @@ class SparseConvolution(SparseConvolutionBase):
         return torch.nn.init.uniform_(tensor, -bound, bound)
 
 
-class SparseConv1d(nn.SparseConv1d, SparseConvolution):
-    pass
-
-
-class SparseConv2d(nn.SparseConv2d, SparseConvolution):
-    pass
-
-
-class SparseConv3d(nn.SparseConv3d, SparseConvolution):
-    pass
-
-
-class SparseConv4d(nn.SparseConv4d, SparseConvolution):
-    pass
-
-
-class SparseConvTranspose1d(nn.SparseConvTranspose1d, SparseConvolution):
-    pass
-
-
-class SparseConvTranspose2d(nn.SparseConvTranspose2d, SparseConvolution):
-    pass
-
-
-class SparseConvTranspose3d(nn.SparseConvTranspose3d, SparseConvolution):
-    pass
-
-
-class SparseConvTranspose4d(nn.SparseConvTranspose4d, SparseConvolution):
-    pass
-
-
-class SparseInverseConv1d(nn.SparseInverseConv1d, SparseConvolution):
-    pass
-
-
-class SparseInverseConv2d(nn.SparseInverseConv2d, SparseConvolution):
-    pass
-
-
-class SparseInverseConv3d(nn.SparseInverseConv3d, SparseConvolution):
-    pass
-
-
-class SparseInverseConv4d(nn.SparseInverseConv4d, SparseConvolution):
-    pass
-
-
-class SubMConv1d(nn.SubMConv1d, SparseConvolution):
-    pass
-
-
-class SubMConv2d(nn.SubMConv2d, SparseConvolution):
-    pass
-
-
-class SubMConv3d(nn.SubMConv3d, SparseConvolution):
-    pass
-
-
-class SubMConv4d(nn.SubMConv4d, SparseConvolution):
-    pass
-
+SparseConvolutionBase = SparseConvolution
+SparseConv1d = counterpart(nn.SparseConv1d, SparseConvolution)
+SparseConv2d = counterpart(nn.SparseConv2d, SparseConvolution)
+SparseConv3d = counterpart(nn.SparseConv3d, SparseConvolution)
+SparseConv4d = counterpart(nn.SparseConv4d, SparseConvolution)
+SparseConvTranspose1d = counterpart(nn.SparseConvTranspose1d, SparseConvolution)
+SparseConvTranspose2d = counterpart(nn.SparseConvTranspose2d, SparseConvolution)
+SparseConvTranspose3d = counterpart(nn.SparseConvTranspose3d, SparseConvolution)
+SparseConvTranspose4d = counterpart(nn.SparseConvTranspose4d, SparseConvolution)
+SparseInverseConv1d = counterpart(nn.SparseInverseConv1d, SparseConvolution)
+SparseInverseConv2d = counterpart(nn.SparseInverseConv2d, SparseConvolution)
+SparseInverseConv3d = counterpart(nn.SparseInverseConv3d, SparseConvolution)
+SparseInverseConv4d = counterpart(nn.SparseInverseConv4d, SparseConvolution)
+SubMConv1d = counterpart(nn.SubMConv1d, SparseConvolution)
+SubMConv2d = counterpart(nn.SubMConv2d, SparseConvolution)
+SubMConv3d = counterpart(nn.SubMConv3d, SparseConvolution)
+SubMConv4d = counterpart(nn.SubMConv4d, SparseConvolution)
 
 DEFAULT_SPARSE_CONV_TYPES = set(SparseConvolution.__subclasses__())
 

@@ -1,21 +1,22 @@
-"""SparseConvTensor, with all of spconv's attributes and its rules for `+` and for repeated sites."""
+"""SparseConvTensor, with all of spconv's attributes."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
 
 from phikernels.compat.absent import missing_names, refusing
 from phikernels.errors import InvalidArgumentError
+from phikernels.opdefs.windows import per_axis
 from phikernels.torch import nn
-from phikernels.torch.memory.indexes import unwrap
-from phikernels.torch.nn.sites import Sites, has_data, repeats_in
-from phikernels.torch.nn.windows import per_axis
+from phikernels.torch.nn.pytrees import dataclass_fields
+from phikernels.torch.nn.sites import Grid, Sites
 
 from ..core import ConvAlgo as ConvAlgo
 from ..left_out import IMPLICIT_GEMM, INTERNALS, QUANTISATION
 from ..tools import CUDAKernelTimer as CUDAKernelTimer
+from .dialect import SPCONV
 from .indice_data import IndiceData as IndiceData
 
 SpConvTensorMeta = type
@@ -36,6 +37,13 @@ class ThrustSortAllocator:
 class SparseConvTensor(nn.SparseConvTensor):
     """The attributes that only tune or time spconv are passed from tensor to tensor, and not used."""
 
+    _dialect = SPCONV
+    __dataclass_fields__ = dataclass_fields(*nn.SparseConvTensor.__dataclass_fields__, "grid", "voxel_num", "benchmark")
+    # For a tensor that torch has rebuilt as a pytree.
+    grid: Any = None
+    voxel_num = force_algo = thrust_allocator = int8_scale = None
+    benchmark, benchmark_record, _timer = False, cast(dict[str, Any], {}), CUDAKernelTimer()
+
     def __init__(
         self,
         features: torch.Tensor,
@@ -53,17 +61,15 @@ class SparseConvTensor(nn.SparseConvTensor):
         super().__init__(features, indices, spatial_shape, batch_size, indice_dict=indice_dict)
         if features.is_quantized:
             refusing("spconv.pytorch.SparseConvTensor with quantised features", QUANTISATION)()
-        self.grid: Any = torch.empty(0) if grid is None else grid
-        self.voxel_num, self.benchmark, self.force_algo = voxel_num, benchmark, force_algo
-        self.benchmark_record: dict[str, Any] = {}
-        self.thrust_allocator = self.int8_scale = None
-        self._timer = CUDAKernelTimer(enable_timer)
+        self.grid = torch.empty(0) if grid is None else grid
+        self.voxel_num, self.benchmark, self.force_algo, self.benchmark_record = voxel_num, benchmark, force_algo, {}
 
     def _with(
-        self, features: torch.Tensor, sites: Sites, spatial_shape: Sequence[int], indice_dict: dict[Any, Any]
+        self, features: torch.Tensor, sites: Sites, grid: Grid, indice_dict: dict[Any, Any]
     ) -> "SparseConvTensor":
-        out = SparseConvTensor(features, sites, spatial_shape, self.batch_size, self.grid, self.voxel_num, indice_dict)
-        out.benchmark, out.benchmark_record, out._timer = self.benchmark, self.benchmark_record, self._timer
+        out = SparseConvTensor._of(features, sites, grid, indice_dict)
+        out.grid, out.voxel_num = self.grid, self.voxel_num
+        out.benchmark, out.benchmark_record = self.benchmark, self.benchmark_record
         out.thrust_allocator, out.force_algo, out.int8_scale = self.thrust_allocator, self.force_algo, self.int8_scale
         return out
 
@@ -90,22 +96,19 @@ class SparseConvTensor(nn.SparseConvTensor):
     def minus(self) -> nn.SparseConvTensor:
         return self.replace_feature(-self.features)
 
-    def dense(self, channels_first: bool = True) -> torch.Tensor:
-        """Return the dense tensor. A repeated site has the features of its last row, as in spconv on the CPU."""
-        sites, grid = self._placed()
-        repeats = repeats_in(sites, grid) if has_data(unwrap(sites)) else None
-        x = self if repeats is None else self.select_by_index(repeats.chosen("amax"))
-        return nn.SparseConvTensor.dense(x, channels_first)
+    __iadd__ = nn.SparseConvTensor.__add__
 
-    def __add__(self, other: nn.SparseConvTensor | torch.Tensor) -> nn.SparseConvTensor:
-        """Add the features row by row, whatever the sites are."""
-        return super().__add__(other.features if isinstance(other, nn.SparseConvTensor) else other)
+    @property
+    def sparity(self) -> Any:
+        """Return the share of cells that hold a site. The name is spconv 1's."""
+        return len(self.features) / self.spatial_size / self.batch_size
 
-    __iadd__ = __radd__ = __add__
+
+torch.serialization.add_safe_globals([SparseConvTensor])
 
 
 def expand_nd(ndim: int, val: Any) -> list[int]:
-    return per_axis("val", val, ndim, -1)
+    return list(per_axis("val", val, -1, ndim))
 
 
 def scatter_nd(indices: torch.Tensor, updates: torch.Tensor, shape: Sequence[int]) -> torch.Tensor:

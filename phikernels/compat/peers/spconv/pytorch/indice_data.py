@@ -6,9 +6,12 @@ from typing import Any
 
 import torch
 
-from phikernels.torch.memory.indexes import FrozenIndex, snapshot, unwrap
+from phikernels.torch.memory.indexes import Index, snapshot, unwrap
 from phikernels.torch.nn import ConvAlgo
-from phikernels.torch.nn.windows import Step, Windows, pairs_of
+from phikernels.torch.nn.sites import columns_of
+from phikernels.torch.nn.sliding import pairs_of
+from phikernels.torch.nn.voxels import as_grid
+from phikernels.torch.nn.windows import Step, Windows
 
 
 def as_pair_arrays(table: torch.Tensor, windows: Windows, in_rows: int) -> tuple[torch.Tensor, torch.Tensor]:
@@ -63,13 +66,13 @@ class IndiceData:
         self.algo, self.voxel_num = algo, voxel_num
 
     def as_step(self, batch_size: int) -> Step:
-        grid = batch_size, *map(int, self.spatial_shape)
+        grid = as_grid(batch_size, self.spatial_shape)
         windows = Windows(
             tuple(self.ksize), tuple(self.stride), tuple(self.padding), tuple(self.dilation), self.is_subm
         )
         if not self.is_subm and list(windows.out_grid(grid)[1:]) != list(self.out_spatial_shape):
             windows = windows._replace(transposed_shape=tuple(self.out_spatial_shape))
-        sites = snapshot(self.indices.T)
+        sites = snapshot(columns_of(self.indices))
         # The program's own output sites may be in another order than ours, which the ops expect.
         return Step(sites, grid, windows, pairs_of(sites, grid, windows).out_sites)
 
@@ -80,11 +83,8 @@ class LayerData(IndiceData):
     def __init__(self, step: Step, algo: ConvAlgo) -> None:
         self._step, self.algo, self.voxel_num = step, algo, None
         self.spatial_shape, self.out_spatial_shape = list(step.grid[1:]), list(step.windows.out_grid(step.grid)[1:])
-        self.ksize, self.stride, self.padding, self.dilation = (list(each) for each in step.windows[:4])
+        self.ksize, self.stride, self.padding, self.dilation = map(list, step.windows[:4])
         self.is_subm = step.windows.subm
-
-    def as_step(self, batch_size: int) -> Step:
-        return self._step
 
     def to(self, device: torch.device) -> "LayerData":
         return LayerData(self._step.to(device), self.algo)
@@ -98,7 +98,8 @@ class LayerData(IndiceData):
         return _rows(self._step.out_sites)
 
     def _table(self) -> torch.Tensor:
-        table: torch.Tensor = unwrap(pairs_of(self._step.sites, self._step.grid, self._step.windows).table)
+        sites, grid, windows = self._step[:3]
+        table: torch.Tensor = unwrap(pairs_of(snapshot(sites), grid, windows).table)
         return table
 
     @cached_property
@@ -129,6 +130,6 @@ class LayerData(IndiceData):
         return partners.new_full((math.prod(self.ksize), count), -1).index_put_((taps, rows), partners)
 
 
-def _rows(sites: FrozenIndex | None) -> torch.Tensor:
+def _rows(sites: Index | None) -> torch.Tensor:
     rows: torch.Tensor = unwrap(sites).T.clone(memory_format=torch.contiguous_format)
     return rows

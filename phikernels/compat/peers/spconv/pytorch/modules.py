@@ -34,7 +34,7 @@ class SparseSequential(nn.SparseSequential):
     def _run_dense(self, module: torch.nn.Module, input: nn.SparseConvTensor) -> Any:
         if is_spconv_module(module):
             return module(input)
-        return input if is_certain(input.features.shape[0] == 0) else super()._run_dense(module, input)
+        return input if is_certain(input._features.shape[0] == 0) else super()._run_dense(module, input)
 
 
 def assign_name_for_sparse_modules(module: torch.nn.Module) -> None:

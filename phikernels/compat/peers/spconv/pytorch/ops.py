@@ -8,10 +8,12 @@ from cumm.tensorview import Activation
 
 from phikernels.compat.absent import missing_names, refusing
 from phikernels.errors import InvalidArgumentError
-from phikernels.torch.memory.indexes import freeze, snapshot, unwrap
+from phikernels.opdefs.windows import per_axis
+from phikernels.torch.memory.indexes import snapshot, unwrap
 from phikernels.torch.nn import sliding
-from phikernels.torch.nn.sites import send_rows
-from phikernels.torch.nn.windows import Windows, pairs_of, per_axis
+from phikernels.torch.nn.sites import columns_of
+from phikernels.torch.nn.voxels import as_grid
+from phikernels.torch.nn.windows import Windows
 
 from ..core import ConvAlgo as ConvAlgo
 from ..left_out import IMPLICIT_GEMM
@@ -60,16 +62,16 @@ def get_indice_pairs(
     num_out_act_bound: int = -1,
 ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
     """Return the output's indices, the `[2, taps, n]` input and output rows of each tap, and their counts."""
-    grid, ndim = (int(batch_size), *map(int, spatial_shape)), len(spatial_shape)
+    grid, ndim = as_grid(batch_size, spatial_shape), len(spatial_shape)
     named = ("ksize", ksize, 1), ("stride", stride, 1), ("padding", padding, 0), ("dilation", dilation, 1)
-    sizes, strides, paddings, gaps = (tuple(per_axis(name, value, ndim, least)) for name, value, least in named)
+    sizes, strides, paddings, gaps = (per_axis(name, value, least, ndim) for name, value, least in named)
     windows = Windows.submanifold(sizes, gaps) if subm else Windows(sizes, strides, paddings, gaps)
     if transpose and not subm:
-        more = per_axis("out_padding", out_padding, ndim, 0)
+        more = per_axis("out_padding", out_padding, 0, ndim)
         windows = windows._replace(
             transposed_shape=tuple(get_deconv_output_size(grid[1:], sizes, strides, paddings, gaps, more))
         )
-    frozen, new_sites = pairs_of(snapshot(indices.T), grid, windows)
+    frozen, new_sites = sliding.pairs_of(snapshot(columns_of(indices)), grid, windows)
     table = unwrap(frozen)
     if new_sites is None:
         return indices, *as_pair_arrays(table, windows, len(indices))
@@ -116,8 +118,8 @@ def indice_conv(
 def indice_maxpool(
     features: torch.Tensor, indice_pairs: torch.Tensor, indice_pair_num: torch.Tensor, num_activate_out: int
 ) -> torch.Tensor:
-    _, sources, targets = as_table(indice_pairs, indice_pair_num, False).to(features.device)
-    return send_rows(features, freeze(sources), freeze(targets), num_activate_out, "MAX")
+    table = snapshot(as_table(indice_pairs, indice_pair_num, False).to(features.device))
+    return sliding.pool_table(features, table, num_activate_out, "max")
 
 
 def _gradients(function: Callable[..., torch.Tensor], out_bp: torch.Tensor, *inputs: torch.Tensor) -> Any:

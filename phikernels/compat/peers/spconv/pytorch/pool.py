@@ -9,45 +9,25 @@ from phikernels.torch.nn.pooling import SparseGlobalMaxPool as SparseGlobalMaxPo
 
 from ..core import ConvAlgo as ConvAlgo
 from .core import SparseConvTensor as SparseConvTensor
+from .dialect import SPCONV, counterpart
 from .modules import SparseModule as SparseModule
-from .windowed import Windowed
 
 
-class SparseMaxPool(pooling.SparseMaxPool, Windowed):
-    pass
+class SparseMaxPool(pooling.SparseMaxPool):
+    _dialect = SPCONV
 
 
-class SparseAvgPool(pooling.SparseAvgPool, Windowed):
-    _usual_algo = ConvAlgo.MaskImplicitGemm
+class SparseAvgPool(pooling.SparseAvgPool):
+    _dialect = SPCONV._replace(algo=ConvAlgo.MaskImplicitGemm)
 
 
-class SparseMaxPool1d(nn.SparseMaxPool1d, SparseMaxPool):
-    pass
-
-
-class SparseMaxPool2d(nn.SparseMaxPool2d, SparseMaxPool):
-    pass
-
-
-class SparseMaxPool3d(nn.SparseMaxPool3d, SparseMaxPool):
-    pass
-
-
-class SparseMaxPool4d(nn.SparseMaxPool4d, SparseMaxPool):
-    pass
-
-
-class SparseAvgPool1d(nn.SparseAvgPool1d, SparseAvgPool):
-    pass
-
-
-class SparseAvgPool2d(nn.SparseAvgPool2d, SparseAvgPool):
-    pass
-
-
-class SparseAvgPool3d(nn.SparseAvgPool3d, SparseAvgPool):
-    pass
-
+SparseMaxPool1d = counterpart(nn.SparseMaxPool1d, SparseMaxPool)
+SparseMaxPool2d = counterpart(nn.SparseMaxPool2d, SparseMaxPool)
+SparseMaxPool3d = counterpart(nn.SparseMaxPool3d, SparseMaxPool)
+SparseMaxPool4d = counterpart(nn.SparseMaxPool4d, SparseMaxPool)
+SparseAvgPool1d = counterpart(nn.SparseAvgPool1d, SparseAvgPool)
+SparseAvgPool2d = counterpart(nn.SparseAvgPool2d, SparseAvgPool)
+SparseAvgPool3d = counterpart(nn.SparseAvgPool3d, SparseAvgPool)
 
 ALL_POOL_LAYERS = {SparseMaxPool, SparseAvgPool, *SparseMaxPool.__subclasses__(), *SparseAvgPool.__subclasses__()}
 

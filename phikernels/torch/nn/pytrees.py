@@ -1,0 +1,65 @@
+"""Shows torch the tensors inside a SparseConvTensor.
+
+torch.export, torch.func and DDP walk pytrees. FSDP, and DDP's search for unused parameters, walk dataclasses.
+"""
+
+import dataclasses
+import functools
+import json
+from typing import Any
+
+from phikernels.torch import internals
+from phikernels.torch.memory.indexes import unwrap
+from phikernels.torch.nn.sites import Sites
+from phikernels.torch.nn.windows import Step, Windows, step_of
+
+
+def dataclass_fields(*names: str) -> Any:
+    """Return the `__dataclass_fields__` of a class whose constructor takes the attributes of these names."""
+    return vars(dataclasses.make_dataclass("Fields", names))["__dataclass_fields__"]
+
+
+def register(kind: Any) -> None:
+    """Make a class a pytree of its features, its indices, and the two sets of sites of each entry of `indice_dict`."""
+    internals.register_pytree_node(
+        kind,
+        _flatten,
+        functools.partial(_unflatten, kind),
+        flatten_with_keys_fn=_flatten_with_keys,
+        # Exported programs store this name.
+        serialized_type_name=f"{kind.__module__}.{kind.__qualname__}",
+        to_dumpable_context=json.dumps,
+        from_dumpable_context=lambda text: _as_tuples(json.loads(text)),
+    )
+
+
+def _flatten(x: Any) -> tuple[list[Any], Any]:
+    leaves, entries = [x.features, x.indices], []
+    for key, entry in x.indice_dict.items():
+        if (step := step_of(entry)) is None:
+            entries.append((key, entry))
+        else:
+            leaves += [unwrap(step.sites), unwrap(step.out_sites)]
+            entries.append((key, step.grid, tuple(step.windows), step.may_repeat))
+    return leaves, (x._grid(), tuple(entries))
+
+
+def _flatten_with_keys(x: Any) -> tuple[list[tuple[Any, Any]], Any]:
+    leaves, context = _flatten(x)
+    return [(internals.SequenceKey(at), leaf) for at, leaf in enumerate(leaves)], context
+
+
+def _unflatten(kind: Any, leaves: Any, context: Any) -> Any:
+    """Check nothing, since torch also puts placeholders and descriptions in the place of tensors."""
+    (features, rows, *sites), (grid, entries), indice_dict = leaves, context, {}
+    for key, *held in entries:
+        if len(held) == 1:
+            indice_dict[key] = held[0]
+        else:
+            step = Step(sites.pop(0), held[0], Windows(*held[1]), sites.pop(0), held[2])
+            indice_dict[key] = step if kind._dialect.entry is None else kind._dialect.entry(step, kind._dialect.algo)
+    return kind._of(features, Sites(None, rows), grid, indice_dict)
+
+
+def _as_tuples(value: Any) -> Any:
+    return tuple(map(_as_tuples, value)) if isinstance(value, list) else value
