@@ -21,6 +21,7 @@ LIMITS = {
     "MAX_ROWS": "Sites, points, nodes, edges or sequence rows in one tensor; the length of `mode`'s axis",
     "MAX_EXTENT": "One axis of a sparse grid, padding included",
     "MAX_CELLS": "Cells in a sparse grid, stored or not, batch and padding included",
+    "MAX_SPATIAL_AXES": "Axes of a window",
     "MAX_KERNEL_VOLUME": "Taps in a convolution or pooling window",
     "MAX_OUTPUT_ELEMENTS": "Elements in one output",
     "MAX_THREADS": "The `threads` option",
@@ -51,18 +52,16 @@ def _reference() -> Iterator[str]:
     yield "## The ops"
     yield (
         "The layout and dtype are those of the first tensor. `phikernels list` shows what each backend takes.\n"
-        "The last column says how often an op can be differentiated. `phikernels show` describes higher gradient ops."
+        "The last column says how often an op can be differentiated. `phikernels show` describes the gradient ops."
     )
     yield "\n".join(["| Op | Layouts | Dtypes | Derivatives |", "|---|---|---|---|", *map(_summary, forward)])
     for op in forward:
         yield f"### {op.name}"
         yield from _description(op)
-        if op.grad:
-            yield from _description(registry.ops[op.grad])
 
 
 def _summary(op: Op) -> str:
-    kernels = phi.kernels(op.name, backend="reference")
+    kernels = phi.kernels(op.name, backend="reference") or phi.kernels(op.name, backend="composite")
     layouts = sorted({"dense" if each.key.layout is phi.Layout.ANY else str(each.key.layout) for each in kernels})
     return (
         f"| [`{op.name}`](#{op.name}) | {', '.join(layouts)} | {', '.join(dtype_names(kernels))} | {_derivatives(op)} |"

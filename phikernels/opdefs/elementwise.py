@@ -7,15 +7,21 @@ from phikernels.registration import define_op
 from phikernels.tensors.base import Tensor, same_content
 
 
-@define_op("relu", grad="relu_grad", structure={"out": "x"}, samples="phikernels.testing.samples.elementwise:relu")
+@define_op(
+    "relu",
+    grad="relu_grad",
+    structure={"out": "x"},
+    samples="phikernels.testing.samples.elementwise:relu",
+    workloads="phikernels.testing.samples.elementwise:relu_workloads",
+)
 def relu(x: Meta) -> Meta:
-    """`max(x, 0)` of each stored value; NaN stays NaN. Sites and offsets are kept."""
+    """Take `max(x, 0)` of each stored value; NaN stays NaN. Sites and offsets are kept."""
     return x
 
 
 @define_op("relu_grad", outputs=("x_grad",))
 def relu_grad(out: Meta, out_grad: Meta) -> Meta:
-    """`out_grad` where `out` is positive, and 0 elsewhere."""
+    """Return `out_grad` where `out` is positive, and 0 elsewhere."""
     require_values("out_grad", out_grad, out.values.shape, out, "out")
     return out.values
 
@@ -38,9 +44,10 @@ def _same_structure(x: Tensor, y: Tensor) -> None:
     structure={"out": "x"},
     validate=_same_structure,
     samples="phikernels.testing.samples.elementwise:add",
+    workloads="phikernels.testing.samples.elementwise:add_workloads",
 )
 def add(x: Meta, y: Meta) -> Meta:
-    """`x + y`, for tensors with the same shape, dtype and layout, and the same sites or offsets."""
+    """Add two tensors that have the same shape, dtype and layout, and the same sites or offsets."""
     return _sum(x, y)
 
 
@@ -51,6 +58,7 @@ def add(x: Meta, y: Meta) -> Meta:
     grad="add_grad",
     validate=_same_structure,
     samples="phikernels.testing.samples.elementwise:add_",
+    workloads="phikernels.testing.samples.elementwise:add__workloads",
 )
 def add_(x: Meta, y: Meta) -> Meta:
     """Add `y` to `x` in place, by the rules of `add`, and return `x`."""
@@ -59,7 +67,7 @@ def add_(x: Meta, y: Meta) -> Meta:
 
 @define_op("add_grad", outputs=("x_grad", "y_grad"), grad="add_grad_grad", shape_only=("x",))
 def add_grad(x: Meta, out_grad: Meta) -> tuple[Meta, Meta]:
-    """A copy of `out_grad` for each operand."""
+    """Return a copy of `out_grad` for each operand."""
     require_values("out_grad", out_grad, x.values.shape, x)
     return x.values, x.values
 

@@ -32,9 +32,10 @@ def _reduced_shape(x: Meta, axis: int, keepdim: bool) -> tuple[int, ...]:
     grad="mode_grad",
     normalize=_normalize,
     samples="phikernels.testing.samples.mode:mode",
+    workloads="phikernels.testing.samples.mode:mode_workloads",
 )
 def mode(x: Meta, *, axis: int = -1, keepdim: bool = False) -> tuple[Meta, Meta]:
-    """The most frequent value along `axis` (the smallest, on a tie), and the int64 index of its last occurrence.
+    """Find the most frequent value along `axis` (the smallest, on a tie), and the int64 index where it last occurs.
 
     0.0 and -0.0 are one value. Each NaN counts once and loses ties, so NaN wins only a lane that is all NaN, with
     index 0.
@@ -49,7 +50,7 @@ def _index_range(x: Meta, *others: Meta, axis: int, keepdim: bool) -> dict[str, 
 
 @define_op("mode_grad", outputs=("x_grad",), normalize=_normalize, bounds=_index_range, shape_only=("x",))
 def mode_grad(x: Meta, indices: Meta, out_grad: Meta, *, axis: int = -1, keepdim: bool = False) -> Meta:
-    """Zeros, with each gradient placed at the index that `mode` returned."""
+    """Return zeros, with each gradient placed at the index that `mode` returned."""
     shape = _reduced_shape(x, axis, keepdim)
     require_index("indices", indices, shape)
     require_values("out_grad", out_grad, shape, x)

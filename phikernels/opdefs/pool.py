@@ -8,6 +8,7 @@ from phikernels.core.metas import Meta
 from phikernels.errors import InvalidArgumentError
 from phikernels.opdefs import windows
 from phikernels.opdefs.checks import narrowed, require_values
+from phikernels.opdefs.ties import IMPLIED_TIES, normalize_ties
 from phikernels.opdefs.windows import PerAxis
 from phikernels.registration import define_op
 from phikernels.tensors.base import Tensor
@@ -20,7 +21,11 @@ def _normalize(*metas: Meta | None, kernel_sizes: Any, paddings: Any, dilations:
     )
 
 
-def _geometry(x: Meta, *others: Any, **window: Any) -> Geometry:
+def _normalize_max(x: Meta, *others: Meta | None, ties: Any, **window: Any) -> dict[str, Any]:
+    return _normalize(**window) | normalize_ties(ties, x)
+
+
+def _geometry(x: Meta, *others: Any, ties: str | None = None, **window: Any) -> Geometry:
     return Geometry(x.shape[:4], **window)
 
 
@@ -28,17 +33,28 @@ def _geometry(x: Meta, *others: Any, **window: Any) -> Geometry:
     "sparse_maxpool",
     outputs=("out", "rulebook"),
     grad="sparse_maxpool_grad",
-    normalize=_normalize,
+    normalize=_normalize_max,
+    implied=IMPLIED_TIES,
     geometry=_geometry,
     rulebooks=("rulebook",),
+    grad_only=("ties",),
     samples="phikernels.testing.samples.pool:sparse_maxpool",
+    workloads="phikernels.testing.samples.pool:sparse_maxpool_workloads",
+    known_as=("maxpool", "maxpool_coo"),
 )
 def sparse_maxpool(
-    x: Meta, *, kernel_sizes: PerAxis, paddings: PerAxis = 0, dilations: PerAxis = 1, strides: PerAxis | None = None
+    x: Meta,
+    *,
+    kernel_sizes: PerAxis,
+    paddings: PerAxis = 0,
+    dilations: PerAxis = 1,
+    strides: PerAxis | None = None,
+    ties: str = "split",
 ) -> tuple[Meta, Meta]:
-    """The maximum over the stored sites in each window: absent sites are not zeros, and NaN propagates.
+    """Take the maximum of the stored sites in each window. Absent sites are not zeros, and NaN propagates.
 
     The output sites are those of `sparse_conv3d` with the same geometry. `strides` defaults to `kernel_sizes`.
+    The sites that tie for a maximum share its gradient equally. With `ties="all"` each gets all of it, as in PHI.
     """
     grid = windows.output_grid("x", x, kernel_sizes, paddings, dilations, strides)
     return Meta((*grid, x.shape[4]), x.dtype, Layout.SPARSE_COO), windows.RULEBOOK
@@ -58,7 +74,8 @@ def _validate_grad(
     "sparse_maxpool_grad",
     outputs=("x_grad",),
     grad="sparse_maxpool_grad_grad",
-    normalize=_normalize,
+    normalize=_normalize_max,
+    implied=IMPLIED_TIES,
     geometry=_geometry,
     rulebooks=("rulebook",),
     bounds=_table_range,
@@ -74,8 +91,9 @@ def sparse_maxpool_grad(
     paddings: PerAxis = 0,
     dilations: PerAxis = 1,
     strides: PerAxis | None = None,
+    ties: str = "split",
 ) -> Meta:
-    """Every input that equals its window's maximum gets that output's whole gradient.
+    """Pass each output's gradient to the inputs in its window that equal it, by the rule `ties`.
 
     `out` is the forward's result or its values, and `rulebook` is as for `sparse_conv3d_grad`.
     """
@@ -95,7 +113,8 @@ def _check_grad(x: Meta, rulebook: Meta | None, out: Meta, out_grad: Meta, *wind
 @define_op(
     "sparse_maxpool_grad_grad",
     outputs=("out_grad_grad",),
-    normalize=_normalize,
+    normalize=_normalize_max,
+    implied=IMPLIED_TIES,
     geometry=_geometry,
     rulebooks=("rulebook",),
     bounds=_table_range,
@@ -113,8 +132,9 @@ def sparse_maxpool_grad_grad(
     paddings: PerAxis = 0,
     dilations: PerAxis = 1,
     strides: PerAxis | None = None,
+    ties: str = "split",
 ) -> Meta:
-    """Add up, for each output, `x_grad_grad` at the inputs that equal it. This gives second derivatives."""
+    """Average `x_grad_grad` over the inputs that equal each output, or for "all" add it up, for second derivatives."""
     _check_grad(x, rulebook, out, out_grad, kernel_sizes, paddings, dilations, strides)
     require_values("x_grad_grad", x_grad_grad, x.values.shape, x)
     return out_grad
@@ -128,13 +148,14 @@ def sparse_maxpool_grad_grad(
     geometry=_geometry,
     rulebooks=("rulebook",),
     samples="phikernels.testing.samples.pool:sparse_avgpool",
+    workloads="phikernels.testing.samples.pool:sparse_avgpool_workloads",
 )
 def sparse_avgpool(
     x: Meta, *, kernel_sizes: PerAxis, paddings: PerAxis = 0, dilations: PerAxis = 1, strides: PerAxis | None = None
 ) -> tuple[Meta, Meta]:
     """Take the mean of the stored sites in each window. Absent sites and padding are not counted.
 
-    The output sites and the attributes are those of `sparse_maxpool`.
+    The output sites and the window are those of `sparse_maxpool`.
     """
     grid = windows.output_grid("x", x, kernel_sizes, paddings, dilations, strides)
     return Meta((*grid, x.shape[4]), x.dtype, Layout.SPARSE_COO), windows.RULEBOOK

@@ -74,6 +74,9 @@ def _spread(
     normalize=_normalize,
     bounds=id_range,
     samples="phikernels.testing.samples.segments:segment_reduce",
+    workloads="phikernels.testing.samples.segments:segment_reduce_workloads",
+    known_as=("segment_pool",),
+    columnwise=("x", "out", "winners"),
 )
 def segment_reduce(
     x: Meta, segment_ids: Meta, *, num_segments: int, pool_type: str = "SUM", skip_masked: bool = False
@@ -101,6 +104,7 @@ def segment_reduce(
     grad="segment_reduce_double_grad",
     normalize=_normalize_grad,
     bounds=_saved_ranges,
+    columnwise=("out_grad", "winners", "x_grad"),
 )
 def segment_reduce_grad(
     out_grad: Meta,
@@ -124,6 +128,7 @@ def segment_reduce_grad(
     grad="segment_reduce_triple_grad",
     normalize=_normalize_grad,
     bounds=_saved_ranges,
+    columnwise=("out_grad", "winners", "out_grad_grad"),
 )
 def segment_reduce_double_grad(
     out_grad: Meta,
@@ -150,6 +155,7 @@ def segment_reduce_double_grad(
     grad="segment_reduce_double_grad",
     normalize=_normalize_grad,
     bounds=_saved_ranges,
+    columnwise=("out_grad", "winners", "out_grad_grad"),
 )
 def segment_reduce_triple_grad(
     out_grad: Meta,
@@ -173,6 +179,8 @@ def segment_reduce_triple_grad(
     normalize=normalize_count,
     bounds=id_range,
     samples="phikernels.testing.samples.segments:segment_prod",
+    workloads="phikernels.testing.samples.segments:segment_prod_workloads",
+    columnwise=("x", "out"),
 )
 def segment_prod(x: Meta, segment_ids: Meta, *, num_segments: int) -> Meta:
     """Multiply the rows of `x` that share an id. The ids may come in any order, and an empty segment is 1."""
@@ -185,6 +193,7 @@ def segment_prod(x: Meta, segment_ids: Meta, *, num_segments: int) -> Meta:
     grad="segment_prod_double_grad",
     normalize=normalize_count,
     bounds=id_range,
+    columnwise=("x", "out_grad", "x_grad"),
 )
 def segment_prod_grad(x: Meta, segment_ids: Meta, out_grad: Meta, *, num_segments: int) -> Meta:
     """Multiply each segment's gradient by the product of its other rows. It does not divide, so `x` may hold zeros."""
@@ -192,7 +201,13 @@ def segment_prod_grad(x: Meta, segment_ids: Meta, out_grad: Meta, *, num_segment
     return x
 
 
-@define_op("segment_prod_double_grad", outputs=("x_grad", "out_grad_grad"), normalize=normalize_count, bounds=id_range)
+@define_op(
+    "segment_prod_double_grad",
+    outputs=("x_grad", "out_grad_grad"),
+    normalize=normalize_count,
+    bounds=id_range,
+    columnwise=("x", "out_grad", "x_grad_grad", "x_grad", "out_grad_grad"),
+)
 def segment_prod_double_grad(
     x: Meta, segment_ids: Meta, out_grad: Meta, x_grad_grad: Meta, *, num_segments: int
 ) -> tuple[Meta, Meta]:

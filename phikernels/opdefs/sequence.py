@@ -36,11 +36,12 @@ def _pooled_shape(x: Meta) -> tuple[int, ...]:
     normalize=_normalize,
     structure={"out": "x"},
     samples="phikernels.testing.samples.sequence:sequence_pool",
+    workloads="phikernels.testing.samples.sequence:sequence_pool_workloads",
 )
 def sequence_pool(
     x: Meta, *, pooltype: str = "AVERAGE", pad_value: float = 0.0, is_test: bool = False
 ) -> tuple[Meta, Meta | None]:
-    """One row for each sequence of the last level: its SUM, AVERAGE, SQRT (sum / sqrt(n)), MAX, FIRST or LAST.
+    """Reduce each sequence of the last level to its SUM, AVERAGE, SQRT (sum / sqrt(n)), MAX, FIRST or LAST.
 
     An empty sequence gives `pad_value`. Any outer levels stay on the output. For MAX, unless `is_test`, `max_index`
     is the int32 row of `x` that holds each maximum: the first NaN, else the first among ties, and -1 for an empty
@@ -57,7 +58,7 @@ def _row_range(x: Meta, *others: Meta | None, pooltype: str) -> dict[str, range]
 
 @define_op("sequence_pool_grad", outputs=("x_grad",), normalize=_normalize_grad, bounds=_row_range, shape_only=("x",))
 def sequence_pool_grad(x: Meta, out_grad: Meta, max_index: Meta | None = None, *, pooltype: str) -> Meta:
-    """Each sequence's gradient, spread over its rows with the forward's scale, or given to the one chosen row.
+    """Spread each sequence's gradient over its rows with the forward's scale, or give it to the one chosen row.
 
     Empty sequences pass on nothing, and neither does a `max_index` that points outside its own sequence.
     """

@@ -9,7 +9,7 @@ from phikernels.core.layouts import Layout
 from phikernels.core.limits import MAX_CELLS, MAX_EXTENT, MAX_OUTPUT_ELEMENTS, MAX_ROWS, require_within
 from phikernels.core.metas import Meta
 from phikernels.errors import InvalidArgumentError
-from phikernels.opdefs.checks import require_dense
+from phikernels.opdefs.checks import require_dense, require_index, require_shape
 from phikernels.registration import define_op
 
 MAX_AXES = 4
@@ -32,7 +32,12 @@ def _checked_grid(sizes: tuple[float, ...], corner: tuple[float, ...], extents: 
 
 
 @define_op(
-    "voxelize", outputs=("out", "point_rows"), normalize=_normalize, samples="phikernels.testing.samples.voxel:voxelize"
+    "voxelize",
+    outputs=("out", "point_rows"),
+    grad="voxelize_grad",
+    normalize=_normalize,
+    samples="phikernels.testing.samples.voxel:voxelize",
+    workloads="phikernels.testing.samples.voxel:voxelize_workloads",
 )
 def voxelize(
     points: Meta,
@@ -41,7 +46,7 @@ def voxelize(
     origin: float | tuple[float, ...] = 0.0,
     grid: int | tuple[int, ...],
 ) -> tuple[Meta, Meta]:
-    """The mean of the points in each occupied voxel, as a sparse `[1, *grid, C]`, and each point's int32 row in it.
+    """Average the points in each occupied voxel. Return a sparse `[1, *grid, C]`, and each point's int32 row in it.
 
     `points` is `[n, C]` and starts with the columns x, y, z. `voxel_size` and `origin` are in that order too, while
     `grid` is (depth, height, width), along z, y, x. A point's cell is `floor((point - origin) / voxel_size)` in
@@ -52,6 +57,20 @@ def voxelize(
     assert isinstance(grid, tuple)
     require_within("the number of points", points.shape[0], MAX_ROWS)
     return Meta((1, *grid, points.shape[1]), points.dtype, Layout.SPARSE_COO), Meta(points.shape[:1], "int32")
+
+
+@define_op(
+    "voxelize_grad",
+    outputs=("points_grad",),
+    bounds=lambda out_grad, point_rows: {"point_rows": range(-1, out_grad.shape[0])},
+)
+def voxelize_grad(out_grad: Meta, point_rows: Meta) -> Meta:
+    """Share each voxel's gradient equally among its points. A point whose row is -1 gets zeros."""
+    require_index("point_rows", point_rows, (None,))
+    require_shape("out_grad", out_grad, (None, None))
+    require_within("the number of points", point_rows.shape[0], MAX_ROWS)
+    require_within("the number of voxels", out_grad.shape[0], MAX_ROWS)
+    return Meta((point_rows.shape[0], out_grad.shape[1]), out_grad.dtype)
 
 
 def _normalize_buckets(
@@ -77,6 +96,7 @@ def _normalize_buckets(
     normalize=_normalize_buckets,
     autocast="float32",
     samples="phikernels.testing.samples.voxel:bucket_points",
+    workloads="phikernels.testing.samples.voxel:bucket_points_workloads",
 )
 def bucket_points(
     points: Meta,

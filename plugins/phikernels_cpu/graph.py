@@ -1,56 +1,43 @@
 """Message passing. Edges are sorted by destination, and for the gradient by source, so no two jobs share a row."""
 
+import numpy as np
+
 from phikernels import Context, Tensor
-from phikernels_cpu import loops
-from phikernels_cpu.primitives import scatter, segments
-from phikernels_cpu.primitives.elementwise import cast
-from phikernels_cpu.runtime.arrays import Array, accumulator, zeros
+from phikernels_cpu.primitives.means import exact_means
+from phikernels_cpu.primitives.scatter import scatter, weight_gradient
+from phikernels_cpu.primitives.ties import send_back, send_forward
+from phikernels_cpu.runtime.arrays import Array, zeros
 from phikernels_cpu.runtime.registration import NUMBERS, kernel
+from phikernels_cpu.runtime.weighting import Weighting
+
+EXTREMES = ("MIN", "MAX")
 
 
-def _saved(out: Tensor | None, dst_count: Tensor | None, pool_type: str) -> tuple[Array | None, Array | None]:
-    """Return the forward's results, each only if this pool type's gradient reads it."""
-    winners = out.data if out is not None and pool_type in ("MIN", "MAX") else None
-    return winners, dst_count.data if dst_count is not None and pool_type == "MEAN" else None
+def _divisors(dst_count: Tensor | None, pool_type: str) -> Array | None:
+    return dst_count.data if dst_count is not None and pool_type == "MEAN" else None
 
 
-def _x_grad(
+def _sum_back(
     ctx: Context,
     out_grad: Tensor,
     x: Tensor,
-    weights: Array | None,
+    weights: Weighting | None,
     src_index: Tensor,
     dst_index: Tensor,
-    winners: Array | None,
     divisors: Array | None,
 ) -> Array:
-    count = len(x.data)
     if not x.data.size:
         return zeros(ctx, x.shape, x.dtype)
-    if winners is None:
-        return scatter.scatter(ctx, "SUM", out_grad.data, src_index, count, dst_index, weights, divisors)[0]
-    heads, head_width = segments.split_heads(x.data, weights)
-    if scatter.needs_no_sort(x.data, src_index, count, dst_index):
-        sums, ends = zeros(ctx, x.shape, accumulator(x.dtype)), map(scatter.as_int64, (src_index, dst_index))
-        sizes = (len(src_index.data), heads, head_width, loops.strips.for_elements(x.dtype, head_width))
-        loops.graph.scatter_wins(x.data, winners, out_grad.data, sums, *ends, weights, *sizes)
-        return cast(ctx, sums, x.dtype)
-    x_grad: Array = ctx.empty(x.shape, x.dtype)
-    outgoing = segments.group(ctx, src_index, count, dst_index)
-    by_edge = scatter.sorted_weights(ctx, weights, src_index, count) or (None, None)
-    strip = loops.strips.for_rows(x.dtype, head_width)
-    job = loops.graph.gather_wins.over_range(
-        x.data, winners, out_grad.data, x_grad, *outgoing, *by_edge, heads, head_width, strip
-    )
-    segments.run_segments(ctx, job, outgoing.offsets, 2 * heads * head_width)
-    return x_grad
+    return scatter(ctx, "SUM", out_grad.data, src_index, len(x.data), dst_index, weights, divisors)[0]
 
 
 @kernel("graph_send_recv", dtypes=NUMBERS)
 def graph_send_recv(
     ctx: Context, x: Tensor, src_index: Tensor, dst_index: Tensor, *, pool_type: str, out_size: int
 ) -> tuple[Array, Array]:
-    return scatter.scatter(ctx, pool_type, x.data, dst_index, out_size, src_index)
+    if pool_type == "MEAN" and x.dtype == np.int64:
+        return exact_means(x.data, lambda rows: scatter(ctx, "SUM", rows, dst_index, out_size, src_index))
+    return scatter(ctx, pool_type, x.data, dst_index, out_size, src_index)
 
 
 @kernel("graph_send_recv_grad", dtypes=NUMBERS)
@@ -64,15 +51,47 @@ def graph_send_recv_grad(
     dst_count: Tensor | None,
     *,
     pool_type: str,
+    ties: str,
 ) -> Array:
-    return _x_grad(ctx, out_grad, x, None, src_index, dst_index, *_saved(out, dst_count, pool_type))
+    if out is not None and pool_type in EXTREMES:
+        return send_back(ctx, x.data, out.data, out_grad.data, src_index, dst_index, split=ties == "split")[0]
+    return _sum_back(ctx, out_grad, x, None, src_index, dst_index, _divisors(dst_count, pool_type))
+
+
+@kernel("graph_send_recv_grad_grad")
+def graph_send_recv_grad_grad(
+    ctx: Context,
+    out_grad: Tensor,
+    x: Tensor,
+    out: Tensor | None,
+    src_index: Tensor,
+    dst_index: Tensor,
+    dst_count: Tensor | None,
+    x_grad_grad: Tensor,
+    *,
+    pool_type: str,
+    ties: str,
+) -> Array:
+    if out is not None and pool_type in EXTREMES:
+        return send_forward(ctx, x.data, out.data, src_index, dst_index, x_grad_grad.data, split=ties == "split")
+    return scatter(ctx, pool_type, x_grad_grad.data, dst_index, out_grad.shape[0], src_index)[0]
 
 
 @kernel("graph_send_ue_recv")
 def graph_send_ue_recv(
-    ctx: Context, x: Tensor, weight: Tensor, src_index: Tensor, dst_index: Tensor, *, pool_type: str, out_size: int
+    ctx: Context,
+    x: Tensor,
+    weight: Tensor,
+    src_index: Tensor,
+    dst_index: Tensor,
+    *,
+    pool_type: str,
+    out_size: int,
+    message_op: str,
+    weight_axis: int,
 ) -> tuple[Array, Array]:
-    return scatter.scatter(ctx, pool_type, x.data, dst_index, out_size, src_index, weight.data)
+    weights = Weighting.of(x.data, weight.data, message_op, weight_axis)
+    return scatter(ctx, pool_type, x.data, dst_index, out_size, src_index, weights)
 
 
 @kernel("graph_send_ue_recv_grad")
@@ -87,9 +106,19 @@ def graph_send_ue_recv_grad(
     dst_count: Tensor | None,
     *,
     pool_type: str,
-) -> tuple[Array, Array]:
-    winners, divisors = _saved(out, dst_count, pool_type)
-    weight_grad = scatter.weight_gradient(
-        ctx, x.data, weight.data, out_grad.data, src_index, dst_index, winners, divisors
-    )
-    return _x_grad(ctx, out_grad, x, weight.data, src_index, dst_index, winners, divisors), weight_grad
+    ties: str,
+    message_op: str,
+    weight_axis: int,
+) -> tuple[Array | None, Array | None]:
+    weights, divisors = Weighting.of(x.data, weight.data, message_op, weight_axis), _divisors(dst_count, pool_type)
+    x_grad = weight_grad = extremes = tied = None
+    if out is not None and pool_type in EXTREMES:
+        extremes, split = out.data, ties == "split"
+        x_grad, tied = send_back(ctx, x.data, extremes, out_grad.data, src_index, dst_index, weights, split=split)
+    elif ctx.needs("x_grad"):
+        x_grad = _sum_back(ctx, out_grad, x, None if weights.adds else weights, src_index, dst_index, divisors)
+    if ctx.needs("weight_grad"):
+        weight_grad = weight_gradient(
+            ctx, x.data, weights, out_grad.data, src_index, dst_index, extremes, tied, divisors
+        )
+    return x_grad, weight_grad

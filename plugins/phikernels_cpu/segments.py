@@ -5,6 +5,7 @@ import numpy as np
 from phikernels import Context, Layout, Tensor
 from phikernels_cpu import loops
 from phikernels_cpu.primitives import segments
+from phikernels_cpu.primitives.means import exact_means
 from phikernels_cpu.primitives.scatter import as_int64, scatter, suits_one_pass
 from phikernels_cpu.runtime.arrays import Array, accumulator, row_width
 from phikernels_cpu.runtime.registration import NUMBERS, kernel
@@ -18,16 +19,16 @@ def _ids_of(segment_ids: Tensor) -> Array:
     return np.repeat(np.arange(len(lengths), dtype=np.int64), lengths)
 
 
-def _add_up(ctx: Context, pool_type: str, x: Array, ids: Tensor, count: int) -> tuple[Array, Array | None]:
-    """Return the SUM or MEAN of each segment, and for a MEAN its number of rows."""
+def _add_up(ctx: Context, pool_type: str, x: Array, ids: Tensor, count: int) -> tuple[Array, Array]:
+    """Return the SUM or MEAN of each segment, and its number of rows."""
+    if pool_type == "MEAN" and x.dtype == np.int64:
+        return exact_means(x, lambda rows: _add_up(ctx, "SUM", rows, ids, count))
     if ids.layout is Layout.RAGGED:
         offsets = ids.offsets.data
-        out, counts = segments.reduce(ctx, pool_type, x, segments.Segments(offsets)), np.diff(offsets).astype(np.int32)
-    elif x.dtype == np.float32 and row_width(x) == 1:
-        out, counts = _add_up_scalars(pool_type, x, as_int64(ids), count)
-    else:
-        out, counts = scatter(ctx, pool_type, x, ids, count)
-    return out, counts if pool_type == "MEAN" else None
+        return segments.reduce(ctx, pool_type, x, segments.Segments(offsets)), np.diff(offsets).astype(np.int32)
+    if x.dtype == np.float32 and row_width(x) == 1:
+        return _add_up_scalars(pool_type, x, as_int64(ids), count)
+    return scatter(ctx, pool_type, x, ids, count)
 
 
 def _add_up_scalars(pool_type: str, x: Array, ids: Array, count: int) -> tuple[Array, Array]:
@@ -67,7 +68,8 @@ def segment_reduce(
     if pool_type in ("MIN", "MAX"):
         out, winners = _find_winners(ctx, x.data, segment_ids, num_segments, pool_type == "MIN", skip_masked)
         return out, None, winners
-    return *_add_up(ctx, pool_type, x.data, segment_ids, num_segments), None
+    out, counts = _add_up(ctx, pool_type, x.data, segment_ids, num_segments)
+    return out, counts if pool_type == "MEAN" else None, None
 
 
 @kernel("segment_reduce_grad", dtypes=NUMBERS)

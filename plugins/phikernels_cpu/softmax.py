@@ -45,3 +45,17 @@ def segment_softmax_grad(
     totals = reduce("SUM", combine(ctx, "MULTIPLY", out.data, out_grad.data, wide))
     centred = combine(ctx, "SUBTRACT", out_grad.data, totals, wide, ids)
     return combine(ctx, "MULTIPLY", centred, out.data, out.dtype)
+
+
+@kernel("segment_softmax_grad_grad")
+def segment_softmax_grad_grad(
+    ctx: Context, out: Tensor, segment_ids: Tensor, out_grad: Tensor, x_grad_grad: Tensor, *, num_segments: int
+) -> tuple[Array, Array]:
+    (ids, reduce), wide = _groups(ctx, out, segment_ids, num_segments), accumulator(out.dtype)
+    grad, change = out_grad.data, x_grad_grad.data
+    mean_grad, mean_change = (reduce("SUM", combine(ctx, "MULTIPLY", out.data, each, wide)) for each in (grad, change))
+    direct = combine(ctx, "MULTIPLY", combine(ctx, "SUBTRACT", grad, mean_grad, wide, ids), change, wide)
+    of_out = combine(ctx, "SUBTRACT", direct, combine(ctx, "MULTIPLY", grad, mean_change, wide, ids), out.dtype)
+    return of_out, combine(
+        ctx, "MULTIPLY", combine(ctx, "SUBTRACT", change, mean_change, wide, ids), out.data, out.dtype
+    )

@@ -34,3 +34,14 @@ def voxelize(
     means = segments.reduce(ctx, "MEAN", points.data, segments.Segments(offsets, order))
     indices = sites.sites_of(ctx, voxels, (1, *grid), np.int32)
     return phi.sparse_coo(indices, means, (1, *grid, width), check=False), point_rows
+
+
+@kernel("voxelize_grad")
+def voxelize_grad(ctx: Context, out_grad: Tensor, point_rows: Tensor) -> Array:
+    # Row 0 is for the points outside the grid.
+    rows, (voxels, width) = point_rows.data.astype(np.intp) + 1, out_grad.shape
+    shares = np.zeros((voxels + 1, width), accumulator(out_grad.dtype))
+    counts = np.maximum(np.bincount(rows, minlength=voxels + 1), 1).astype(shares.dtype)
+    with np.errstate(all="ignore"):
+        np.divide(cast(ctx, out_grad.data, shares.dtype), counts[1:, None], out=shares[1:])
+    return cast(ctx, shares, out_grad.dtype).take(rows, 0)

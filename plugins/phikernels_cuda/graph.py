@@ -5,25 +5,27 @@ import numpy as np
 from phikernels import Context, Tensor
 from phikernels_cuda import runtime
 from phikernels_cuda.primitives.common import NUMBERS, kernel
-from phikernels_cuda.primitives.grouping import groups_of, rows_named_by, write_lengths
-from phikernels_cuda.primitives.messages import Messages, Upstream, receive, send_back, weight_gradient
+from phikernels_cuda.primitives.grouping import groups_of, rows_named_by
+from phikernels_cuda.primitives.messages import Extremes, Messages, Upstream, receive, send_back, send_forward
 from phikernels_cuda.runtime import Array
 
 
 def _receive_and_count(
     ctx: Context, messages: Messages, src_index: Tensor, dst_index: Tensor, pool_type: str, out_size: int
 ) -> tuple[Array, Array]:
-    by_destination, counts = groups_of(dst_index, out_size), ctx.empty(out_size, np.int32)
-    write_lengths(by_destination.segments, counts)
-    return receive(ctx, messages, by_destination, rows_named_by(src_index), pool_type), counts
+    counts = ctx.empty(out_size, np.int32)
+    return receive(ctx, messages, groups_of(dst_index, out_size), rows_named_by(src_index), pool_type, counts), counts
 
 
-def _upstream(
-    out_grad: Tensor, out: Tensor | None, dst_index: Tensor, dst_count: Tensor | None, pool_type: str
-) -> Upstream:
+def _upstream(out_grad: Tensor, dst_index: Tensor, dst_count: Tensor | None, pool_type: str) -> Upstream:
     counts = runtime.cast(dst_count.data, np.int64) if dst_count is not None and pool_type == "MEAN" else None
-    winners = out.data if out is not None and pool_type in ("MIN", "MAX") else None
-    return Upstream(out_grad.data, rows_named_by(dst_index), counts, winners)
+    return Upstream(out_grad.data, rows_named_by(dst_index), counts)
+
+
+def _extremes(out: Tensor | None, src_index: Tensor, dst_index: Tensor, pool_type: str, ties: str) -> Extremes | None:
+    if out is None or pool_type not in ("MIN", "MAX"):
+        return None
+    return Extremes(out.data, groups_of(dst_index, out.shape[0]), rows_named_by(src_index), ties == "split")
 
 
 @kernel("graph_send_recv", dtypes=NUMBERS)
@@ -44,16 +46,48 @@ def graph_send_recv_grad(
     dst_count: Tensor | None,
     *,
     pool_type: str,
+    ties: str,
 ) -> Array:
-    upstream = _upstream(out_grad, out, dst_index, dst_count, pool_type)
-    return send_back(ctx, Messages.of(x.data), upstream, groups_of(src_index, x.shape[0]))
+    upstream, by_source = _upstream(out_grad, dst_index, dst_count, pool_type), groups_of(src_index, x.shape[0])
+    extremes = _extremes(out, src_index, dst_index, pool_type, ties)
+    return send_back(ctx, Messages.of(x.data), upstream, by_source, extremes=extremes)[0]
+
+
+@kernel("graph_send_recv_grad_grad")
+def graph_send_recv_grad_grad(
+    ctx: Context,
+    out_grad: Tensor,
+    x: Tensor,
+    out: Tensor | None,
+    src_index: Tensor,
+    dst_index: Tensor,
+    dst_count: Tensor | None,
+    x_grad_grad: Tensor,
+    *,
+    pool_type: str,
+    ties: str,
+) -> Array:
+    if extremes := _extremes(out, src_index, dst_index, pool_type, ties):
+        return send_forward(ctx, x.data, extremes, x_grad_grad.data)
+    by_destination = groups_of(dst_index, out_grad.shape[0])
+    return receive(ctx, Messages.of(x_grad_grad.data), by_destination, rows_named_by(src_index), pool_type)
 
 
 @kernel("graph_send_ue_recv")
 def graph_send_ue_recv(
-    ctx: Context, x: Tensor, weight: Tensor, src_index: Tensor, dst_index: Tensor, *, pool_type: str, out_size: int
+    ctx: Context,
+    x: Tensor,
+    weight: Tensor,
+    src_index: Tensor,
+    dst_index: Tensor,
+    *,
+    pool_type: str,
+    out_size: int,
+    message_op: str,
+    weight_axis: int,
 ) -> tuple[Array, Array]:
-    return _receive_and_count(ctx, Messages.of(x.data, weight.data), src_index, dst_index, pool_type, out_size)
+    messages = Messages.of(x.data, weight.data, message_op, weight_axis)
+    return _receive_and_count(ctx, messages, src_index, dst_index, pool_type, out_size)
 
 
 @kernel("graph_send_ue_recv_grad")
@@ -68,7 +102,15 @@ def graph_send_ue_recv_grad(
     dst_count: Tensor | None,
     *,
     pool_type: str,
-) -> tuple[Array, Array]:
-    messages, upstream = Messages.of(x.data, weight.data), _upstream(out_grad, out, dst_index, dst_count, pool_type)
-    grad = weight_gradient(ctx, messages, upstream, rows_named_by(src_index))
-    return send_back(ctx, messages, upstream, groups_of(src_index, x.shape[0])), grad
+    ties: str,
+    message_op: str,
+    weight_axis: int,
+) -> tuple[Array | None, Array | None]:
+    return send_back(
+        ctx,
+        Messages.of(x.data, weight.data, message_op, weight_axis),
+        _upstream(out_grad, dst_index, dst_count, pool_type),
+        groups_of(src_index, x.shape[0]) if ctx.needs("x_grad") else None,
+        rows_named_by(src_index) if ctx.needs("weight_grad") else None,
+        _extremes(out, src_index, dst_index, pool_type, ties),
+    )

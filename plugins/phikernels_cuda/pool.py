@@ -9,7 +9,7 @@ from phikernels_cuda import runtime
 from phikernels_cuda.primitives import windows
 from phikernels_cuda.primitives.common import kernel
 from phikernels_cuda.primitives.grouping import write_lengths
-from phikernels_cuda.primitives.messages import Messages, Upstream, receive, send_back
+from phikernels_cuda.primitives.messages import Extremes, Messages, Upstream, receive, send_back, send_forward
 from phikernels_cuda.primitives.pairs import INPUT, OUTPUT
 from phikernels_cuda.runtime import Array
 
@@ -23,20 +23,29 @@ def sparse_maxpool(ctx: Context, x: Tensor, **window: Any) -> tuple[Tensor, Rule
 
 @kernel("sparse_maxpool_grad", Layout.SPARSE_COO)
 def sparse_maxpool_grad(
-    ctx: Context, x: Tensor, rulebook: Tensor | None, out: Tensor, out_grad: Tensor, **window: Any
+    ctx: Context, x: Tensor, rulebook: Tensor | None, out: Tensor, out_grad: Tensor, *, ties: str, **window: Any
 ) -> Array:
     pairs = windows.pairs_for_gradient(x, rulebook, ctx.geometry, out_grad=out_grad, out=out)
-    upstream = Upstream(out_grad.data, pairs.table[OUTPUT], None, out.data)
-    return send_back(ctx, Messages.of(x.data), upstream, pairs.by_row(INPUT))
+    extremes = Extremes(out.data, pairs.by_row(OUTPUT), pairs.table[INPUT], ties == "split")
+    upstream = Upstream(out_grad.data, pairs.table[OUTPUT])
+    return send_back(ctx, Messages.of(x.data), upstream, pairs.by_row(INPUT), extremes=extremes)[0]
 
 
 @kernel("sparse_maxpool_grad_grad", Layout.SPARSE_COO)
 def sparse_maxpool_grad_grad(
-    ctx: Context, x: Tensor, rulebook: Tensor | None, out: Tensor, out_grad: Tensor, x_grad_grad: Tensor, **window: Any
+    ctx: Context,
+    x: Tensor,
+    rulebook: Tensor | None,
+    out: Tensor,
+    out_grad: Tensor,
+    x_grad_grad: Tensor,
+    *,
+    ties: str,
+    **window: Any,
 ) -> Array:
     pairs = windows.pairs_for_gradient(x, rulebook, ctx.geometry, out_grad=out_grad, out=out)
-    upstream = Upstream(x_grad_grad.data, pairs.table[INPUT], None, x.data)
-    return send_back(ctx, Messages.of(out.data), upstream, pairs.by_row(OUTPUT))
+    extremes = Extremes(out.data, pairs.by_row(OUTPUT), pairs.table[INPUT], ties == "split")
+    return send_forward(ctx, x.data, extremes, x_grad_grad.data)
 
 
 @kernel("sparse_avgpool", Layout.SPARSE_COO)
@@ -51,5 +60,5 @@ def sparse_avgpool_grad(ctx: Context, x: Tensor, out_grad: Tensor, **window: Any
     pairs = windows.pairs_for_gradient(x, None, ctx.geometry, out_grad=out_grad)
     counts = runtime.empty(out_grad.shape[0], np.int32)
     write_lengths(pairs.by_row(OUTPUT).segments, counts)
-    upstream = Upstream(out_grad.data, pairs.table[OUTPUT], runtime.cast(counts, np.int64), None)
-    return send_back(ctx, Messages.of(x.data), upstream, pairs.by_row(INPUT))
+    upstream = Upstream(out_grad.data, pairs.table[OUTPUT], runtime.cast(counts, np.int64))
+    return send_back(ctx, Messages.of(x.data), upstream, pairs.by_row(INPUT))[0]

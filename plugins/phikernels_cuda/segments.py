@@ -6,8 +6,8 @@ import numpy as np
 
 from phikernels import Context, Layout, Tensor
 from phikernels_cuda import runtime
-from phikernels_cuda.primitives.common import NUMBERS, accumulator, guarded, kept, kernel, width_of
-from phikernels_cuda.primitives.grouping import Groups, groups_of, owners_of, rows_named_by, write_lengths
+from phikernels_cuda.primitives.common import NUMBERS, accumulator, kept, kernel, width_of
+from phikernels_cuda.primitives.grouping import Groups, groups_of, owners_of, rows_named_by
 from phikernels_cuda.primitives.messages import Messages, receive
 from phikernels_cuda.primitives.segments import Segments, reducer_for
 from phikernels_cuda.runtime import Array
@@ -17,7 +17,7 @@ PROGRAM = Program("segments", NUMBERS, WIDE=(False, True))
 
 
 def _sequences(ragged: Tensor) -> Segments:
-    return Segments(guarded(ragged.offsets), ragged.shape[0], ragged.shape[0])
+    return Segments(ragged.offsets.data, ragged.shape[0], ragged.shape[0])
 
 
 def _ids_of(segment_ids: Tensor) -> Array:
@@ -39,12 +39,10 @@ def _groups_of(segment_ids: Tensor, count: int, dtype: np.dtype[Any]) -> Groups:
 def segment_reduce(
     ctx: Context, x: Tensor, segment_ids: Tensor, *, num_segments: int, pool_type: str, skip_masked: bool
 ) -> tuple[Array, Array | None, Array | None]:
-    groups, counts = _groups_of(segment_ids, num_segments, x.dtype), None
-    if pool_type == "MEAN":
-        counts = ctx.empty(num_segments, np.int32)
-        write_lengths(groups.segments, counts)
+    groups = _groups_of(segment_ids, num_segments, x.dtype)
     if pool_type in ("SUM", "MEAN"):
-        return receive(ctx, Messages.of(x.data), groups, None, pool_type), counts, None
+        counts = ctx.empty(num_segments, np.int32) if pool_type == "MEAN" else None
+        return receive(ctx, Messages.of(x.data), groups, None, pool_type, counts), counts, None
     shape, width = (num_segments, *x.shape[1:]), width_of(x.data)
     out, winners = ctx.empty(shape, x.dtype), ctx.empty(shape, np.int32)
     reducer = reducer_for(PROGRAM, x.dtype, width, width, x.data, out, winners)

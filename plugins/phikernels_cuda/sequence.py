@@ -4,7 +4,7 @@ import numpy as np
 
 from phikernels import Context, Layout, Tensor
 from phikernels_cuda import runtime
-from phikernels_cuda.primitives.common import FLOATS, accumulator, guarded, kept, kernel, width_of
+from phikernels_cuda.primitives.common import FLOATS, accumulator, kept, kernel, width_of
 from phikernels_cuda.primitives.grouping import owners_of
 from phikernels_cuda.primitives.segments import Segments, reducer_for
 from phikernels_cuda.runtime import Array
@@ -15,7 +15,7 @@ POOL_TYPES = enumerators("sequence.cu", "PoolType")
 
 
 def _sequences(x: Tensor) -> Segments:
-    return Segments(guarded(x.offsets), x.shape[0], x.shape[0])
+    return Segments(x.offsets.data, x.shape[0], x.shape[0])
 
 
 @kernel("sequence_pool", Layout.RAGGED)

@@ -69,3 +69,14 @@ KERNEL softmax_grad(const T* out, const T* out_grad, const int* ids, const Acc* 
   if (at >= size) return;
   x_grad[at] = narrow(widen(out[at]) * (widen(out_grad[at]) - totals[ids[at / width] * width + at % width]));
 }
+
+// `mean_grads` and `mean_changes` are what `dot` gives for `out_grad` and for `change`.
+KERNEL softmax_grad_grad(const T* out, const T* out_grad, const T* change, const int* ids, const Acc* mean_grads,
+                         const Acc* mean_changes, i64 size, i64 width, T* of_out, T* of_out_grad) {
+  i64 at = thread_number();
+  if (at >= size) return;
+  i64 reduced = ids[at / width] * width + at % width;
+  Acc grad = widen(out_grad[at]), own = widen(change[at]), mean_change = mean_changes[reduced];
+  of_out[at] = narrow(own * (grad - mean_grads[reduced]) - grad * mean_change);
+  of_out_grad[at] = narrow(widen(out[at]) * (own - mean_change));
+}

@@ -1,4 +1,4 @@
-// From points to the cells that hold them.
+// From points to the cells that hold them, and from a voxel's gradient back to its points.
 #include "runtime/common.cuh"
 
 // All in the order x, y, z.
@@ -19,4 +19,17 @@ KERNEL find_cells(Voxels voxels, const T* points, i64 count, i64 width, i64* cel
     cell = inside ? cell * voxels.extent[axis] + (i64)along : -1;
   }
   cells[point] = cell;
+}
+
+// `counts` starts as zeros.
+KERNEL count_points(const int* rows, i64 count, int* counts) {
+  i64 point = thread_number();
+  if (point < count && rows[point] >= 0) atomicAdd(counts + rows[point], 1);
+}
+
+KERNEL share_among_points(const T* out_grad, const int* rows, const int* counts, i64 size, i64 width, T* points_grad) {
+  i64 at = thread_number();
+  if (at >= size) return;
+  i64 row = rows[at / width];
+  points_grad[at] = narrow(row < 0 ? 0 : widen(out_grad[row * width + at % width]) / (Acc)counts[row]);
 }

@@ -53,6 +53,20 @@ def divide_rows(totals: Array, counts: Array) -> Array:
     """Divide each row by `max(count, 1)`. Integers truncate toward zero, and never pass through floating point."""
     divisors = np.maximum(counts, 1).astype(np.int64)[:, None]
     quotient: Array = (
-        (totals - np.fmod(totals, divisors)) // divisors if totals.dtype.kind == "i" else totals / divisors
+        totals / divisors
+        if totals.dtype.kind == "f"
+        else totals // divisors + ((totals < 0) & (totals % divisors != 0))
     )
     return quotient
+
+
+def mean_rows(rows: Array, groups: Array, count: int) -> Array:
+    """Average each group's rows. Integers are added as Python's, since their sum may not fit where their mean does."""
+    totals = reduce_rows(np.add, rows.astype(object) if rows.dtype.kind == "i" else rows, groups, count)
+    return divide_rows(totals, np.bincount(groups, minlength=count)).astype(rows.dtype)
+
+
+def tie_counts(wins: Array, groups: Array, count: int, ties: str) -> Array:
+    """Return what each group's gradient is divided by, column by column. `wins` marks the rows that win."""
+    counts = reduce_rows(np.add, wins.astype(np.int64), groups, count)
+    return np.maximum(counts, 1) if ties == "split" else np.ones_like(counts)

@@ -27,6 +27,7 @@ def sparse_matmul(ctx: Context, x: Tensor, y: Tensor) -> Array:
 def sparse_matmul_grad(
     ctx: Context, x: Tensor, y: Tensor, out_grad: Tensor, *, with_x_grad: bool
 ) -> tuple[Array | None, Array]:
-    rows, cols = _sites(x)
-    x_grad = (rows_of(wide(out_grad, rows)) * rows_of(wide(y, cols))).sum(axis=1).astype(x.dtype)
-    return x_grad if with_x_grad else None, _product(wide(x), cols, rows, out_grad, x.shape[1])
+    (rows, cols), x_grad = _sites(x), None
+    if with_x_grad and ctx.needs("x_grad"):
+        x_grad = (rows_of(wide(out_grad, rows)) * rows_of(wide(y, cols))).sum(axis=1).astype(x.dtype)
+    return x_grad, _product(wide(x), cols, rows, out_grad, x.shape[1])

@@ -5,7 +5,17 @@ from collections.abc import Iterator
 import numpy as np
 
 from phikernels import Context, Layout, Tensor
-from phikernels_reference.common import NUMBERS, REDUCTIONS, Array, divide_rows, kernel, reduce_rows, rows_of, wide
+from phikernels_reference.common import (
+    NUMBERS,
+    REDUCTIONS,
+    Array,
+    divide_rows,
+    kernel,
+    mean_rows,
+    reduce_rows,
+    rows_of,
+    wide,
+)
 
 
 def _shaped_like(x: Tensor, rows: Array) -> Array:
@@ -45,10 +55,10 @@ def segment_reduce(
     if pool_type in ("MIN", "MAX"):
         out, winners = _find_winners(rows, ids, num_segments, pool_type, skip_masked)
         return _shaped_like(x, out), None, winners.astype(np.int32).reshape(num_segments, *x.shape[1:])
-    totals, counts = reduce_rows(np.add, rows, ids, num_segments), np.bincount(ids, minlength=num_segments)
     if pool_type == "SUM":
-        return _shaped_like(x, totals), None, None
-    return _shaped_like(x, divide_rows(totals, counts)), counts.astype(np.int32), None
+        return _shaped_like(x, reduce_rows(np.add, rows, ids, num_segments)), None, None
+    counts = np.bincount(ids, minlength=num_segments).astype(np.int32)
+    return _shaped_like(x, mean_rows(rows, ids, num_segments)), counts, None
 
 
 @kernel("segment_reduce_grad", dtypes=NUMBERS)
@@ -87,10 +97,9 @@ def segment_reduce_double_grad(
     grad, ids = rows_of(wide(out_grad)), _ids_of(segment_ids)
     if winners is not None and pool_type in ("MIN", "MAX"):
         grad = np.where(_is_winner(winners, ids), grad, 0)
-    totals = reduce_rows(np.add, grad, ids, num_segments)
     if pool_type == "MEAN":
-        totals = divide_rows(totals, np.bincount(ids, minlength=num_segments))
-    return _shaped_like(out_grad, totals)
+        return _shaped_like(out_grad, mean_rows(grad, ids, num_segments))
+    return _shaped_like(out_grad, reduce_rows(np.add, grad, ids, num_segments))
 
 
 @kernel("segment_prod", dtypes=NUMBERS)

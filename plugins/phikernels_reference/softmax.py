@@ -29,3 +29,13 @@ def segment_softmax_grad(
     grad -= _of_own_segment(np.add, weights * grad, segment_ids)
     grad *= weights
     return grad.astype(out.dtype)
+
+
+@kernel("segment_softmax_grad_grad")
+def segment_softmax_grad_grad(
+    ctx: Context, out: Tensor, segment_ids: Tensor, out_grad: Tensor, x_grad_grad: Tensor, *, num_segments: int
+) -> tuple[Array, Array]:
+    weights, grad, change = wide(out), wide(out_grad), wide(x_grad_grad)
+    mean_grad, mean_change = (_of_own_segment(np.add, weights * each, segment_ids) for each in (grad, change))
+    of_out, of_out_grad = change * (grad - mean_grad) - grad * mean_change, weights * (change - mean_change)
+    return of_out.astype(out.dtype), of_out_grad.astype(out.dtype)

@@ -25,6 +25,14 @@ def voxelize(
     return phi.sparse_coo(sites, means.astype(points.dtype), (1, *grid, points.shape[1]), check=False), point_rows
 
 
+@kernel("voxelize_grad")
+def voxelize_grad(ctx: Context, out_grad: Tensor, point_rows: Tensor) -> Array:
+    inside = point_rows.data >= 0
+    rows, points_grad = point_rows.data[inside], np.zeros((len(inside), out_grad.shape[1]))
+    points_grad[inside] = wide(out_grad, rows) / np.bincount(rows)[rows, None]
+    return points_grad.astype(out_grad.dtype)
+
+
 @kernel("bucket_points")
 def bucket_points(
     ctx: Context,

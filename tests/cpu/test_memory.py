@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from cpu.workload import peak_bytes
+from cpu.workload import peak_bytes, there_and_back
 
 import phikernels as phi
 import phikernels_cpu
@@ -65,13 +65,17 @@ def test_convolution_holds_no_buffer_of_pairs_by_channels(window):
         assert peak_bytes(cold) < out.data.nbytes + 2 * rulebook.data.nbytes + 4 * kernel.nbytes
 
 
-@pytest.mark.parametrize("pool_type", ["SUM", "MEAN", "MAX"])
-def test_a_graph_holds_no_buffer_of_edges_by_width(pool_type):
+@pytest.mark.parametrize(("pool_type", "ties"), [("SUM", "all"), ("MEAN", "all"), ("MAX", "all"), ("MAX", "split")])
+def test_a_graph_holds_no_buffer_of_edges_by_width(pool_type, ties):
     x, (src, dst) = np.ones((10_000, 64), np.float32), np.random.default_rng(0).integers(0, 10_000, (2, 200_000))
+    # Splitting takes a bit for each element of a message, and a count for each element of the result.
+    for_ties = len(src) * 64 // 8 + x.nbytes if ties == "split" else 0
+
+    def step():
+        there_and_back("graph_send_recv", x, src, dst, upstream=lambda out: x, pool_type=pool_type, ties=ties)
+
     with phi.options(backends=["cpu"], threads=2):
-        assert peak_bytes(lambda: phi.vjp("graph_send_recv", x, src, dst, pool_type=pool_type)[1](x)) < (
-            2 * x.nbytes + 2 * 4 * len(src)
-        )
+        assert peak_bytes(step) < 2 * x.nbytes + 2 * 4 * len(src) + for_ties
 
 
 @pytest.mark.skipif(not os.environ.get("PHIKERNELS_HUGE"), reason="set PHIKERNELS_HUGE=1 to use 12 GB of memory")

@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from cpu.workload import there_and_back
 
 import phikernels as phi
 from phikernels_cpu.primitives import segments
@@ -15,10 +16,10 @@ def on_cpu():
 
 
 def bits(op, *tensors, **attrs):
-    outputs, pullback = phi.vjp(op, *tensors, **attrs)
-    outputs = outputs if isinstance(outputs, tuple) else (outputs,)
-    grad = np.random.default_rng(1).standard_normal(outputs[0].shape).astype(outputs[0].dtype)
-    return [each.numpy().tobytes() for each in (*outputs, *pullback(grad)) if each is not None]
+    def upstream(out):
+        return np.random.default_rng(1).standard_normal(out.shape).astype(out.dtype)
+
+    return [each.numpy().tobytes() for each in there_and_back(op, *tensors, upstream=upstream, **attrs)]
 
 
 def frozen(*arrays):

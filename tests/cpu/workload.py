@@ -8,6 +8,9 @@ from pathlib import Path
 import numpy as np
 
 import phikernels as phi
+from phikernels.dispatcher.calls import as_tuple
+from phikernels.registry.discovery import find_op
+from phikernels.registry.links import Role, link_of
 
 # The environment in which another process can import this module.
 TESTS = {"PYTHONPATH": os.pathsep.join([str(Path(__file__).parents[1]), os.environ.get("PYTHONPATH", "")])}
@@ -38,6 +41,16 @@ def calls(width=16, side=60):
     yield "sequence_pool", (phi.ragged(x[src], lengths=np.bincount(dst)),), {"pooltype": "SQRT"}
     yield "mode", (x.round(1),), {"axis": 0}
     yield "voxelize", (x[src, :4],), {"voxel_size": 0.1, "origin": (-2, -2, -2), "grid": (40, 40, 40)}
+
+
+def there_and_back(op, *tensors, upstream, **attrs):
+    """Return the outputs and the gradients for `upstream(out)`. `vjp` would freeze the indices, and this does not."""
+    forward, outputs = find_op(op), as_tuple(phi.dispatch(op, *tensors, **attrs))
+    backward, sources, _ = link_of(forward)
+    known = dict(zip((*forward.inputs, *forward.outputs), (*tensors, *outputs), strict=True))
+    arguments = [upstream(known[name]) if role is Role.GRADIENT else known[name] for role, name in sources]
+    attrs = {name: value for name, value in (forward.defaults | attrs).items() if name in backward.defaults}
+    return *outputs, *as_tuple(phi.dispatch(backward.name, *arguments, **attrs))
 
 
 def results(op, tensors, attrs):

@@ -5,6 +5,7 @@ import itertools
 import numpy as np
 import pytest
 from hypothesis import given
+from ops.agreement import assert_agrees_with_reference
 from ops.calls import (
     DIFFERENTIABLE,
     EVERY_OP,
@@ -17,7 +18,7 @@ from ops.calls import (
     upstream_gradients,
     with_gradients,
 )
-from ops.support import assert_agree, bits, flattened, on_reference, tensors_in
+from ops.support import bits, flattened, tensors_in
 
 import phikernels as phi
 from phikernels.core import lists
@@ -52,8 +53,7 @@ def test_agrees_with_reference_and_with_infer_and_leaves_its_inputs_alone(op, ba
         for (output_name, _, output), (input_name, _, value) in pairs:
             assert definition.views.get(output_name) == input_name or not np.shares_memory(output.data, value.data)
         if backend != "reference":
-            with on_reference():
-                assert_agree(outputs, call.run())
+            assert_agrees_with_reference(outputs, call)
 
     check()
 
@@ -180,5 +180,4 @@ def test_any_thread_count_gives_the_same_bits(op, backend):
                 # New sites each time, so that their rulebook is built under this thread count too.
                 results.append(with_gradients(call.map_tensors(lambda value: disguised(value, np.copy))))
         assert bits(results[0]) == bits(results[1]) == bits(results[2])
-        with on_reference():
-            assert_agree(results[0][0], as_tuple(call.run())[0])
+        assert_agrees_with_reference(results[0][: len(find_op(op).outputs)], call)

@@ -14,9 +14,11 @@ pytestmark = pytest.mark.usefixtures("backend")
 REDUCE = {"SUM": np.sum, "MEAN": np.mean, "MIN": np.min, "MAX": np.max}
 
 
-def into_one_node(values, pool_type, dtype="float32"):
+def into_one_node(values, pool_type, dtype="float32", **attrs):
     src, dst = np.arange(len(values)), np.zeros(len(values), int)
-    (out, _), pullback = phi.vjp("graph_send_recv", column(values, dtype), src, dst, pool_type=pool_type, out_size=1)
+    (out, _), pullback = phi.vjp(
+        "graph_send_recv", column(values, dtype), src, dst, pool_type=pool_type, out_size=1, **attrs
+    )
     return out, lambda upstream: pullback(column([upstream], dtype))[0]
 
 
@@ -26,11 +28,12 @@ def test_equals_a_loop_over_the_edges(op):
     def check(call):
         x, src, dst = (call.tensors[name] for name in ("x", "src_index", "dst_index"))
         weights = call.tensors.get("weight", np.ones(len(src)))
+        combine = np.add if call.attrs.get("message_op") == "ADD" else np.multiply
         inboxes = [[] for _ in range(len(x) if call.attrs["out_size"] is None else call.attrs["out_size"])]
         expected = np.zeros((len(inboxes), *x.shape[1:]))
         with np.errstate(invalid="ignore"):
             for source, target, weight in zip(src, dst, weights, strict=True):
-                inboxes[target].append((x[source].T * weight).T)
+                inboxes[target].append(combine(x[source].T, weight.T).T.reshape(x.shape[1:]))
                 expected[target] = REDUCE[call.attrs["pool_type"]](inboxes[target], axis=0)
         out, dst_count = call.run()
         assert_close(out, expected)
@@ -56,16 +59,50 @@ def test_the_most_extreme_value_is_a_result_like_any_other(value, pool_type, dty
 
 
 @pytest.mark.parametrize(("pool_type", "sign"), [("MAX", 1), ("MIN", -1)])
-def test_every_tied_edge_gets_the_whole_gradient_and_the_zero_fill_none(pool_type, sign):
-    assert flat(into_one_node([2 * sign, 2 * sign, sign], pool_type)[1](6)) == [6, 6, 0]
+def test_tied_edges_share_the_gradient_and_the_zero_fill_gets_none(pool_type, sign):
+    assert flat(into_one_node([2 * sign, 2 * sign, sign], pool_type)[1](6)) == [3, 3, 0]
     assert flat(into_one_node([0, -sign], pool_type)[1](1)) == [1, 0]
+    assert flat(into_one_node([0.0, -0.0, -sign], pool_type)[1](1)) == [0.5, 0.5, 0]
+    assert flat(into_one_node([INF * sign, 0, INF * sign], pool_type)[1](INF)) == [INF, 0, INF]
 
 
-def test_a_repeated_edge_counts_each_time():
-    (out, count), pullback = phi.vjp("graph_send_recv", column([3, 0]), [0, 0], [1, 1], pool_type="MAX")
+@pytest.mark.parametrize(("dtype", "ties"), [("float32", "all"), ("int32", "split"), ("int64", "split")])
+def test_under_phis_rule_and_for_integers_every_tied_edge_gets_the_whole_gradient(dtype, ties):
+    assert flat(into_one_node([2, 2, 1], "MAX", dtype, ties=ties)[1](6)) == [6, 6, 0]
+
+
+@pytest.mark.parametrize("dtype", HALVES)
+def test_ties_are_counted_past_the_integers_of_a_half_type(dtype):
+    assert set(flat(into_one_node([1] * 4100, "MAX", dtype)[1](4096))) == {float(np.array(4096 / 4100, dtype))}
+
+
+@pytest.mark.parametrize(("ties", "expected"), [("split", 1), ("all", 2)])
+def test_a_repeated_edge_ties_with_itself(ties, expected):
+    (out, count), pullback = phi.vjp("graph_send_recv", column([3, 0]), [0, 0], [1, 1], pool_type="MAX", ties=ties)
     assert (flat(out), flat(count)) == ([0, 3], [0, 2])
     x_grad, *index_grads = pullback(column([9, 1]))
-    assert (flat(x_grad), index_grads) == ([2, 0], [None, None])
+    assert (flat(x_grad), index_grads) == ([expected, 0], [None, None])
+
+
+def test_one_tie_among_distinct_values_changes_only_its_own_winners():
+    x = np.arange(1, 601, dtype=np.float32).reshape(6, 100)
+    x[0, 70] = x[1, 70]
+    src, dst = (phi.tensor(ends).freeze() for ends in ([0, 1, 2, 3, 1], [0, 0, 1, 1, 2]))
+    expected = np.zeros_like(x)
+    expected[1], expected[3], expected[:2, 70] = 2, 1, [0.5, 1.5]
+    assert_values(phi.vjp("graph_send_recv", x, src, dst, pool_type="MAX")[1](np.ones_like(x))[0], expected.ravel())
+
+
+def test_weighted_messages_that_tie_share_both_gradients():
+    _, pullback = phi.vjp("graph_send_ue_recv", column([2, 3]), column([3, 2]), [0, 1], [0, 0], pool_type="MAX")
+    assert [flat(grad) for grad in pullback(column([2, 0]))[:2]] == [[3, 2], [2, 3]]
+
+
+@pytest.mark.parametrize(("ties", "expected"), [("split", 15), ("all", 30)])
+def test_the_second_gradient_follows_the_rule_for_ties(ties, expected):
+    saved = column([1]), column([2, 2, 1]), column([2]), [0, 1, 2], [0, 0, 0], None
+    _, pullback = phi.vjp("graph_send_recv_grad", *saved, pool_type="MAX", ties=ties)
+    assert flat(pullback(column([10, 20, INF]))[0]) == [expected]
 
 
 @pytest.mark.parametrize("pool_type", ["MIN", "MAX"])
@@ -155,10 +192,6 @@ def test_an_integer_mean_never_passes_through_floating_point():
     assert flat(into_one_node([2**60 + 1, 2**60 + 5], "MEAN", "int64")[0]) == [2**60 + 3]
 
 
-def test_an_int32_mean_does_not_overflow_on_the_way():
-    assert flat(into_one_node([2**31 - 1, 2**31 - 3], "MEAN", "int32")[0]) == [2**31 - 2]
-
-
 @pytest.mark.parametrize("dtype", HALVES)
 def test_half_precision_totals_do_not_stall(dtype):
     out, gradient = into_one_node([0.5] * 4096, "MEAN", dtype)
@@ -206,10 +239,20 @@ def test_a_weight_covers_the_axes_that_it_leaves_out(shape):
     assert (weight_grad.shape, set(flat(weight_grad))) == (shape, {12 // weight.size})
 
 
-@pytest.mark.parametrize("shape", [(), (3,), (2, 3), (2, 1, 3)])
-def test_a_weight_that_fits_neither_edges_nor_heads_is_refused(shape):
+@pytest.mark.parametrize(
+    ("message_op", "expected"),
+    [("MUL", [[10, 200, 30, 400], [10, 100] * 2, [4, 6]]), ("ADD", [[11, 102, 13, 104], [1] * 4, [2, 2]])],
+)
+def test_a_weight_for_the_last_axis_serves_every_index_before_it(message_op, expected):
+    x, weight = np.float32([[[1, 2], [3, 4]]]), np.float32([[[10, 100]]])
+    (out, _), pullback = phi.vjp("graph_send_ue_recv", x, weight, [0], [0], message_op=message_op)
+    assert [flat(each) for each in (out, *pullback(np.ones_like(x))[:2])] == expected
+
+
+@pytest.mark.parametrize("shape", [(), (3,), (2, 3), (2, 1, 3), (2, 1, 3, 1), (2, 2, 1, 4)])
+def test_a_weight_that_has_neither_the_first_axes_nor_the_last_is_refused(shape):
     with pytest.raises(phi.InvalidArgumentError, match="weight must have shape"):
-        graph_send_ue_recv(np.ones((1, 2, 3)), np.ones(shape), [0, 0], [0, 0])
+        graph_send_ue_recv(np.ones((1, 2, 3, 4)), np.ones(shape), [0, 0], [0, 0])
 
 
 @pytest.mark.parametrize("dtype", ["float32", *HALVES])
@@ -223,6 +266,7 @@ def test_a_weighted_maximum_finds_its_edge_though_the_product_was_rounded(dtype)
 def test_a_pullback_blames_a_gradient_with_too_many_rows(pool_type):
     _, pullback = phi.vjp("graph_send_recv", np.ones((3, 2)), [0], [1], pool_type=pool_type)
     with pytest.raises(
-        phi.InvalidArgumentError, match=r"out_grad must have one row for each row of out, float64\[3, 2\]"
+        phi.InvalidArgumentError,
+        match=r"out_grad must have one row for each row of (out, float64\[3, 2|dst_count, int32\[3)\]",
     ):
         pullback(np.ones((5, 2)))

@@ -1,4 +1,4 @@
-"""`concat`, `split`, `full`, `add_` and `sparse_matmul` in PyTorch, against torch's own functions."""
+"""Built-in ops in PyTorch, against torch's own functions."""
 
 import pytest
 
@@ -62,3 +62,32 @@ def test_only_a_matrix_that_is_trained_has_its_gradient_computed(is_trained, pro
     with flop_counter.FlopCounterMode(display=False) as counter:
         pt.sparse_matmul(pt.Sparse(SITES, values.requires_grad_(is_trained), (3, 3)), y).sum().backward()
     assert counter.get_total_flops() == products * 2 * 4 * 5
+
+
+SRC, DST = torch.tensor([0, 1, 2, 3, 1, 2]), torch.tensor([1, 1, 0, 0, 1, 1])
+
+
+@pytest.mark.parametrize("message_op", ["mul", "add"])
+@pytest.mark.parametrize("shape", [(1, 1), (2, 1), (1, 5), (2, 5)])
+@pytest.mark.parametrize(("pool_type", "reduce"), [("SUM", "sum"), ("MEAN", "mean"), ("MAX", "amax")])
+def test_weighted_messages_have_torchs_first_and_second_derivatives_at_ties(pool_type, reduce, shape, message_op):
+    def ours(x, weight):
+        return pt.graph_send_ue_recv(x, weight, SRC, DST, pool_type=pool_type, message_op=message_op)[0]
+
+    def torchs(x, weight):
+        messages = getattr(torch, message_op)(x[SRC], weight)
+        ends = DST[:, None, None].expand_as(messages)
+        return torch.zeros_like(x).scatter_reduce(0, ends, messages, reduce, include_self=False)
+
+    # No message is 0, where torch would count the zero that it started from as one of the ties.
+    inputs = [(1.0 + (each > 0).double()).requires_grad_() for each in leaves((4, 2, 5), (6, *shape))]
+    for order in (1, 2):
+        torch.testing.assert_close(with_gradients(ours, inputs, order), with_gradients(torchs, inputs, order))
+
+
+def test_a_segments_softmax_has_torchs_second_derivative_beside_masked_scores():
+    mask, inputs = torch.tensor([[0], [-torch.inf], [0], [0], [0], [0]]), leaves((6, 2))
+    found = with_gradients(lambda x: pt.segment_softmax(x + mask, torch.arange(6) // 3, num_segments=2), inputs, 2)
+    torch.testing.assert_close(
+        found, with_gradients(lambda x: (x + mask).view(2, 3, 2).softmax(1).view(6, 2), inputs, 2)
+    )

@@ -11,9 +11,9 @@ from phikernels.ops import sparse_maxpool
 pytestmark = pytest.mark.usefixtures("backend")
 
 
-def pool_line(values, size, stride=None, dtype="float32"):
+def pool_line(values, size, stride=None, dtype="float32", **attrs):
     x = line(len(values), {w: value for w, value in enumerate(values) if value is not None}, dtype)
-    (out, _), pullback = phi.vjp("sparse_maxpool", x, kernel_sizes=along_w(size, 1), strides=stride)
+    (out, _), pullback = phi.vjp("sparse_maxpool", x, kernel_sizes=along_w(size, 1), strides=stride, **attrs)
     return out, lambda upstream: pullback(column(upstream, dtype))[0]
 
 
@@ -21,6 +21,7 @@ def pool_line(values, size, stride=None, dtype="float32"):
 def test_equals_dense_pooling_in_which_absent_sites_are_minus_infinity(call):
     x, window = call.tensors["x"], dict(call.attrs)
     sizes = window.pop("kernel_sizes")
+    del window["ties"]
     expected, sites = dense.maxpool(x, sizes, **window), dense.reached_sites(x, sizes, **window)
     out, _ = call.run()
     assert out.shape == expected.shape
@@ -55,9 +56,17 @@ def test_nan_propagates_from_any_position_and_passes_no_gradient(values):
     assert flat(gradient([1])) == [0, 0, 0]
 
 
-def test_every_tie_gets_the_whole_gradient_summed_over_its_windows():
-    _, gradient = pool_line([2, 2, 1], 2, stride=1)
-    assert flat(gradient([6, 10])) == [6, 16, 0]
+@pytest.mark.parametrize(("ties", "expected"), [("split", [3, 13, 0]), ("all", [6, 16, 0])])
+def test_ties_are_settled_window_by_window(ties, expected):
+    _, gradient = pool_line([2, 2, 1], 2, stride=1, ties=ties)
+    assert flat(gradient([6, 10])) == expected
+
+
+@pytest.mark.parametrize(("ties", "expected"), [("split", [15, 20]), ("all", [30, 20])])
+def test_the_second_gradient_follows_the_rule_for_ties(ties, expected):
+    x, attrs = line(3, {0: 2, 1: 2, 2: 1}), {"kernel_sizes": along_w(2, 1), "strides": 1, "ties": ties}
+    _, pullback = phi.vjp("sparse_maxpool_grad", x, None, column([2, 2]), column([1, 1]), **attrs)
+    assert flat(pullback(column([10, 20, INF]))[3]) == expected
 
 
 def test_an_infinite_gradient_leaves_the_losers_at_zero():

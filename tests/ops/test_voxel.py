@@ -44,6 +44,12 @@ def test_a_point_outside_the_grid_is_left_out(outside):
     assert (flat(out), flat(point_rows)) == ([0, 1, 0], [-1, 0])
 
 
+def test_a_voxels_points_share_its_gradient_and_one_outside_gets_none():
+    points = np.float32([[1.5, 0, 0], [0.25, 0, 0], [-1, 0, 0], [0.5, 0, 0]])
+    (points_grad,) = phi.vjp("voxelize", points, voxel_size=1, grid=2)[1](np.float32([[2, 4, 6], [INF, 1, 1]]))
+    assert points_grad.numpy().tolist() == [[INF, 1, 1], [1, 2, 3], [0, 0, 0], [1, 2, 3]]
+
+
 def test_a_2048_cubed_grid_keeps_far_apart_points_apart():
     out, point_rows = voxelize(np.float32([[2047, 2047, 2047], [0, 0, 1024], [0, 0, 0]]), voxel_size=1, grid=2048)
     assert (out.indices.numpy()[1].tolist(), flat(point_rows)) == ([0, 1024, 2047], [2, 1, 0])

@@ -50,6 +50,12 @@ class Draws:
         values.flat[self.rng.permutation(values.size)[:count]] = np.resize([np.nan, np.inf, -np.inf], count)
         return values
 
+    def near_limits(self, rows: int, columns: int) -> Array:
+        """Draw integers whose sums overflow: columns near the greatest, near the least, and near either."""
+        limits, gaps = np.iinfo(self.dtype), self.rng.integers(0, 9, (rows, columns)).astype(self.dtype)
+        is_high = self.rng.random((rows, columns)) < np.resize([1, 0, 0.5, 0.5], columns)
+        return np.where(is_high, limits.max - gaps, limits.min + gaps)
+
     def index_dtype(self) -> Any:
         return next(self._index_dtypes)
 
@@ -90,6 +96,10 @@ class RandomDraws(Draws):
 
     def flag(self) -> bool:
         return self.pick.random() < 0.5
+
+    def ties(self) -> str:
+        """Choose a rule for ties. Smooth calls are compared with finite differences, and "all" is no derivative."""
+        return "split" if self.style == "smooth" else self.pick.choice(["split", "split", "all"])
 
     def size(self, most: int) -> int:
         return self.pick.randint(2 if self.style == "smooth" else 0, most)

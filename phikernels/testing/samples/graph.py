@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from phikernels.core.dtypes import DType
-from phikernels.opdefs.graph import POOL_TYPES
+from phikernels.core.dtypes import DType, is_floating
+from phikernels.opdefs.graph import MESSAGE_OPS, POOL_TYPES
 from phikernels.registry.schema import Sample
 from phikernels.testing.cases import Nondifferentiable
 from phikernels.testing.samples.draws import LONG, WIDTHS, Array, Draws, RandomDraws, scaled
@@ -50,13 +50,24 @@ def _graphs(draws: Draws, pool_type: str) -> Iterator[Graph]:
 
 
 def _sample(graph: Graph, *weight: Array) -> Sample:
-    """Under MIN and MAX each tied edge gets the whole gradient, even where only repetition or rounding ties them."""
+    """Mark the samples whose gradient is no derivative: where a repeated edge counts twice, or only rounding ties."""
     tensors = (graph.x, *weight, *graph.edges)
     repeats = np.unique(graph.edges, axis=1).size < graph.edges.size
+    counts_twice = repeats and graph.attrs.get("ties") == "all"
     rounds = bool(weight) and graph.x.itemsize < 4
-    if graph.attrs["pool_type"] in ("MIN", "MAX") and (repeats or rounds):
+    if graph.attrs["pool_type"] in ("MIN", "MAX") and (counts_twice or rounds):
         return Nondifferentiable(tensors, graph.attrs)
     return tensors, graph.attrs
+
+
+def _tied_graphs(draws: Draws) -> Iterator[Graph]:
+    """Draw graphs with ties at every node, under PHI's rule too, and one in which all the edges of a hub tie."""
+    for pool_type in ("MIN", "MAX"):
+        edges = np.tile(draws.distinct(30, (NODES, NODES)), 2).astype(draws.index_dtype())
+        for ties in ("split", "all"):
+            yield Graph(draws.tied(NODES, 70), edges, {"pool_type": pool_type, "ties": ties})
+        hub = np.array([np.arange(LONG), np.zeros(LONG, int)])
+        yield Graph(np.ones((LONG, 3), draws.dtype), hub, {"pool_type": pool_type, "out_size": 1})
 
 
 def graph_send_recv(dtype: DType) -> Iterator[Sample]:
@@ -65,6 +76,9 @@ def graph_send_recv(dtype: DType) -> Iterator[Sample]:
         yield from map(_sample, _graphs(draws, pool_type))
         # It shifts the turns of the two index widths.
         draws.index_dtype()
+    yield from map(_sample, _tied_graphs(draws))
+    if not is_floating(dtype):
+        yield _sample(Graph(draws.near_limits(NODES, 8), draws.distinct(40, (NODES, NODES)), {"pool_type": "MEAN"}))
 
 
 def graph_send_ue_recv(dtype: DType) -> Iterator[Sample]:
@@ -73,24 +87,29 @@ def graph_send_ue_recv(dtype: DType) -> Iterator[Sample]:
         for graph in _graphs(draws, pool_type):
             yield _sample(graph, draws.values(graph.edges.shape[1]))
         edges = draws.distinct(20, (NODES, NODES)).astype(draws.index_dtype())
-        for x, weight in (
-            (draws.values(NODES, 3, 17), draws.values(20, 3)),
-            (draws.values(NODES, 2, 33), draws.values(20, 2, 1)),
-            (draws.values(NODES, 5), draws.values(20, 5)),
-            (draws.tied(NODES, 2, 3), draws.tied(20, 1)),
-            (draws.values(NODES, 4, 2), draws.extreme(20, 4)),
+        for x, weight, message_op in (
+            (draws.values(NODES, 3, 17), draws.values(20, 3), "MUL"),
+            (draws.values(NODES, 2, 33), draws.values(20, 2, 1), "MUL"),
+            (draws.values(NODES, 5), draws.values(20, 5), "MUL"),
+            (draws.tied(NODES, 2, 3), draws.tied(20, 1), "MUL"),
+            (draws.values(NODES, 4, 2), draws.extreme(20, 4), "MUL"),
+            (draws.values(NODES, 3, 3), draws.values(20, 1, 3), "MUL"),
+            (draws.tied(NODES, 2, 70), draws.tied(20, 1, 70), "MUL"),
+            (draws.values(NODES, 2, 3), draws.values(20, 2), "ADD"),
+            (draws.tied(NODES, 2, 8), draws.tied(20, 1, 8), "ADD"),
+            (draws.values(NODES, 5), draws.extreme(20, 5), "ADD"),
         ):
-            yield _sample(Graph(x, edges, {"pool_type": pool_type}), weight)
+            yield _sample(Graph(x, edges, {"pool_type": pool_type, "message_op": message_op}), weight)
+    for graph in _tied_graphs(draws):
+        yield _sample(graph, np.full(graph.edges.shape[1], 2, dtype))
 
 
 def _random_graph(draws: RandomDraws) -> Graph:
     x, out_size = draws.features(draws.size(9), *draws.row_shape()), draws.pick.choice([None, draws.size(9)])
     rows = len(x) if out_size is None else out_size
     edges = draws.rng.integers(0, [[len(x) or 1], [rows or 1]], (2, draws.size(40) if len(x) and rows else 0))
-    if draws.style == "smooth":
-        # A repeated edge ties with itself.
-        edges = np.unique(edges, axis=1)
-    return Graph(x, edges, {"pool_type": draws.pick.choice(POOL_TYPES), "out_size": out_size})
+    attrs = {"pool_type": draws.pick.choice(POOL_TYPES), "out_size": out_size, "ties": draws.ties()}
+    return Graph(x, edges, attrs)
 
 
 def graph_send_recv_at_random(draws: RandomDraws) -> Sample:
@@ -100,7 +119,9 @@ def graph_send_recv_at_random(draws: RandomDraws) -> Sample:
 
 def graph_send_ue_recv_at_random(draws: RandomDraws) -> Sample:
     (x, src, dst), attrs = graph_send_recv_at_random(draws)
-    return (x, draws.values(len(src), *x.shape[1 : draws.pick.randint(1, 2)]), src, dst), attrs
+    row_shape = draws.pick.choice([(), x.shape[1:2], x.shape[1:], (1, *x.shape[2:])])
+    weight = draws.values(len(src), *row_shape)
+    return (x, weight, src, dst), {**attrs, "message_op": draws.pick.choice(MESSAGE_OPS)}
 
 
 def _large_graph(draws: Draws, scale: float, *, skewed: bool = False) -> tuple[Array, Array, Array]:
@@ -123,6 +144,7 @@ def graph_send_ue_recv_workloads(dtype: DType, scale: float = 1) -> Iterator[tup
     draws = Draws(dtype)
     x, src, dst = _large_graph(draws, scale)
     yield f"SUM, {len(src):,} edges x 4 heads x 16", ((x, draws.values(len(src), 4), src, dst), {})
+    yield f"SUM, {len(src):,} edges x 4 x 16 weights", ((x, draws.values(len(src), 1, 16), src, dst), {})
     x, src, dst = _large_graph(draws, scale, skewed=True)
     for pool_type in ("SUM", "MAX"):
         sample = (x, draws.values(len(src)), src, dst), {"pool_type": pool_type}

@@ -22,15 +22,22 @@ def sparse_maxpool(dtype: DType) -> Iterator[Sample]:
 
     sites = scattered(draws, 80)
     yield (sites.holding(draws.one_signed(-1, sites.nnz, 3)),), {"kernel_sizes": 2}
-    yield (sites.holding(draws.tied(sites.nnz, 3)),), {"kernel_sizes": 3, "paddings": 1, "strides": 2}
+    for ties, width in (("split", 3), ("split", 70), ("all", 3)):
+        x = sites.holding(draws.tied(sites.nnz, width))
+        yield (x,), {"kernel_sizes": 3, "paddings": 1, "strides": 2, "ties": ties}
     yield (sites.holding(draws.extreme(sites.nnz, 17)),), {"kernel_sizes": (2, 3, 2), "strides": 2}
     yield (sites.holding(np.full((sites.nnz, 1), -np.inf).astype(dtype)),), {"kernel_sizes": 2}
     yield (sites.holding(draws.values(sites.nnz, 0)),), {"kernel_sizes": 2}
 
 
-def sparse_maxpool_at_random(draws: RandomDraws) -> Sample:
+def sparse_avgpool_at_random(draws: RandomDraws) -> Sample:
     sites, sizes, window = random_window(draws)
     return (sites.holding(draws.features(sites.nnz, draws.width())),), window | {"kernel_sizes": sizes}
+
+
+def sparse_maxpool_at_random(draws: RandomDraws) -> Sample:
+    tensors, window = sparse_avgpool_at_random(draws)
+    return tensors, {**window, "ties": draws.ties()}
 
 
 def sparse_maxpool_workloads(dtype: DType, scale: float = 1) -> Iterator[tuple[str, Sample]]:
@@ -52,5 +59,4 @@ def sparse_avgpool(dtype: DType) -> Iterator[Sample]:
     yield (crowd.holding(draws.one_signed(1, LONG, 3)),), {"kernel_sizes": (1, 50, 50)}
 
 
-sparse_avgpool_at_random = sparse_maxpool_at_random
 sparse_avgpool_workloads = sparse_maxpool_workloads

@@ -47,6 +47,9 @@ def segment_reduce(dtype: DType) -> Iterator[Sample]:
         for rows, used in ((20, 12), (LONG, 2)):
             yield _sample(draws, draws.extreme(rows, 17), used, 13, pool_type=pool_type, skip_masked=True)
         yield _sample(draws, draws.tied(30, 16), 3, 4, pool_type=pool_type, skip_masked=True)
+    if not is_floating(dtype):
+        yield _sample(draws, draws.near_limits(40, 8), 6, 8, pool_type="MEAN")
+        yield _ragged_sample(draws.near_limits(LONG + 5, 3), [2, LONG, 0, 3], pool_type="MEAN")
 
 
 def _factors(draws: Draws, *shape: int) -> Array:

@@ -31,6 +31,10 @@ def _sorted_index(ctx: Context, index: Tensor, rows: int) -> SortedIndex:
     return index.cached((SortedIndex, ctx.place, rows), build, evictable=True)
 
 
+def _on_device(ctx: Context, index: Tensor) -> Tensor:
+    return index.cached((_on_device, ctx.place), lambda: index.astype("int32").to(ctx.place), evictable=True)
+
+
 @phi.register_kernel(
     "graph_send_recv", backend="opencl", dtypes=C_TYPES, inputs={"src_index": INT32, "dst_index": ON_HOST}
 )
@@ -47,7 +51,7 @@ def graph_send_recv(
     "graph_send_recv_grad",
     backend="opencl",
     dtypes=C_TYPES,
-    inputs={"src_index": ON_HOST, "dst_index": INT32, "dst_count": INT32},
+    inputs={"src_index": ON_HOST, "dst_index": ON_HOST, "dst_count": INT32},
 )
 def graph_send_recv_grad(
     ctx: Context,
@@ -59,9 +63,16 @@ def graph_send_recv_grad(
     dst_count: Tensor | None,
     *,
     pool_type: str,
+    ties: str,
 ) -> Any:
+    if ties == "split":
+        starts, edges, _ = _sorted_index(ctx, dst_index, out_grad.shape[0])
+        shares = phi.tensor(ctx.empty(out_grad.shape, x.dtype))
+        arguments = starts, edges, _on_device(ctx, src_index), x, out, out_grad, shares
+        PROGRAM.launch(ctx, "split_ties", out_grad.shape[0], x, pool_type, *arguments)
+        out_grad = shares
     starts, edges, _ = _sorted_index(ctx, src_index, x.shape[0])
     x_grad = ctx.empty(x.shape, x.dtype)
-    arguments = starts, edges, dst_index, dst_count, x, out, out_grad, x_grad
-    PROGRAM.launch(ctx, "send_recv_grad", x.shape[0], x, pool_type, *arguments)
+    saved = _on_device(ctx, dst_index), dst_count, x, out
+    PROGRAM.launch(ctx, "send_recv_grad", x.shape[0], x, pool_type, starts, edges, *saved, out_grad, x_grad)
     return x_grad

@@ -1,9 +1,15 @@
-"""The graph gradients that are not plain reductions."""
+"""The gradient of the weights of a graph's edges.
+
+`saved` has `x`, the weights, the result's gradient, and each edge's source and destination. `out` is the result of a
+MIN or MAX, `ties` is from `count_ties` with the same strip, and `divisors` has the counts of a MEAN.
+"""
 
 from typing import Any
 
 from phikernels_cpu.loops.segments import LOOKAHEAD
 from phikernels_cpu.loops.sums import RUN, add_run
+from phikernels_cpu.loops.ties import shared
+from phikernels_cpu.loops.weighting import weighted
 from phikernels_cpu.runtime.arrays import Array
 from phikernels_cpu.simd.compiler import Loop, inlined
 from phikernels_cpu.simd.kinds import Strip
@@ -14,7 +20,6 @@ from phikernels_cpu.simd.vectors import (
     lanes_of,
     leading,
     load,
-    load_repeated,
     prefetch,
     store,
     total,
@@ -23,111 +28,76 @@ from phikernels_cpu.simd.vectors import (
 
 
 @inlined
-def _winnings(own: Any, out: Array, out_grad: Array, at: int, weights: Array | None, edge: int, columns: Any) -> Any:
-    """Return the gradient at `at` in the columns where an edge's message equals the result, and 0 in the others."""
-    message, grad = own, load(out_grad, at, columns)
-    if weights is not None:
-        weight = load_repeated(weights, edge, columns)
-        message, grad = as_stored(own * weight, out), grad * weight
-    return where(message == load(out, at, columns), grad, filled(0, columns))
+def _terms(saved: Any, out: Array | None, ties: Any, spot: Any, heads: int, head_width: int, strip: Strip) -> Any:
+    """Return what one strip of one head of an edge's message adds to the gradient of its weights."""
+    (x, weights, out_grad, sources, targets), (edge, ahead, head, offset) = saved, spot
+    width, lanes = heads * head_width, lanes_of(strip)
+    columns, column, target = leading(strip, head_width - offset), head * head_width + offset, targets[edge]
+    prefetch(x, sources[ahead] * width + column, columns)
+    prefetch(out_grad, targets[ahead] * width + column, columns)
+    own, grad = load(x, sources[edge] * width + column, columns), load(out_grad, target * width + column, columns)
+    part = (target * heads + head) * ((head_width + lanes - 1) // lanes) + offset // lanes
+    grad = shared(grad, ties, part, strip)
+    terms = grad if weights.adds else own * grad
+    if out is not None:
+        message = as_stored(weighted(own, weights, edge, head, offset, columns), out)
+        terms = where(message == load(out, target * width + column, columns), terms, filled(0, columns))
+    return terms
 
 
 @Loop
-def gather_wins(
-    x: Array,
-    out: Array,
-    out_grad: Array,
-    x_grad: Array,
-    offsets: Array,
-    targets: Array,
-    weights: Array | None,
-    edges: Array | None,
-    heads: int,
-    head_width: int,
-    strip: Strip,
-    first: int,
-    last: int,
-) -> None:
-    """Give each source the gradients of the destinations whose MIN or MAX its message equals."""
-    width = heads * head_width
-    for source in range(first, last):
-        start, stop = offsets[source], offsets[source + 1]
-        for head in range(heads):
-            for offset in range(0, head_width, lanes_of(strip)):
-                columns, column = leading(strip, head_width - offset), head * head_width + offset
-                own = load(x, source * width + column, columns)
-                result = subtotal = filled(0, columns)
-                for run in range(start, stop, RUN):
-                    for at in range(run, min(run + RUN, stop)):
-                        prefetch(out, targets[at + LOOKAHEAD // 2] * width + column, columns)
-                        prefetch(out_grad, targets[at + LOOKAHEAD // 2] * width + column, columns)
-                        edge = head if edges is None else edges[at] * heads + head
-                        subtotal += _winnings(own, out, out_grad, targets[at] * width + column, weights, edge, columns)
-                    result, subtotal = add_run(result, subtotal, columns)
-                store(x_grad, source * width + column, result, columns)
-
-
-@Loop
-def scatter_wins(
-    x: Array,
-    out: Array,
-    out_grad: Array,
-    sums: Array,
-    sources: Array,
-    targets: Array,
-    weights: Array | None,
-    edges: int,
-    heads: int,
-    head_width: int,
-    strip: Strip,
-) -> None:
-    """Add to `sums` what `gather_wins` computes, taking the edges as they come."""
-    width = heads * head_width
-    for edge in range(edges):
-        for head in range(heads):
-            for offset in range(0, head_width, lanes_of(strip)):
-                columns, column = leading(strip, head_width - offset), head * head_width + offset
-                source, target = sources[edge] * width + column, targets[edge] * width + column
-                won = _winnings(load(x, source, columns), out, out_grad, target, weights, edge * heads + head, columns)
-                store(sums, source, load(sums, source, columns) + won, columns)
-
-
-@Loop
-def weight_gradients(
-    x: Array,
-    weights: Array,
+def head_gradients(
+    saved: Any,
     out: Array | None,
-    out_grad: Array,
-    weight_grad: Array,
-    sources: Array,
-    targets: Array,
+    ties: Any,
     divisors: Array | None,
+    weight_grad: Array,
     heads: int,
     head_width: int,
     strip: Strip,
     first: int,
     last: int,
 ) -> None:
-    """Multiply each edge's source by its destination's gradient, head by head; with `out`, only where it wins."""
-    width, one, run_width = heads * head_width, first_column(strip), RUN * lanes_of(strip)
-    zero = filled(0, one)
+    """Add up the columns of each head, which share a weight."""
+    one, run_width, targets = first_column(strip), RUN * lanes_of(strip), saved[4]
     for edge in range(first, last):
-        source, target, ahead = sources[edge], targets[edge], min(edge + LOOKAHEAD // 2, last - 1)
+        ahead = min(edge + LOOKAHEAD // 2, last - 1)
         for head in range(heads):
-            products = subtotal = zero
+            products = subtotal = filled(0, one)
             for run in range(0, head_width, run_width):
                 for offset in range(run, min(run + run_width, head_width), lanes_of(strip)):
-                    columns, column = leading(strip, head_width - offset), head * head_width + offset
-                    prefetch(x, sources[ahead] * width + column, columns)
-                    prefetch(out_grad, targets[ahead] * width + column, columns)
-                    own = load(x, source * width + column, columns)
-                    product = own * load(out_grad, target * width + column, columns)
-                    if out is not None:
-                        message = as_stored(own * load_repeated(weights, edge * heads + head, columns), out)
-                        product = where(message == load(out, target * width + column, columns), product, zero)
-                    subtotal += product
+                    subtotal += _terms(saved, out, ties, (edge, ahead, head, offset), heads, head_width, strip)
                 products, subtotal = add_run(products, subtotal, one)
             result = total(products)
             if divisors is not None:
-                result = result / filled(max(divisors[target], 1), one)
+                result = result / filled(max(divisors[targets[edge]], 1), one)
             store(weight_grad, edge * heads + head, result, one)
+
+
+@Loop
+def column_gradients(
+    saved: Any,
+    out: Array | None,
+    ties: Any,
+    divisors: Array | None,
+    weight_grad: Array,
+    heads: int,
+    head_width: int,
+    strip: Strip,
+    first: int,
+    last: int,
+) -> None:
+    """Add up the heads, which share the weight of each column."""
+    targets = saved[4]
+    for edge in range(first, last):
+        ahead = min(edge + LOOKAHEAD // 2, last - 1)
+        for offset in range(0, head_width, lanes_of(strip)):
+            columns = leading(strip, head_width - offset)
+            result = subtotal = filled(0, columns)
+            for run in range(0, heads, RUN):
+                for head in range(run, min(run + RUN, heads)):
+                    subtotal += _terms(saved, out, ties, (edge, ahead, head, offset), heads, head_width, strip)
+                result, subtotal = add_run(result, subtotal, columns)
+            if divisors is not None:
+                result = result / filled(max(divisors[targets[edge]], 1), columns)
+            store(weight_grad, edge * head_width + offset, result, columns)

@@ -73,3 +73,14 @@ def fold_pairs(
             for column in range(0, width, lanes):
                 result = load(partial, (rank - start) * padded + column, whole)
                 store(out, pairs.order[rank] * width + column, result, leading(strip, width - column))
+
+
+@Loop
+def list_pairs(pairs: Pairs, targets: Array, sources: Array) -> None:
+    """Write each pair's two rows, tap by tap."""
+    at = 0
+    for tap in range(pairs.taps):
+        for pair in range(pairs.counts[tap]):
+            targets[at] = pairs.order[pairs.ranks[pairs.target_starts[tap] + pair]]
+            sources[at] = pairs.rows[pairs.source_starts[tap] + pair]
+            at += 1

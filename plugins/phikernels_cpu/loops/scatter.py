@@ -1,10 +1,12 @@
 """Reduces rows by an index in one pass, taking them as they come."""
 
 from phikernels_cpu.loops.segments import Reduction, propagating_max, propagating_min, scaled
+from phikernels_cpu.loops.weighting import weighted
 from phikernels_cpu.runtime.arrays import Array
+from phikernels_cpu.runtime.weighting import Weighting
 from phikernels_cpu.simd.compiler import Loop
 from phikernels_cpu.simd.kinds import Strip
-from phikernels_cpu.simd.vectors import filled, lanes_of, leading, load, load_repeated, store
+from phikernels_cpu.simd.vectors import filled, lanes_of, leading, load, store
 
 
 @Loop
@@ -16,7 +18,7 @@ def scatter_rows(
     counts: Array,
     rows: Array | None,
     divisors: Array | None,
-    weights: Array | None,
+    weights: Weighting | None,
     messages: int,
     segments: int,
     heads: int,
@@ -39,7 +41,7 @@ def scatter_rows(
                 if divisors is not None:
                     value = value / filled(max(divisors[row], 1), columns)
                 if weights is not None:
-                    value = value * load_repeated(weights, position * heads + head, columns)
+                    value = weighted(value, weights, position, head, offset, columns)
                 if reduction < Reduction.MIN:
                     result += value
                 elif is_first:

@@ -5,7 +5,9 @@ import math
 from typing import Any
 
 from phikernels_cpu.loops.sums import RUN, add_run
+from phikernels_cpu.loops.weighting import prefetch_weights, weighted
 from phikernels_cpu.runtime.arrays import Array
+from phikernels_cpu.runtime.weighting import Weighting
 from phikernels_cpu.simd.compiler import Loop, inlined
 from phikernels_cpu.simd.kinds import Strip
 from phikernels_cpu.simd.vectors import (
@@ -13,7 +15,6 @@ from phikernels_cpu.simd.vectors import (
     lanes_of,
     leading,
     load,
-    load_repeated,
     prefetch,
     prefetch_line,
     store,
@@ -100,8 +101,8 @@ def scaled(reduction: int, total: Any, length: int, columns: Any) -> Any:
 
 @inlined
 def _message(terms: Any, rows: Array | None, weights: Any, divisors: Array | None, at: int, spot: Any) -> Any:
-    x, width, edges, heads = terms
-    head, column, columns = spot
+    x, width, edges = terms
+    head, offset, column, columns = spot
     row = at
     if rows is not None:
         row = rows[at]
@@ -112,7 +113,8 @@ def _message(terms: Any, rows: Array | None, weights: Any, divisors: Array | Non
     if divisors is not None:
         value = value / filled(max(divisors[row], 1), columns)
     if weights is not None:
-        value = value * load_repeated(weights, edges[at] * heads + head, columns)
+        prefetch_weights(weights, edges[at + LOOKAHEAD], offset, columns)
+        value = weighted(value, weights, edges[at], head, offset, columns)
     return value
 
 
@@ -125,7 +127,7 @@ def reduce_segments(
     offsets: Array,
     rows: Array | None,
     divisors: Array | None,
-    weights: Array | None,
+    weights: Weighting | None,
     edges: Array | None,
     heads: int,
     head_width: int,
@@ -135,17 +137,17 @@ def reduce_segments(
 ) -> None:
     """Reduce the messages `offsets[s]:offsets[s + 1]` into `out[s]`, which is 0 if there are none.
 
-    Message `p` is `x[rows[p]] / divisors[rows[p]] * weights[edges[p]]`, less whichever parts are None. The Reduction is
-    given as `summed` or as `extreme`, so that only the code for its kind is compiled.
+    Message `p` is `x[rows[p]] / divisors[rows[p]]` with the weights of `edges[p]`, less whichever parts are None. The
+    Reduction is given as `summed` or as `extreme`, so that only the code for its kind is compiled.
     """
     width = heads * head_width
-    terms = (x, width, edges, heads)
+    terms = (x, width, edges)
     for segment in range(first, last):
         start, stop = offsets[segment], offsets[segment + 1]
         for head in range(1 if weights is None else heads):
             for column in range(0, head_width, lanes_of(strip)):
                 columns = leading(strip, head_width - column)
-                spot = (head, head * head_width + column, columns)
+                spot = (head, column, head * head_width + column, columns)
                 result = filled(0, columns)
                 if summed is not None:
                     # Most segments are one run, which has no total to be added to.
@@ -165,4 +167,4 @@ def reduce_segments(
                     else:
                         for at in range(start + 1, stop):
                             result = propagating_min(result, _message(terms, rows, weights, divisors, at, spot))
-                store(out, segment * width + spot[1], result, columns)
+                store(out, segment * width + spot[2], result, columns)

@@ -8,6 +8,7 @@ from phikernels_cpu.primitives import segments
 from phikernels_cpu.primitives.elementwise import cast
 from phikernels_cpu.runtime.arrays import Array, accumulator, row_width, zeros
 from phikernels_cpu.runtime.threads import run_range
+from phikernels_cpu.runtime.weighting import Weighting, split_heads
 
 # Up to this many elements read and written, the results stay near the core and a second thread would gain little.
 SMALL_CALL = 1 << 20
@@ -44,12 +45,12 @@ def scatter(
     keys: Tensor,
     count: int,
     rows: Tensor | None = None,
-    weights: Array | None = None,
+    weights: Weighting | None = None,
     divisors: Array | None = None,
 ) -> tuple[Array, Array]:
     """Reduce each message into row `keys[p]` of `count` rows. Return those rows, and how many messages each got.
 
-    Message `p` is `x[rows[p]] / divisors[rows[p]] * weights[p]`, less whichever parts are None.
+    Message `p` is `x[rows[p]] / divisors[rows[p]]` with the weights of edge `p`, less whichever parts are None.
     """
     if not row_width(x):
         # There is nothing to reduce, and a sorted index would take memory for every empty segment.
@@ -59,7 +60,7 @@ def scatter(
     # This pass counts the keys anyway, and starting again is so rare that it costs less than counting first.
     if suits_one_pass(x, keys, count, rows):
         out, counts = zeros(ctx, (count, *x.shape[1:]), accumulator(x.dtype)), ctx.zeros(count, np.int32)
-        heads, head_width = segments.split_heads(x, weights)
+        heads, head_width = split_heads(x, weights)
         arrays = (x, out, as_int64(keys), counts, None if rows is None else as_int64(rows), divisors, weights)
         sizes = (len(keys.data), count, heads, head_width, loops.strips.for_one_pass(x.dtype, head_width))
         loops.scatter.scatter_rows(int(loops.segments.Reduction[reduction]), *arrays, *sizes)
@@ -73,25 +74,28 @@ def scatter(
 def weight_gradient(
     ctx: Context,
     x: Array,
-    weights: Array,
+    weights: Weighting,
     out_grad: Array,
     src_index: Tensor,
     dst_index: Tensor,
-    winners: Array | None = None,
+    extremes: Array | None = None,
+    ties: tuple[Array, Array] | None = None,
     divisors: Array | None = None,
 ) -> Array:
-    """Multiply each edge's row of `x` by its destination's gradient. `winners` is the result of a MIN or MAX."""
-    weight_grad: Array = ctx.empty(weights.shape, x.dtype)
-    heads, head_width = segments.split_heads(x, weights)
-    strip = loops.strips.for_elements(x.dtype, head_width)
-    arrays = (x, weights, winners, out_grad, weight_grad, src_index.data, dst_index.data, divisors)
-    job = loops.graph.weight_gradients.over_range(*arrays, heads, head_width, strip)
-    work = 0 if is_small(weights.size, head_width) else 2 * weights.size * max(head_width, strip.lanes)
-    run_range(ctx, job, len(weights), work)
+    """Compute the gradient of each edge's weights. `extremes` is the result of a MIN or MAX, with its `ties`."""
+    weight_grad: Array = ctx.empty(weights.values.shape, x.dtype)
+    (heads, head_width), edges = split_heads(x, weights), len(weight_grad)
+    is_long = extremes is not None or weights.by_column
+    strip = (loops.strips.for_rows if is_long else loops.strips.for_elements)(x.dtype, head_width)
+    loop = loops.graph.column_gradients if weights.by_column else loops.graph.head_gradients
+    saved = (x, weights, out_grad, src_index.data, dst_index.data)
+    job = loop.over_range(saved, extremes, ties, divisors, weight_grad, heads, head_width, strip)
+    work = 0 if is_small(edges * heads, head_width) else 2 * edges * heads * max(head_width, strip.lanes)
+    run_range(ctx, job, edges, work)
     return weight_grad
 
 
-def sorted_weights(ctx: Context, weights: Array | None, keys: Tensor, count: int) -> segments.Weights | None:
+def sorted_weights(ctx: Context, weights: Weighting | None, keys: Tensor, count: int) -> segments.Weights | None:
     return None if weights is None else segments.Weights(weights, segments.group(ctx, keys, count).members)
 
 

@@ -11,7 +11,8 @@ import numpy as np
 from phikernels import Context, Tensor
 from phikernels_cpu import loops
 from phikernels_cpu.runtime import threads
-from phikernels_cpu.runtime.arrays import Array, row_width
+from phikernels_cpu.runtime.arrays import Array
+from phikernels_cpu.runtime.weighting import Weighting, split_heads
 
 # A counting sort moves one scattered index in about the time that a stream moves this many elements.
 SORT_COST = 8
@@ -28,9 +29,9 @@ class Segments(NamedTuple):
 
 
 class Weights(NamedTuple):
-    """Member `p` of a Segments is multiplied by `values[edges[p]]`, which has one number for each head."""
+    """Member `p` of a Segments has the weights of the edge `edges[p]`. `edges` is padded as members are."""
 
-    values: Array
+    values: Weighting
     edges: Array | None
 
 
@@ -107,12 +108,6 @@ def run_segments(ctx: Context, job: Callable[[int, int], Any], offsets: Array, w
     cuts = np.array(threads.tapering_cuts(cost, threads.job_count(thread_count)), np.int64)
     loops.segments.balance(offsets, count, cuts, len(cuts) - 1)
     threads.run_jobs(ctx, thread_count, job, itertools.pairwise(cuts.tolist()))
-
-
-def split_heads(x: Array, weights: Array | None) -> tuple[int, int]:
-    """Return the number of heads, and the width of each."""
-    heads = 1 if weights is None else row_width(weights)
-    return heads, row_width(x) // max(heads, 1)
 
 
 def reduce(

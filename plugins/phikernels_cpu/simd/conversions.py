@@ -20,6 +20,8 @@ def convert(context: Any, builder: Any, value: Any, source: Any, wanted: Any) ->
         return (_from_float16 if source == FLOAT16 else _from_bfloat16)(builder, value)
     if wanted in (FLOAT16, BFLOAT16):
         return (_to_float16 if wanted == FLOAT16 else _to_bfloat16)(builder, value)
+    if isinstance(source, types.Integer) and isinstance(wanted, types.Float):
+        return builder.sitofp(value, _of(context.get_value_type(wanted), value))
     widens = wanted.bitwidth > source.bitwidth
     if isinstance(source, types.Float):
         cast = builder.fpext if widens else builder.fptrunc

@@ -293,3 +293,23 @@ for _function, _symbol in ((operator.eq, "=="), (operator.ne, "!="), (operator.l
     _operator(_function, Vector, _comparison(_symbol), gives_mask=True)
 _operator(operator.and_, Mask, lambda builder, _, *values: builder.and_(*values))
 _operator(operator.or_, Mask, lambda builder, _, *values: builder.or_(*values))
+
+
+@instruction
+def bits_of(mask: Any) -> Any:
+    """Pack a mask into an int64, with the first lane in the lowest bit."""
+
+    def emit(context: Any, builder: Any, flags: Any) -> Any:
+        return builder.zext(builder.bitcast(flags, ir.IntType(mask.lanes)), ir.IntType(64))
+
+    return types.int64, emit
+
+
+@instruction
+def mask_of(bits: Any, columns: Any) -> Any:
+    """Unpack what `bits_of` packed."""
+
+    def emit(context: Any, builder: Any, packed: Any, like: Any) -> Any:
+        return builder.bitcast(builder.trunc(packed, ir.IntType(columns.lanes)), like.type)
+
+    return columns, emit

@@ -39,11 +39,6 @@ def kept(index: phi.Tensor, key: Hashable, build: Callable[[], V], part: Hashabl
     return (parts.get(part) or parts.setdefault(part, Shared(build()))).get()
 
 
-def guarded(index: phi.Tensor) -> Array:
-    """Return the array of an index. A frozen one is our own copy, so we keep it safe for a second stream."""
-    return kept(index, "guard", lambda: index.data)
-
-
 def accumulator(dtype: np.dtype[Any]) -> np.dtype[Any]:
     """Return the dtype in which kernels keep sums, which they call `Acc`."""
     return np.dtype(np.int64 if dtype.kind == "i" else np.float64 if dtype.itemsize == 8 else np.float32)

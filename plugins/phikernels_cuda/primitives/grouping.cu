@@ -12,6 +12,12 @@ KERNEL find_lengths(const i64* offsets, i64 segments, int* lengths) {
   if (segment < segments) lengths[segment] = offsets[segment + 1] - offsets[segment];
 }
 
+// `longest` starts as 0, and stays so unless a length is above `least`. That spares most threads the atomic.
+KERNEL find_longest(const i64* offsets, i64 segments, i64 least, int* longest) {
+  i64 segment = thread_number(), length = segment < segments ? offsets[segment + 1] - offsets[segment] : 0;
+  if (length > least) atomicMax(longest, (int)length);
+}
+
 KERNEL find_owners(const i64* offsets, i64 segments, i64 rows, int* owners) {
   i64 row = thread_number();
   if (row < rows) owners[row] = segment_of(offsets, segments, row);

@@ -6,8 +6,8 @@ import numpy as np
 
 from phikernels import Tensor
 from phikernels_cuda import runtime
-from phikernels_cuda.primitives.common import guarded, kept
-from phikernels_cuda.primitives.segments import Segments
+from phikernels_cuda.primitives.common import kept
+from phikernels_cuda.primitives.segments import LONGEST_WALK, Segments
 from phikernels_cuda.runtime import Array
 from phikernels_cuda.runtime.programs import Program
 
@@ -28,15 +28,23 @@ def group(keys: Array, count: int, longest: int | None = None) -> Groups:
     return Groups(Segments(offsets, keys.size, keys.size if longest is None else longest), order)
 
 
+def measured(groups: Groups, index: Tensor) -> Groups:
+    """Start to find the longest segment, so that later calls on a frozen `index` launch no needless tiles."""
+    segments = groups.segments
+    if not index.frozen or segments.longest <= LONGEST_WALK or runtime.is_capturing():
+        return groups
+    longest = runtime.zeros(1, np.int32)
+    PROGRAM()("find_longest", segments.size, segments.offsets, segments.size, LONGEST_WALK, longest)
+    return Groups(segments._replace(measure=runtime.Readback(longest)), groups.order)
+
+
 def rows_named_by(index: Tensor) -> Array:
     """Return an index whose bounds were checked, as int32."""
-    return (
-        guarded(index) if index.dtype == np.int32 else kept(index, "int32", lambda: runtime.cast(index.data, np.int32))
-    )
+    return index.data if index.dtype == np.int32 else kept(index, "int32", lambda: runtime.cast(index.data, np.int32))
 
 
 def groups_of(index: Tensor, count: int) -> Groups:
-    return kept(index, ("groups", count), lambda: group(rows_named_by(index), count))
+    return kept(index, ("groups", count), lambda: measured(group(rows_named_by(index), count), index))
 
 
 def groups_in_use(index: Tensor, count: int) -> tuple[Groups, Array]:
@@ -57,7 +65,7 @@ def groups_in_use(index: Tensor, count: int) -> tuple[Groups, Array]:
         # The host does not wait to learn how many ids there are, so the last segments may be empty.
         offsets = runtime.empty(items + 1, np.int64)
         launch("find_offsets", items + 1, ranks, order, items, items, offsets)
-        return Groups(Segments(offsets, items, items), order), ranks
+        return measured(Groups(Segments(offsets, items, items), order), index), ranks
 
     return kept(index, "groups in use", renumber)
 

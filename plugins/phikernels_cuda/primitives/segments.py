@@ -6,12 +6,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from phikernels_cuda import runtime
-from phikernels_cuda.runtime import Array
+from phikernels_cuda.runtime import Array, Readback
 from phikernels_cuda.runtime.programs import Launch, Program, constant
 
 TILE_BITS = constant("primitives/segments.cuh", "TILE_BITS")
-# One thread takes at most this many rows or tiles of the highest level.
-LONGEST_WALK = 2 << TILE_BITS
+LONGEST_WALK = constant("primitives/segments.cuh", "LONGEST_WALK")
 
 
 class Segments(NamedTuple):
@@ -21,6 +20,8 @@ class Segments(NamedTuple):
     rows: int
     # A bound that the host knows without asking the device.
     longest: int
+    # The longest length that is above LONGEST_WALK, or 0. It replaces the bound once it has reached the host.
+    measure: Readback | None = None
 
     @property
     def size(self) -> int:
@@ -49,7 +50,9 @@ class Reducer(NamedTuple):
     def reduce(self, name: str, segments: Segments, partial_bytes: int, *arguments: Any) -> None:
         """Run a kernel that calls `reduce_segments`. `partial_bytes` is the size of its Partial."""
         tile_counts: list[int] = []
-        while segments.longest >> TILE_BITS * len(tile_counts) > LONGEST_WALK:
+        arrived = segments.measure.peek() if segments.measure else None
+        longest = segments.longest if arrived is None else int(arrived[0])
+        while longest >> TILE_BITS * len(tile_counts) > LONGEST_WALK:
             tile_counts.append(segments.rows >> TILE_BITS * (len(tile_counts) + 1))
         tiles = runtime.empty(sum(tile_counts) * self.width * partial_bytes, np.uint8) if tile_counts else None
         for levels, tasks in enumerate([*tile_counts, segments.size]):

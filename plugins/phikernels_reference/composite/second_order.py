@@ -1,4 +1,4 @@
-"""Second derivatives of convolution, average pooling and message passing, from their forward and gradient ops.
+"""Second derivatives of convolution and average pooling, from their forward and gradient ops.
 
 A convolution is linear in `x` and in `kernel`. So its `x_grad` depends on `kernel` and not on `x`, and its
 `kernel_grad` on `x` and not on `kernel`: one call of the gradient op gives both of their gradients.
@@ -91,23 +91,3 @@ def sparse_avgpool_grad_grad(ctx: Context, x: Tensor, out_grad: Tensor, x_grad_g
     rulebook.check_outputs(out_grad=out_grad)
     values: Tensor = pooled.values
     return values
-
-
-@_kernel("graph_send_recv_grad_grad", Layout.ANY)
-def graph_send_recv_grad_grad(
-    ctx: Context,
-    out_grad: Tensor,
-    x: Tensor,
-    out: Tensor | None,
-    src_index: Tensor,
-    dst_index: Tensor,
-    dst_count: Tensor | None,
-    x_grad_grad: Tensor,
-    *,
-    pool_type: str,
-) -> Any:
-    if pool_type in ("SUM", "MEAN"):
-        size = out_grad.shape[0]
-        return dispatch("graph_send_recv", x_grad_grad, src_index, dst_index, pool_type=pool_type, out_size=size)[0]
-    # An edge counts where its two ends are equal, which is the same test along the reversed edges.
-    return dispatch("graph_send_recv_grad", x_grad_grad, out, x, dst_index, src_index, None, pool_type=pool_type)
