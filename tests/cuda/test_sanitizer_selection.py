@@ -13,9 +13,10 @@ def test_every_family_gives_finite_gradients():
     assert all(np.isfinite(gradient.values.numpy()).all() for gradient in training_step()())
 
 
-def test_a_convolution_on_tensor_cores():
-    kernel = (normal((1, 3, 3, 9, 17), "float64") / 8).astype("float16")
-    assert_matches_reference("sparse_conv3d", scene(70, 9, "float16"), kernel, subm=True)
+@pytest.mark.parametrize(("depth", "width"), [(9, 17), (8, 24)], ids=["unaligned", "aligned"])
+def test_a_convolution_on_tensor_cores(depth, width):
+    kernel = (normal((1, 3, 3, depth, width), "float64") / 8).astype("float16")
+    assert_matches_reference("sparse_conv3d", scene(70, depth, "float16"), kernel, subm=True)
 
 
 def test_a_long_segment_and_both_kinds_of_mode():
