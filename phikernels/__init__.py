@@ -34,7 +34,7 @@ from phikernels.tensors.construction import ragged, sparse_coo, sparse_csr
 from phikernels.tensors.conversion import tensor
 from phikernels.tensors.rulebooks import Rulebook
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 __all__ = [
     "API_VERSION",

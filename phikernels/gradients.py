@@ -21,6 +21,7 @@ from phikernels.registry.places import kind_of
 from phikernels.registry.schema import UNNEEDED, Attrs, Op, hashable_unread, unread_inputs
 from phikernels.registry.tables import registry
 from phikernels.tensors.base import Tensor, assemble
+from phikernels.tensors.conversion import converted
 
 
 class Keep(enum.Enum):
@@ -194,8 +195,20 @@ def vjp(op: str, /, *tensors: Any, **attrs: Any) -> tuple[Any, Callable[..., tup
             )
         given = dict(zip(differentiable, grads, strict=True))
         arguments = plan.arguments(kept, list(map(given.get, forward.outputs)), zero_tensor)
+        for name, (position, keep), like, grad in zip(plan.op.inputs, plan.keeps, kept, arguments, strict=True):
+            # The gradient op may not get the output, and then cannot compare the two.
+            if keep is GRADIENT and type(like) is Blank and grad is not None and _shape_of(grad) != like.meta.shape:
+                output = forward.outputs[position - len(inputs)]
+                raise InvalidArgumentError(
+                    f"{forward.name}: {name} must have shape {list(like.meta.shape)}, as {output} has; "
+                    f"got {list(_shape_of(grad))}"
+                )
         with using(settings):
             gradients = as_tuple(dispatch(plan.op.name, *arguments, **plan.attrs(analysis.attrs)))
         return tuple(None if at is None else gradients[at] for at in plan.gradients)
 
     return outputs, pullback
+
+
+def _shape_of(grad: Any) -> tuple[int, ...]:
+    return converted(grad, "a gradient").values.shape

@@ -131,7 +131,7 @@ class Tensor:
         return self._structure_of(Layout.RAGGED, "levels")
 
     def _structure_of(self, layout: Layout, member: str) -> tuple["Tensor", ...]:
-        if self.layout is not layout:
+        if self._form.meta.layout is not layout:
             raise _NoSuchMember(f"only a {layout} tensor has {member}, and this one is {self.layout}")
         return self._structure
 
@@ -340,7 +340,7 @@ def assemble(
     """A Tensor from parts that are known to agree. Only the sparse axes of `sparse_shape` are read."""
     packed, shape = kind_of(place).is_packed(data), data.shape
     if layout in SPARSE:
-        sparse_dims, nnz = structure[0].shape if layout is Layout.SPARSE_COO else (2, shape[0])
+        sparse_dims, nnz = structure[0]._form.meta.shape if layout is Layout.SPARSE_COO else (2, shape[0])
         form = form_of(sparse_shape[:sparse_dims] + shape[1:], data.dtype, layout, place, packed, nnz, sparse_dims)
     elif layout is Layout.RAGGED:
         sequences = tuple(level.shape[0] - 1 for level in structure)

@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 
 import torch
 from torch._C._dynamo import eval_frame
+from torch._inductor import config as inductor_config
 from torch.autograd import forward_ad
 from torch.jit._builtins import _register_builtin
 from torch.utils import _python_dispatch
@@ -86,6 +87,11 @@ def forward_mode_enabled() -> contextlib.AbstractContextManager[Any]:
 def below_autograd() -> contextlib.AbstractContextManager[Any]:
     """Let an op's autograd kernel call the op. `register_autograd` takes no in-place op, and has no forward mode."""
     return torch._C._AutoDispatchBelowAutograd()
+
+
+def add_to_compile_cache_key(name: str, value: str) -> None:
+    """Make the graphs that torch.compile keeps on disk depend on a value. The public tag belongs to the user."""
+    inductor_config.unsafe_marked_cacheable_functions[name] = value
 
 
 def unregister(library: torch.library.Library) -> None:

@@ -198,6 +198,13 @@ def test_a_gradient_kernel_is_told_which_gradients_are_needed(prepare, needs):
     assert tuple(leaf.grad is not None and bool((leaf.grad == 7).all()) for leaf in leaves) == needs
 
 
+def test_batched_gradients_pass_an_input_that_needs_none():
+    x, fixed = torch.ones(2), torch.tensor([5.0, 7.0])
+    assert_close(
+        torch.autograd.functional.jacobian(lambda x: pt.acme.product(x, fixed), x, vectorize=True), fixed.diag()
+    )
+
+
 def test_a_second_derivative_passes_through_a_gradient_that_was_not_needed():
     x, fixed = torch.tensor([3.0], requires_grad=True), torch.tensor([5.0])
     (slope,) = torch.autograd.grad(pt.acme.product(x, fixed).square(), x, create_graph=True)

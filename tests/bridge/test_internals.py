@@ -10,6 +10,7 @@ import torch
 from bridge.support import RecordOps, deterministic
 from torch.autograd import forward_ad
 
+import phikernels as phi
 import phikernels.torch as pt
 from phikernels.torch import internals
 from phikernels.torch.memory import crossing
@@ -73,6 +74,10 @@ def test_watchers_are_seen_only_while_they_watch():
 
 def test_the_precision_of_matrix_products_is_the_public_one():
     assert internals.matmul_precision() == torch.backends.cuda.matmul.fp32_precision
+
+
+def test_the_version_is_among_what_compiled_graphs_are_cached_by():
+    assert phi.__version__ in str(internals.inductor_config.save_config_portable())
 
 
 def test_a_capsule_shares_writable_memory_and_leaves_the_storage_resizable():

@@ -108,7 +108,7 @@ torch.testing.assert_close(torch.export.load("network.pt2").module()(*inputs), e
 def test_an_exported_program_reads_well_and_runs_in_another_process(tmp_path):
     program = torch.export.export(Network(), (*graph(), *voxels())).run_decompositions()
     assert "phikernels.segment_softmax.default(" in str(program) and "kernel_sizes = [2]" in str(program)
-    assert "training" not in program.graph_module.code
+    assert "sparse_maxpool.listed(" in program.graph_module.code
     torch.export.save(program, tmp_path / "network.pt2")
     other = (*graph(), *voxels())
     torch.save((other, Network()(*other)), tmp_path / "case.pt")

@@ -19,7 +19,7 @@ from phikernels.torch.grad import batching, mutation, steps, tangents
 from phikernels.torch.grad.steps import Step, arranged, arrangement_of, by_leaf, by_operand
 from phikernels.torch.memory.indexes import FrozenIndex
 from phikernels.torch.memory.operands import NESTED, Operand, leaves_of, map_values, values_of, with_frozen_structure
-from phikernels.torch.modes import DUAL, TRACKED, TRANSFORMED, mode_of
+from phikernels.torch.modes import DUAL, RECORDED, TRACKED, TRANSFORMED, mode_of
 
 
 def call(step: Step, operands: Sequence[Operand]) -> list[Operand]:
@@ -164,11 +164,11 @@ def _run_gradient(forward: Step, op: Any, attrs: Any, sources: Any, arguments: S
     leaves = leaves_of(arguments)
     mode = mode_of(leaves)
     step = Step(forward.record, op, attrs, forward.options, mode, forward.origin or forward.op, sources)
-    if not mode & TRACKED:
-        return step.run(arguments, mode)
-    # The next order takes a gradient for each output of this one, so they must all exist.
-    step.attrs = {name: value for name, value in attrs.items() if name != UNNEEDED}
-    return step.run(arguments, mode) if has_batched_gradients(leaves) else call(step, arguments)
+    is_batched = mode & RECORDED and has_batched_gradients(leaves)
+    if mode & TRACKED or is_batched:
+        # The next order takes a gradient for each output of this one. torch's loop over a batch stacks them all too.
+        step.attrs = {name: value for name, value in attrs.items() if name != UNNEEDED}
+    return call(step, arguments) if mode & TRACKED and not is_batched else step.run(arguments, mode)
 
 
 def _no_gradient(step: Step) -> Exception:

@@ -29,14 +29,14 @@ from phikernels.torch.memory.operands import (
     sites_dtype,
 )
 from phikernels.torch.modes import ORDINARY, uncompiled
-from phikernels.torch.operators import options, schemas, symbolic
-from phikernels.torch.operators.schemas import DEFAULT, TRAINING, Schemas
+from phikernels.torch.operators import options, symbolic
+from phikernels.torch.operators.schemas import DEFAULT, LISTED, Schemas
 
 
 @uncompiled
 def run_real(found: Schemas, overload: str, /, *args: Any, **kwargs: Any) -> Any:
     op, (operands, attrs) = found.op, found.operands_and_attrs(overload, args, kwargs)
-    is_backward = overload == TRAINING and args[-1] is not None
+    is_backward = overload == LISTED and args[-1] is not None
     given, thread = options.from_tensor(args[-1]) if is_backward else (devices.torch_options(), threading.get_ident())
     written = mutation.copied(op, operands) if op.mutates and overload != DEFAULT else operands
     with tracing.on_behalf_of(thread) if tracing.opened_on else contextlib.nullcontext():
@@ -52,7 +52,7 @@ def run_real(found: Schemas, overload: str, /, *args: Any, **kwargs: Any) -> Any
 
     named = zip(mutation.result_names(op), results, strict=False)
     results = [result if name in op.mutates else map_values(apart, result) for name, result in named]
-    number = options.as_tensor(given, thread) if overload == TRAINING else None
+    number = options.as_tensor(given, thread) if overload == LISTED else None
     return found.returned(overload, for_torch(op, operands, attrs, results), number)
 
 
@@ -111,7 +111,7 @@ def _fake_result(device: torch.device, index_dtype: torch.dtype, meta: Meta) -> 
 
 def count_flops(found: Schemas, /, *args: Any, out_val: Any, **kwargs: Any) -> int:
     """Apply the op's `flops` rule. It may read the data, so a call on tensors that have none counts as 0."""
-    op, overload = found.op, DEFAULT if len(args) <= len(found.op.inputs) else schemas.GENERAL
+    op, overload = found.op, DEFAULT if len(args) <= len(found.op.inputs) else LISTED
     leaves = [leaf for leaf in leaves_of(args) if leaf is not None]
     if any(type(leaf) not in ORDINARY or leaf.is_meta for leaf in leaves if isinstance(leaf, torch.Tensor)):
         return 0

@@ -5,6 +5,7 @@ To torch an op is opaque, so sorted indexes and rulebooks stay out of its graphs
 
 import contextlib
 import functools
+import sys
 from collections.abc import Sequence
 from typing import Any
 
@@ -25,7 +26,10 @@ from phikernels.torch.memory.operands import (
 )
 from phikernels.torch.modes import ORDINARY, RECORDED, TRACKED, mode_of, uncompiled
 from phikernels.torch.operators import implementations, schemas, symbolic
-from phikernels.torch.operators.schemas import DEFAULT, NAMESPACE, TRAINING, Schemas
+from phikernels.torch.operators.schemas import DEFAULT, LISTED, NAMESPACE, Schemas
+
+# A graph that another version compiled may call the ops in another way, or have another gradient.
+internals.add_to_compile_cache_key(NAMESPACE, sys.modules["phikernels"].__version__)
 
 # By the op's name. A library unregisters its ops when it dies.
 _defined: dict[str, tuple[Schemas, torch.library.Library]] = {}
@@ -62,10 +66,6 @@ def _define_overload(library: torch.library.Library, found: Schemas, overload: s
     torch.library.register_fake(
         f"{NAMESPACE}::{name}", functools.partial(implementations.run_fake, found, overload), lib=library
     )
-    if overload == TRAINING:
-        # Only autograd itself calls it.
-        library.impl(name, torch.library.fallthrough_kernel, "Autograd")
-        return
     # torch.func takes an autograd Function only before it has started on a call, so it gets the same kernel first.
     for key in ("Autograd", "FuncTorchDynamicLayerFrontMode"):
         library.impl(name, functools.partial(_run_tracked, found, overload), key)
@@ -97,9 +97,12 @@ def _run_tracked(found: Schemas, overload: str, /, *args: Any, **kwargs: Any) ->
         with internals.below_autograd():
             return getattr(getattr(torch.ops.phikernels, found.name), overload)(*args, **kwargs)
     op, (operands, attrs) = found.op, found.operands_and_attrs(overload, args, kwargs)
-    results = autograd.call(Step(record, op, attrs, devices.torch_options(), mode), operands)
+    step = Step(record, op, attrs, devices.torch_options(), mode)
+    results = autograd.call(step, operands)
     if op.mutates and overload == DEFAULT:
         results = mutation.write_back(op, operands, results)
     if op.views and not mode & RECORDED:
         results = [map_values(torch.clone, result) for result in results]
-    return found.returned(overload, implementations.for_torch(op, operands, attrs, results))
+    # The step has kept the options for its own backward pass, so nothing reads this number.
+    number = torch.zeros((), dtype=torch.int64, device="cpu") if overload == LISTED else None
+    return found.returned(overload, implementations.for_torch(op, operands, attrs, results), number)

@@ -1,12 +1,14 @@
 """Writes the torch schemas of an op, and converts operands to and from their arguments and results.
 
-`torch.ops.phikernels.<op>` has three overloads:
+`torch.ops.phikernels.<op>` has these overloads:
 
 - `default` has the op's own signature, for dense tensors.
-- `general` also takes and returns the structure of sparse and ragged tensors, and takes attributes that do not fit
-  their types. It writes no input, but returns the new values.
-- `training` is `general` with one more argument and result: a number for the options that the call ran under. A
-  compiled forward pass hands it to the backward pass.
+- `listed` also takes and returns the structure of sparse and ragged tensors, and takes attributes that do not fit
+  their types. It writes no input, but returns the new values. All its results are in one list, because torch cannot
+  always save or load a program in which an operator returns both a list and other values. The last is a number for the
+  options that the call ran under, which a compiled forward pass hands to the backward pass as `_options`.
+- `general` has a result for each output and one for the structure, and no options. Only stored programs call it.
+  TorchScript finds an overload by its arguments, so no other may take the same ones.
 
 torch.compile traces `call` and what it calls.
 """
@@ -31,7 +33,7 @@ from phikernels.torch.modes import constant
 from phikernels.torch.operators import attribute_types
 
 NAMESPACE = "phikernels"
-OVERLOADS = DEFAULT, GENERAL, TRAINING = "default", "general", "training"
+OVERLOADS = DEFAULT, LISTED, GENERAL = "default", "listed", "general"
 # What a symbolic size is taken for, to learn the layouts of a call's outputs. It has many divisors.
 EXAMPLE_SIZE = 720
 
@@ -58,10 +60,9 @@ class Schemas(NamedTuple):
         if not is_default:
             arguments.append("Tensor[] _structure")
             keywords += ["str? _attributes=None", "Scalar[]? _numbers=None"]
-            results.append("Tensor[] _structure")
-        if overload == TRAINING:
+            results = [*results, "Tensor[] _structure"] if overload == GENERAL else ["Tensor[]"]
+        if overload == LISTED:
             arguments.append("Tensor? _options")
-            results.append("Tensor _options")
         returned = results[0].split()[0] if len(results) == 1 else f"({', '.join(results)})"
         return f"({', '.join([*arguments, '*', *keywords] if keywords else arguments)}) -> {returned}"
 
@@ -79,17 +80,19 @@ class Schemas(NamedTuple):
             attrs |= attribute_types.from_literal(literal, kwargs.get("_numbers") or ())
         return operands if overload == DEFAULT else _with_structure(operands, args[count]), attrs
 
-    def returned(self, overload: str, results: Sequence[Operand], options: torch.Tensor | None = None) -> Any:
+    def returned(self, overload: str, results: Sequence[Operand], options: torch.Tensor | None) -> Any:
         """Arrange results whose leaves are torch tensors, one for each output or more, as a kernel returns them."""
         op = self.op
         named = dict(zip(mutation.result_names(op), results, strict=False))
         kept = [named[name] for name in _returned_names(op, overload)]
         values, structure = list(map(values_of, kept)), _structure_of(kept)
+        if overload == LISTED:
+            return [*_listed(values, structure), options]
         for at, name in enumerate(_returned_names(op, overload)):
             if values[at] is None and _is_list(op, name):
                 values[at] = []
-        if overload != DEFAULT:
-            return (*values, structure) if overload == GENERAL else (*values, structure, options)
+        if overload == GENERAL:
+            return (*values, structure)
         if structure:
             raise InvalidArgumentError(
                 f"{op.name}: its result is sparse or ragged, and torch.ops.{NAMESPACE}.{self.name} returns only dense "
@@ -148,13 +151,31 @@ def _with_structure(values: Sequence[Any], tensors: Sequence[torch.Tensor]) -> l
     return map_leaves(attach, values)
 
 
+def _listed(values: Sequence[Any], structure: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+    """Put first an empty tensor with an extent for each result: 0 for None, 1 for a tensor, 2 + n for a list of n."""
+    codes = [0 if each is None else 2 + len(each) if type(each) is list else 1 for each in values]
+    present = [member for each in values for member in lists.members(each)]
+    return [torch.empty((0, *codes), dtype=torch.bool, device="cpu"), *present, *structure]
+
+
+def _unlisted(tensors: Sequence[torch.Tensor]) -> list[Operand]:
+    """Undo `_listed`."""
+    values: list[Any] = []
+    at = 1
+    # Under `torch.jit.trace` a size is a tensor.
+    for code in map(int, tensors[0].shape[1:]):
+        values.append(None if code == 0 else tensors[at] if code == 1 else list(tensors[at : at + code - 2]))
+        at += code if code < 2 else code - 2
+    return _with_structure(values, tensors[at:])
+
+
 def call(
     schemas: Schemas, operands: Sequence[Operand], attrs: Attrs, *, may_write: bool, options: Sequence[Any] = ()
 ) -> tuple[list[Operand], Any]:
     """Call the simplest overload that serves, and return its results and any options.
 
     If `may_write`, the results are the op's outputs and its inputs are written. Otherwise they are as in
-    `mutation.result_names`. `options` holds the last argument of the `training` overload, and so chooses it.
+    `mutation.result_names`. `options` holds the last argument of the `listed` overload, and so chooses it.
     """
     op, operands = schemas.op, map_leaves(as_torch_leaf, operands)
     packet, values = getattr(torch.ops.phikernels, schemas.name), [values_of(operand) for operand in operands]
@@ -168,9 +189,8 @@ def call(
         named = dict(zip(op.inputs, operands, strict=True))
         named.update(zip(names, returned if len(names) > 1 else [returned], strict=False))
         return [named[name] for name in op.outputs], None
-    returned = (packet.training if options else packet.general)(*values, structure, *options, **keywords)
-    count = len(mutation.result_names(op))
-    results = _with_structure(returned[:count], returned[count])
+    returned = packet.listed(*values, structure, options[0] if options else None, **keywords)
+    results = _unlisted(returned[:-1])
     return mutation.write_back(op, operands, results) if may_write and op.mutates else results, returned[-1]
 
 
@@ -187,7 +207,7 @@ def _keywords(schemas: Schemas, attrs: Attrs) -> Attrs:
         else:
             keywords[name] = typed
     if literal:
-        keywords.update(_attributes="{" + literal + "}", _numbers=numbers)
+        keywords.update(_attributes="{" + literal + "}", _numbers=numbers or None)
     return keywords
 
 
@@ -206,8 +226,8 @@ def _example(value: Any) -> Any:
 def _has_dense_outputs(name: str, inputs: Sequence[Any], keywords: Sequence[Any]) -> bool:
     schemas = Schemas.of(find_op(name))
     op, (_, attrs) = schemas.op, schemas.operands_and_attrs(DEFAULT, (), dict(keywords))
-    # torch.compile takes no in-place op that returns a list.
-    if op.mutates and op.annotations.list_outputs - set(op.mutates):
+    # torch.compile takes no in-place op that returns a list, and torch.export no list beside other results.
+    if op.annotations.list_outputs - set(op.mutates) and (op.mutates or len(op.outputs) > 1):
         return False
     # The op may refuse the example sizes. The general overload then serves the call, or reports its real fault.
     with contextlib.suppress(Exception):

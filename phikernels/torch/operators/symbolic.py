@@ -37,9 +37,9 @@ def _arithmetic(apply: Callable[[Any, Any], Any]) -> tuple[Any, Any]:
 
 def _comparison(holds: Callable[[Any, Any], Any]) -> Any:
     def compare(self: "Extent", other: Any) -> Any:
-        if not isinstance(other, int | Extent):
+        if not isinstance(other, int | Extent | torch.SymInt):
             return NotImplemented
-        is_alike = isinstance(other, Extent) or (holds in (operator.eq, operator.ne) and other > 1)
+        is_alike = not isinstance(other, int) or (holds in (operator.eq, operator.ne) and other > 1)
         presumed = holds(TYPICAL_SIZE, TYPICAL_SIZE if is_alike else other)
         return (guard_or_true if presumed else guard_or_false)(holds(self.size, as_size(other)))
 
