@@ -101,7 +101,7 @@ class _Reader:
 
     def case(self) -> Case:
         op, meta = find_op(self.meta["op"]), self.meta
-        attrs = {name: _tuples(value) for name, value in meta["attrs"].items()}
+        attrs = {**op.implied, **{name: _tuples(value) for name, value in meta["attrs"].items()}}
         for name in (name for name in op.defaults if f"attr_{name}" in self.arrays):
             value = self._values(f"attr_{name}").data if f"attr_{name}" in meta["dtypes"] else None
             value = self.arrays.pop(f"attr_{name}") if value is None else value

@@ -63,7 +63,9 @@ class _Writer:
 
     def put_attributes(self, case: Case) -> None:
         converters, self.meta["attrs"] = case.op.annotations.converters, {}
-        for name, given in case.attrs.items():
+        # A reader would take such an attribute to have its implied value, and not its default.
+        defaults = {name: case.op.defaults[name] for name in case.op.implied}
+        for name, given in (defaults | case.attrs).items():
             value = converters[name](name, given) if name in converters else given
             if _has_complex(value):
                 self.needs_version_2()
