@@ -30,10 +30,10 @@ struct Window {
     u32 gap = divisor[axis], extent = out_grid.extent[axis + 1];
     if (gap > 1) {
       int scaled = along + (int)shift;
-      return scaled < 0 || (u32)scaled % gap || (u32)scaled / gap >= extent ? -1 : (u32)scaled / gap;
+      return scaled < 0 || (u32)scaled % gap || (u32)scaled / gap >= extent ? -1 : (int)((u32)scaled / gap);
     }
     u64 reader = (i64)along * (int)multiplier[axis] + shift;
-    return reader < extent ? reader : -1;
+    return reader < extent ? (int)reader : -1;
   }
 };
 static_assert(AXES <= 4);
