@@ -11,6 +11,9 @@ from phikernels_cpu.runtime.arrays import Array, accumulator, row_width
 from phikernels_cpu.runtime.registration import NUMBERS, kernel
 from phikernels_cpu.runtime.threads import run_range
 
+# Rows of up to this many float32 values are added in one pass at any size, and gathered by a loop of our own.
+NARROW = 8
+
 
 def _ids_of(segment_ids: Tensor) -> Array:
     if segment_ids.layout is not Layout.RAGGED:
@@ -26,8 +29,15 @@ def _add_up(ctx: Context, pool_type: str, x: Array, ids: Tensor, count: int) -> 
     if ids.layout is Layout.RAGGED:
         offsets = ids.offsets.data
         return segments.reduce(ctx, pool_type, x, segments.Segments(offsets)), np.diff(offsets).astype(np.int32)
-    if x.dtype == np.float32 and row_width(x) == 1:
+    width = row_width(x) if x.dtype == np.float32 else 0
+    if width == 1:
         return _add_up_scalars(pool_type, x, as_int64(ids), count)
+    if 1 < width <= NARROW and count <= 2 * len(x) and not segments.is_kept(ids, count):
+        strip, out = loops.strips.for_narrow_rows(x.dtype, width), ctx.empty((count, *x.shape[1:]), x.dtype)
+        sums, counts = np.zeros((2, count, strip.lanes), x.dtype), np.zeros(count, np.int32)
+        reduction = int(loops.segments.Reduction[pool_type])
+        loops.scalars.add_narrow_rows(reduction, x, as_int64(ids), len(x), sums, counts, out, count, width, strip)
+        return out, counts
     return scatter(ctx, pool_type, x, ids, count)
 
 
@@ -91,12 +101,12 @@ def segment_reduce_grad(
         # The ids were checked, and in its default mode NumPy would copy through a buffer.
         grad.take(ids[first:last], 0, x_grad[first:last], "clip")
 
-    job = copy_rows
-    if pool_type != "SUM":
+    job, width = copy_rows, row_width(grad)
+    is_narrow = grad.dtype == np.float32 and 1 < width <= NARROW
+    if pool_type != "SUM" or is_narrow:
         divisors = np.asarray(counts.data, np.int32) if counts is not None and pool_type == "MEAN" else None
-        chosen = np.asarray(winners.data, np.int32) if winners is not None and pool_type != "MEAN" else None
-        width = row_width(grad)
-        strip = loops.strips.for_elements(grad.dtype, width)
+        chosen = np.asarray(winners.data, np.int32) if winners is not None and pool_type in ("MIN", "MAX") else None
+        strip = (loops.strips.for_narrow_rows if is_narrow else loops.strips.for_elements)(grad.dtype, width)
         job = loops.winners.gather_shares.over_range(grad, divisors, chosen, x_grad, ids, width, strip)
     run_range(ctx, job, len(ids), x_grad.size)
     return x_grad

@@ -49,6 +49,17 @@ def test_one_long_sum_among_many_short_ones_gives_the_same_bits(pool_type):
     assert found == bits("graph_send_ue_recv", x, weight, *frozen(*ends), pool_type=pool_type)
 
 
+@pytest.mark.parametrize("pool_type", ["SUM", "MEAN"])
+@pytest.mark.parametrize("width", [3, 8])
+def test_narrow_rows_are_added_with_no_sort_and_give_the_same_bits(monkeypatch, pool_type, width):
+    random, lengths = np.random.default_rng(0), [0, 1, 1023, 1024, 1025, 2048, 70_000]
+    ids = random.permutation(np.repeat(np.arange(len(lengths)), lengths))
+    x, attrs = random.random((len(ids), width), np.float32), {"num_segments": len(lengths), "pool_type": pool_type}
+    expected, _, _ = phi.ops.segment_reduce(x, *frozen(ids), **attrs)
+    monkeypatch.delattr(segments, "_counting_sort")
+    assert phi.ops.segment_reduce(x, ids, **attrs)[0].numpy().tobytes() == expected.numpy().tobytes()
+
+
 @pytest.mark.parametrize("pool_type", ["SUM", "MAX"])
 def test_a_batch_of_molecules_sorts_nothing_and_wakes_no_thread(monkeypatch, pool_type):
     random = np.random.default_rng(0)

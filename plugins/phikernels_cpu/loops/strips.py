@@ -62,6 +62,12 @@ def for_one_pass(dtype: np.dtype[Any], width: int) -> Strip:
 
 
 @functools.lru_cache(maxsize=1024)
+def for_narrow_rows(dtype: np.dtype[Any], width: int) -> Strip:
+    """Choose for rows of at most eight columns, which are padded to the strip and so should waste little of it."""
+    return Strip(element_type(accumulator(dtype)), 4 if width <= 4 else 8, 1, True, "narrow rows")
+
+
+@functools.lru_cache(maxsize=1024)
 def for_products(dtype: np.dtype[Any], width: int) -> Strip:
     """Choose for a matrix product: the tile that pads `width` least, and whose sums and factors fit in registers."""
     needed, widest = _vectors_in(dtype, width), target.VECTOR_REGISTERS // 8
@@ -101,6 +107,7 @@ def _alternatives(strip: Strip) -> set[Strip]:
         "segments": for_segments,
         "elements": for_elements,
         "one pass": for_one_pass,
+        "narrow rows": for_narrow_rows,
         "products": for_products,
     }
     choose = rules[strip.purpose]
