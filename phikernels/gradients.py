@@ -153,10 +153,14 @@ class Blank(NamedTuple):
 
 
 def save_tensor(tensor: Any, keep: Keep) -> Any:
-    """Keep a Tensor, or a list of them, for `BackwardPlan.kept`. Values are frozen, out of the reach of edits."""
+    """Keep a Tensor, or a list of them, for `BackwardPlan.kept`. Values are copied, unless they are frozen."""
     if keep is GRADIENT:
         return lists.mapped(lambda each: Blank.of(each.values), tensor)
-    return lists.mapped(Tensor.freeze if keep is VALUES else Blank.of, tensor)
+    return lists.mapped(_unshared if keep is VALUES else Blank.of, tensor)
+
+
+def _unshared(tensor: Tensor) -> Tensor:
+    return tensor if tensor.frozen else tensor._copied(tensor.dtype)
 
 
 def zero_tensor(blank: Any) -> Any:
@@ -177,13 +181,9 @@ def vjp(op: str, /, *tensors: Any, **attrs: Any) -> tuple[Any, Callable[..., tup
     inputs, attrs, written = bind_to_run(forward, tensors, attrs)
     inputs = tuple(separated(forward, inputs)) if forward.mutates else inputs
     analysis = analyse(forward, inputs, attrs)
-    plan, saved = backward_plan(forward, analysis.attrs), list(inputs)
-    for position, keep in plan.keeps:
-        if keep is VALUES and position < len(saved):
-            saved[position] = lists.mapped(Tensor.freeze, saved[position])
-    # The forward gets the frozen indices too, so that the two kernels share whatever they derive from them.
-    shared = [saved[at] if name in analysis.ranges else inputs[at] for at, name in enumerate(forward.inputs)]
-    outputs = dispatch(op, *(inputs if forward.mutates else shared), **attrs)
+    plan, named = backward_plan(forward, analysis.attrs), zip(forward.inputs, inputs, strict=True)
+    saved = [lists.mapped(_unshared, each) if name in forward.mutates else each for name, each in named]
+    outputs = dispatch(op, *inputs, **attrs)
     finish_writes(written)
     kept = plan.kept(saved, as_tuple(outputs), save_tensor)
 

@@ -2,7 +2,6 @@
 
 import inspect
 import pkgutil
-import sys
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -185,9 +184,8 @@ class Op:
         return samples(dtype) if samples else ()
 
     def workload_calls(self, dtype: DType) -> Iterable[tuple[str, Sample]] | None:
-        """Return the named calls to time: by default those of `<op>_workloads` beside the samples, if it exists."""
-        module = sys.modules.get(getattr(_imported(self.samples), "__module__", ""))
-        workloads = _imported(self.workloads) or getattr(module, f"{self.name.rpartition('.')[2]}_workloads", None)
+        """Return the named calls to time, if the op has any."""
+        workloads = _imported(self.workloads)
         return workloads(dtype) if workloads else None
 
 

@@ -33,9 +33,6 @@ unwrap_if_dead = torch._C._functorch.unwrap_if_dead
 # Inside a transform, says whether this very tensor is one of the transform's, and so has no memory to read.
 is_transformed = torch._C._functorch.is_functorch_wrapped_tensor
 
-# Checks a tensor's value inside a compiled graph, or on a device without waiting for it.
-assert_async = torch._assert_async
-
 # Makes TorchScript compile each call of a Python function as one torch op, which nothing public does.
 register_script_builtin = _register_builtin
 
@@ -97,22 +94,6 @@ def add_to_compile_cache_key(name: str, value: str) -> None:
 def unregister(library: torch.library.Library) -> None:
     """Remove a library's ops at once, so that an op can be defined again. The public way waits for the collector."""
     library._destroy()
-
-
-def has_forward_hooks(module: torch.nn.Module) -> bool:
-    """Say whether a hook would see a call of the module. Nothing public lists them."""
-    everywhere = torch.nn.modules.module._global_forward_hooks or torch.nn.modules.module._global_forward_pre_hooks
-    return bool(module._forward_hooks or module._forward_pre_hooks or everywhere)
-
-
-def own_tensors(module: torch.nn.Module) -> list[torch.Tensor]:
-    """Return a module's parameters and buffers without those of its children. The public way is slow Python."""
-    return [each for each in (*module._parameters.values(), *module._buffers.values()) if each is not None]
-
-
-def version_of(tensor: torch.Tensor) -> int | None:
-    """Count the writes to a tensor that torch has seen. It keeps no count for one that was made in inference mode."""
-    return None if tensor.is_inference() else tensor._version
 
 
 def has_hooks(module: torch.nn.Module) -> bool:

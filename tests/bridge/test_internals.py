@@ -131,12 +131,6 @@ def test_forward_mode_can_be_turned_on_inside_jvp():
     assert seen == [None, 2]
 
 
-def test_assert_async_raises_its_message():
-    internals.assert_async(torch.tensor(True), "holds")
-    with pytest.raises(RuntimeError, match="fails"):
-        internals.assert_async(torch.tensor(False), "fails")
-
-
 def test_torch_compile_leaves_alone_what_a_marked_function_calls():
     def asks(x):
         return x + torch.compiler.is_dynamo_compiling()

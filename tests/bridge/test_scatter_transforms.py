@@ -202,6 +202,18 @@ def test_the_memory_of_a_softmax_follows_its_rows():
         ts.scatter_log_softmax(src, index, 0, dim_size=10**9)
 
 
+def test_a_softmax_is_one_op_that_a_plugins_kernel_could_serve():
+    with phi.trace() as calls:
+        of_source("scatter_softmax")(source()).square().sum().backward()
+    assert [call.key.op for call in calls] == ["segment_softmax", "segment_softmax_grad"]
+
+
+def test_a_softmax_may_be_edited_in_place():
+    src = source()
+    expected = with_gradients(of_source("scatter_softmax")(src) * 2, src)
+    assert_close(with_gradients(of_source("scatter_softmax")(src).mul_(2), src), expected)
+
+
 def test_results_may_be_edited_in_place():
     src = torch.tensor([1.0, 3, 2], requires_grad=True)
     largest, positions = ts.scatter_max(src, torch.tensor([0, 0, 1]))

@@ -23,7 +23,9 @@ ops = torch.ops.phikernels
 def test_the_schemas_do_not_change():
     """An exported program names them. New ops may be added."""
     built_in = [getattr(ops, library.define(op).name) for op in registry.ops.values() if op.is_built_in]
-    found = {str(packet.default._schema) for packet in built_in} | {str(ops.sparse_maxpool.general._schema)}
+    found = {str(packet.default._schema) for packet in built_in} | {
+        str(each._schema) for each in (ops.sparse_maxpool.general, ops.sparse_maxpool.listed)
+    }
     assert set((Path(__file__).parent / "schemas.txt").read_text().splitlines()) <= found
 
 

@@ -1,7 +1,6 @@
-"""Calls from PyTorch that are so small that the time around the kernel counts. Each gets an index that is new to it."""
+"""Calls from PyTorch that are so small that the time around the kernel counts. Each gets a new index, of a new size."""
 
 import collections
-import dataclasses
 import functools
 import itertools
 from collections.abc import Callable, Iterator, Sequence
@@ -79,31 +78,59 @@ def _scatter_of(entrant: str) -> Any:
         from phikernels.torch import scatter
 
         return scatter
-    from torch_geometric import utils
+    if entrant == "PyG":
+        from torch_geometric import utils
 
-    return utils.scatter
+        return utils.scatter
+
+    def with_scatter_add(x: Any, index: Any, *, dim: int, dim_size: int, reduce: str) -> Any:
+        return x.new_zeros((dim_size, *x.shape[1:])).scatter_add(dim, index[:, None].expand_as(x), x)
+
+    return with_scatter_add
 
 
 def _scatter(shape: tuple[int, int], rows: int, entrant: str) -> Runs:
+    """Vary both sizes by up to 40%. A pair of sizes comes again only after more calls than any cache has plans."""
     import torch
 
     scatter, random = _scatter_of(entrant), np.random.default_rng(0)
-    x, grad = to_torch(normal(shape, np.float32), "cpu", True), to_torch(normal((rows, shape[1]), np.float32), "cpu")
+    lengths, counts = (np.unique(np.linspace(0.6 * usual, 1.4 * usual, 80).astype(int)) for usual in (shape[0], rows))
+    sizes = itertools.cycle(random.permutation(list(itertools.product(lengths, counts))).tolist())
+    x, grad = (to_torch(normal((each[-1], shape[1]), np.float32), "cpu") for each in (lengths, counts))
+    indices = {count: to_torch(random.integers(0, count, lengths[-1]), "cpu") for count in counts.tolist()}
 
-    def both_ways(index: Any) -> Any:
-        out = scatter(x, index.clone(), dim=0, dim_size=rows, reduce="sum")
-        return out, torch.autograd.grad(out, x, grad)
+    def both_ways(_: int) -> Any:
+        length, count = next(sizes)
+        source = x[:length].requires_grad_()
+        out = scatter(source, indices[count][:length].clone(), dim=0, dim_size=count, reduce="sum")
+        return out, torch.autograd.grad(out, source, grad[:count])
 
-    return {"step": _each(both_ways, [to_torch(random.integers(0, rows, shape[0]), "cpu") for _ in range(BATCHES)])}
-
-
-def _against_pyg(title: str, targets: dict[str, float], prepare: Callable[[str], Runs]) -> Race:
-    needs = {OURS: "torch", "PyG": "torch_geometric"}
-    return Race(title, [Entrant(n, needs[n], functools.partial(prepare, n)) for n in needs], targets, repeats=BATCHES)
+    return {"step": _each(both_ways, range(BATCHES))}
 
 
-def scatter_sum(title: str, inputs: Inputs, targets: dict[str, float], *, shape: tuple[int, int], rows: int) -> Race:
-    return _against_pyg(title, targets, functools.partial(_scatter, shape, rows))
+def _batched_scatter(entrant: str) -> Runs:
+    import torch
+
+    x, index = to_torch(normal((256, 100, 16), np.float32), "cpu"), torch.arange(100) * 7 % 20
+    scatter = torch.vmap(functools.partial(_scatter_of(entrant), index=index, dim=0, dim_size=20, reduce="sum"))
+    return {"warm": Run(lambda: scatter(x))}
+
+
+def batched_scatter(title: str, inputs: Inputs, targets: dict[str, float]) -> Race:
+    names = (OURS, "scatter_add")
+    return Race(title, [Entrant(name, "torch", functools.partial(_batched_scatter, name)) for name in names], targets)
+
+
+def _against(peer: str, title: str, targets: dict[str, float], prepare: Callable[[str], Runs]) -> Race:
+    needs = {OURS: "torch", peer: "torch_geometric" if peer == "PyG" else "torch"}
+    entrants = [Entrant(name, needs[name], functools.partial(prepare, name)) for name in needs]
+    return Race(title, entrants, targets, repeats=BATCHES, is_series=True)
+
+
+def scatter_sum(
+    title: str, inputs: Inputs, targets: dict[str, float], *, shape: tuple[int, int], rows: int, peer: str = "PyG"
+) -> Race:
+    return _against(peer, title, targets, functools.partial(_scatter, shape, rows))
 
 
 def _molecules() -> Iterator[tuple[Any, ...]]:
@@ -155,4 +182,4 @@ def _gcn(entrant: str) -> Runs:
 
 
 def molecules(title: str, inputs: Inputs, targets: dict[str, float]) -> Race:
-    return dataclasses.replace(_against_pyg(title, targets, _gcn), is_series=True)
+    return _against("PyG", title, targets, _gcn)

@@ -104,13 +104,6 @@ def is_worth_caching(index: torch.Tensor) -> bool:
     return not index.is_cpu or index.numel() > SMALL_INDEX
 
 
-def derived(index: FrozenIndex, key: Hashable, build: Callable[[torch.Tensor], T]) -> T:
-    """Return `build` of the index's content, and keep it on the index under `key`, within the index's budget."""
-    if is_traced([index._tensor]) or index._frozen is None:
-        return build(index._tensor)
-    return _kept(index._frozen, (key, index._tensor.dtype), lambda: build(index._tensor), evictable=True)
-
-
 _kept = uncompiled(Tensor.cached)
 
 

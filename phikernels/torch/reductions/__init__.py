@@ -1,8 +1,8 @@
 """The 25 functions of torch_scatter 2.1, with its signatures and results. docs/migrating.md lists the differences.
 
-Their reductions are the ops `segment_reduce` and `segment_prod`. TorchScript compiles the functions in this file, so
-each is one call of a function that is marked `scriptable`. An `index` or `indptr` may be a FrozenIndex.
-This package may import the rest of the bridge, except `nn`.
+Their reductions are the ops `segment_reduce`, `segment_prod` and `segment_softmax`. TorchScript compiles the functions
+in this file, so each is one call of a function that is marked `scriptable`. An `index` or `indptr` may be a
+FrozenIndex.
 """
 
 from torch import Tensor

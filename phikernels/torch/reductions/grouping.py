@@ -21,6 +21,7 @@ from phikernels.torch.modes import is_traced, uncompiled
 
 _segment_reduce = function_for(find_op("segment_reduce"))
 _segment_gather = function_for(find_op("segment_reduce_grad"))
+_segment_softmax = function_for(find_op("segment_softmax"))
 _segment_prod = function_for(find_op("segment_prod"))
 
 # With more segments than both of these, renumbering the ids costs less than filling the empty segments.
@@ -123,6 +124,10 @@ class Grouping:
         """Return, for each row, the row of `reduced` that belongs to its segment."""
         gathered: torch.Tensor = self._run(_segment_gather, reduced, pool_type="SUM")[0]
         return gathered
+
+    def softmax(self, rows: torch.Tensor) -> torch.Tensor:
+        weights: torch.Tensor = self._run(_segment_softmax, rows)[0]
+        return weights
 
     def counts(self, rows: torch.Tensor) -> torch.Tensor:
         """Count each segment's rows, in a shape that broadcasts against the reduction of `rows`."""

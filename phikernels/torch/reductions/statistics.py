@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from phikernels.errors import InvalidArgumentError
+from phikernels.torch.modes import DUAL, mode_of
 from phikernels.torch.reductions.arguments import describe
 from phikernels.torch.reductions.by_index import grouping_for
 from phikernels.torch.reductions.grouping import Grouping
@@ -36,9 +37,16 @@ def _centred_scores(groups: Grouping, src: Tensor) -> Tensor:
 @scriptable
 def softmax(caller: str, src: Tensor, index: Index, dim: int, dim_size: int | None) -> Tensor:
     groups = grouping_for(caller, src, index, dim, None, dim_size)
-    groups.prepare_for_many_calls(needs_results=False)
-    weights = _centred_scores(groups, src).exp_()
-    return groups.from_rows((weights / groups.gather(_sum(groups, weights))).to(src.dtype), groups.length)
+    if mode_of([src]) & DUAL:
+        # Forward mode over reverse mode takes one more order of gradient than the op has. These ops have every order.
+        groups.prepare_for_many_calls(needs_results=False)
+        weights = _centred_scores(groups, src).exp_()
+        weights = weights / groups.gather(_sum(groups, weights))
+    else:
+        weights = groups.softmax(_scores(groups, src))
+        # The op's gradient reads its output, and the caller may edit the result.
+        weights = weights.clone() if weights.requires_grad and weights.dtype == src.dtype else weights
+    return groups.from_rows(weights.to(src.dtype), groups.length)
 
 
 @scriptable
