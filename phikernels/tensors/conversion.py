@@ -15,8 +15,8 @@ from phikernels.tensors.construction import sparse_coo, sparse_csr
 def tensor(data: Any, *, dtype: Any = None, place: Any = None, layout: Layout | str | None = None) -> Tensor:
     """Make a Tensor of a NumPy or device array, a DLPack producer, nested lists, or a SciPy or torch sparse matrix.
 
-    It shares the memory of `data` unless `dtype`, `place` or a foreign byte order needs a copy.
-    `layout` only labels the axes: nothing is transposed.
+    It shares the memory of `data` unless `dtype`, `place` or a foreign byte order needs a copy. A sparse matrix's
+    repeated entries are summed. `layout` (NCHW, NHWC, NCDHW or NDHWC) only labels the axes: nothing is transposed.
     """
     result = converted(data, "data")
     if layout is not None and (label := as_layout(layout)) is not result.layout:

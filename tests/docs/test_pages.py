@@ -2,6 +2,7 @@ import inspect
 import re
 import runpy
 import shlex
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -104,13 +105,11 @@ def test_each_environment_variable_is_in_a_table_on_one_page():
     assert [page.name for page in PAGES if rows(page)] == ["code-layout.md", "command-line.md"]
 
 
-def test_every_member_of_a_place_and_every_rule_of_an_op_is_documented():
-    members = [name for name in (*vars(phi.PlaceKind), *phi.PlaceKind.__annotations__) if not name.startswith("_")]
+def test_every_method_of_a_place_and_every_rule_of_an_op_has_a_docstring():
+    methods = [each for name, each in vars(phi.PlaceKind).items() if callable(each) and not name.startswith("_")]
+    assert methods and [each.__name__ for each in methods if not each.__doc__] == []
     rules = list(inspect.signature(phi.define_op).parameters)[1:]
-    for name, wanted in [("writing-a-backend.md", members), ("adding-an-op.md", rules)]:
-        page = (ROOT / "docs" / name).read_text(encoding="utf-8")
-        first_cells = " ".join(re.findall(r"^\| (.*?) \|", page, re.MULTILINE))
-        assert [each for each in wanted if not re.search(rf"`{each}[`(]", first_cells)] == []
+    assert [rule for rule in rules if not re.search(rf"^ *{rule}: ", phi.define_op.__doc__, re.MULTILINE)] == []
 
 
 def test_the_readme_lists_every_page():
@@ -118,13 +117,17 @@ def test_the_readme_lists_every_page():
     assert [page.name for page in PAGES[1:] if f"](docs/{page.name}) |" not in readme] == []
 
 
-@pytest.mark.parametrize(("removed", "statuses"), [("", [0, 0]), ("out *= scale", [0, 1])])
+@pytest.mark.parametrize(("removed", "statuses"), [("", [0, 0, 0]), ("out *= scale", [0, 1, 1])])
 def test_the_tutorials_plugin_passes_check_until_it_is_broken(tmp_path, removed, statuses):
     page = ROOT / "docs" / "tutorial.md"
-    (tmp_path / "phikernels_rows.py").write_text("".join(snippet_runner.python_blocks(page)[:-1]).replace(removed, ""))
-    (tmp_path / "phikernels_rows-0.1.dist-info").mkdir()
-    (tmp_path / "phikernels_rows-0.1.dist-info" / "METADATA").write_text("Name: phikernels-rows\nVersion: 0.1\n")
-    (tmp_path / "phikernels_rows-0.1.dist-info" / "entry_points.txt").write_text("[phikernels]\nrows=phikernels_rows")
-    commands = re.findall(r"^phikernels check.*", page.read_text(encoding="utf-8"), re.MULTILINE)
-    runs = [subprocess.run([sys.executable, "-m", *shlex.split(each)], cwd=tmp_path) for each in commands]
+    text, (*steps, last_step) = page.read_text(encoding="utf-8"), snippet_runner.python_blocks(page)
+    project, site = tmp_path / "project", tmp_path / "site"
+    project.mkdir()
+    (project / "phikernels_rows.py").write_text("".join(steps).replace(removed, ""))
+    (project / "call.py").write_text(last_step)
+    (project / "pyproject.toml").write_text(re.search(r"```toml\n(.*?)```", text, re.DOTALL)[1])
+    subprocess.run([sys.executable, "-m", "hatchling", "build", "-t", "wheel"], cwd=project, check=True)
+    shutil.unpack_archive(next(project.glob("dist/*.whl")), site, "zip")
+    commands = [["-m", *shlex.split(each)] for each in re.findall(r"^phikernels check.*", text, re.MULTILINE)]
+    runs = [subprocess.run([sys.executable, *each], cwd=site) for each in [*commands, ["-c", last_step]]]
     assert [run.returncode for run in runs] == statuses
