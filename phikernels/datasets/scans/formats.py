@@ -24,8 +24,9 @@ def _ply(library: Any, stream: BinaryIO) -> tuple[Fields, int]:
     if not vertex["length"]:
         return dict.fromkeys("xyz", np.empty(0)), 0
     scalars = {name: kind for name, kind in vertex["properties"].items() if "," not in kind}
-    # The cast fails if a line of text was too short.
-    return {name: np.ravel(vertex["data"][name]).astype(kind) for name, kind in scalars.items()}, vertex["length"]
+    # If a line of text is too short, a field is an array of objects, which this cast refuses.
+    fields = {name: np.ravel(vertex["data"][name]).astype(kind, casting="equiv") for name, kind in scalars.items()}
+    return fields, vertex["length"]
 
 
 def _pcd(library: Any, stream: BinaryIO) -> tuple[Fields, int]:
