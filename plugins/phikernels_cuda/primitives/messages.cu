@@ -215,8 +215,7 @@ struct SendBack : Sum {
 
   DEVICE Pack<Acc> read(i64, i64 position, i64 column) const {
     int edge = order[position];
-    Pack<Acc> factors = messages.adds ? ones() : messages.weighted(ones(), edge, column);
-    return message_grad(upstream, messages.width, edge, column, factors);
+    return message_grad(upstream, messages.width, edge, column, messages.weighted(ones(), edge, column));
   }
   DEVICE void write(i64 node, i64 column, i64, const Pack<Acc>& totals) const {
     store_narrowed(x_grad + node * messages.width + column, totals);
@@ -224,6 +223,8 @@ struct SendBack : Sum {
 };
 
 KERNEL send_back(Segments segments, Messages messages, Upstream upstream, const int* order, T* x_grad) {
+  // Weights that are added do not scale the gradient, so their calls come to the UNWEIGHTED instance.
+  messages.adds = 0;
   auto with = [&](const i64* counts, const u8* wins) {
     Upstream known{upstream.out_grad, upstream.destinations, counts, upstream.shares, wins};
     return SendBack{{}, messages, known, order, x_grad};

@@ -114,7 +114,7 @@ def send_back(
     x, weight, width = messages.x, messages.weight, messages.width
     x_grad = None if by_source is None else ctx.empty(x.shape, x.dtype)
     weight_grad = None if sources is None or weight is None else ctx.empty(weight.shape, x.dtype)
-    # One instance serves every launch, since the layout of `wins` depends on its pack.
+    # Every launch has the same pack, on which the layout of `wins` depends.
     reducer = messages.reducer(upstream.out_grad, x_grad, weight_grad, extremes.out if extremes else None)
     if extremes:
         shares = runtime.empty(extremes.out.shape, accumulator(x.dtype))
@@ -123,7 +123,12 @@ def send_back(
         reducer.reduce("share_among_winners", extremes.by_destination.segments, np.int32().itemsize, *arguments)
         upstream = upstream._replace(shares=shares, wins=wins)
     if by_source:
-        reducer.reduce("send_back", by_source.segments, messages.sum_bytes, messages, upstream, by_source.order, x_grad)
+        to_sources = (
+            reducer._replace(launch=PROGRAM(x.dtype, reducer.pack > 1, UNWEIGHTED)) if messages.adds else reducer
+        )
+        to_sources.reduce(
+            "send_back", by_source.segments, messages.sum_bytes, messages, upstream, by_source.order, x_grad
+        )
     if weight_grad is not None:
         team = min(power_of_two_from(messages.head_width // reducer.pack), WARP)
         threads = weight_grad.size // reducer.pack if messages.by_column else weight_grad.size * team
