@@ -40,6 +40,7 @@ class Context:
         return self._kind.empty(shape if type(shape) is tuple else _as_shape(shape), np.dtype(dtype), self._device)
 
     def zeros(self, shape: int | Sequence[int], dtype: Any) -> Any:
+        """Allocate zeros on this place."""
         return self._kind.zeros(shape if type(shape) is tuple else _as_shape(shape), np.dtype(dtype), self._device)
 
     def needs(self, output: str) -> bool:

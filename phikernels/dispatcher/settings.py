@@ -135,10 +135,12 @@ def options(
 ) -> Iterator[None]:
     """Change how calls are served within a `with` block. An option that is left out keeps its value.
 
-    backends: try only these, in this order, copying inputs to their place and results back.
-    fallback: "warn", "allow" or "error", for a call on a device that only the host can serve.
+    backends: try only these, in this order, and then `composite`. Inputs are copied to their place and results back,
+        which does not count as a fallback.
+    fallback: "warn" (the default), "allow" or "error", for a call on a device that only the host can serve.
     threads: how many a kernel may use; by default, every processor that the process may run on.
-    verify: also run `reference`, and raise VerificationError if the results differ.
+    verify: also run `reference`, and raise VerificationError if the results differ. A call for which `reference` has
+        no kernel is then an error.
     prefer: for each op name or glob, the "backend" or "backend/variant" to try first.
     tuned: a file from `phikernels tune`, whose choices are tried first, after those of `prefer`.
     tf32: allow a GPU kernel to round the factors of float32 products to TF32.

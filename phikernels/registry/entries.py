@@ -63,6 +63,8 @@ class Arg:
 
 
 class KernelKey(NamedTuple):
+    """What a kernel is registered under."""
+
     op: str
     backend: str
     layout: Layout

@@ -6,11 +6,12 @@ import sys
 import pytest
 import torch
 from bridge import acme
-from bridge.support import graph, with_gradients
+from bridge.support import graph, sparse_tensor, voxels, with_gradients
 from torch.testing import assert_close
 
 import phikernels.torch as pt
 from phikernels.torch.memory import indexes
+from phikernels.torch.nn import SubMConv3d
 
 pytestmark = pytest.mark.usefixtures("host_only")
 
@@ -36,6 +37,16 @@ def test_a_scatter_of_a_new_size_makes_few_python_calls():
         out.backward(torch.ones_like(out))
 
     assert python_calls(step) <= 200
+
+
+def test_a_layers_step_on_known_sites_makes_few_python_calls():
+    layer, (features, indices) = SubMConv3d(3, 3, 3, indice_key="a"), voxels()
+
+    def step():
+        out = layer(sparse_tensor(features.requires_grad_(), indices)).features
+        out.backward(torch.ones_like(out))
+
+    assert python_calls(step) <= 300
 
 
 def test_a_small_new_index_is_neither_frozen_nor_cached(monkeypatch):

@@ -16,7 +16,7 @@ from phikernels.gradients import VALUES, BackwardPlan, backward_plan
 from phikernels.registry.schema import UNNEEDED
 from phikernels.torch import internals
 from phikernels.torch.grad import batching, mutation, steps, tangents
-from phikernels.torch.grad.steps import Step, arranged, arrangement_of, by_leaf, by_operand
+from phikernels.torch.grad.steps import Step, arranged, arrangement_of, by_leaf
 from phikernels.torch.memory.indexes import FrozenIndex
 from phikernels.torch.memory.operands import NESTED, Operand, leaves_of, map_values, values_of, with_frozen_structure
 from phikernels.torch.modes import DUAL, RECORDED, TRACKED, TRANSFORMED, mode_of
@@ -76,7 +76,12 @@ class _Op(torch.autograd.Function):
         if op.grad:
             has_tangents, needs = step.mode & DUAL, ctx.needs_input_grad[1:]
             if step.inputs is not None:
-                needs = tuple([any(each) if type(each) is list else each for each in by_operand(step.inputs, needs)])
+                needs = tuple(
+                    [
+                        any(each) if type(each) is list else each
+                        for each in arranged(step.inputs, needs, only_values=True)
+                    ]
+                )
             plan = ctx.plan = backward_plan(op, step.canonical, None if has_tangents else needs)
             differentiable, tensors = plan.differentiable, list[torch.Tensor]()
             ctx.kept = plan.kept(inputs, results, functools.partial(steps.set_aside, tensors))
@@ -108,7 +113,7 @@ class _Op(torch.autograd.Function):
             return (None,) * len(needs)
         if ctx.plan is None:
             raise _no_gradient(step)
-        given = out_grads if step.results is None else by_operand(step.results, out_grads)
+        given = out_grads if step.results is None else arranged(step.results, out_grads, only_values=True)
         if tracing.opened_on:
             # On a device, autograd runs this on a thread of its own.
             with tracing.on_behalf_of(step.thread):
@@ -125,7 +130,7 @@ class _Op(torch.autograd.Function):
     def jvp(ctx: Any, _: None, *leaves: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
         """Return the tangent of each leaf of the results, from that of each leaf of the inputs."""
         step, plan = ctx.step, ctx.plan
-        op, given = step.op, by_operand(step.inputs, leaves)
+        op, given = step.op, arranged(step.inputs, leaves, only_values=True)
         if not (plan and (plan.op.grad or (step.sources and tangents.is_symmetric(step.sources, op.outputs, given)))):
             raise KernelNotFoundError(
                 f"{(step.origin or op).name}: forward mode is not supported; {(plan.op if plan else op).name} has no "
@@ -138,7 +143,7 @@ class _Op(torch.autograd.Function):
                 found = tangents.by_transposing(pull, given, ctx.blanks)
             else:
                 rerun = functools.partial(_run_gradient, step, op, step.attrs, step.sources)
-                inputs = steps.restored(ctx.inputs, primals[ctx.saved_count :])
+                inputs = steps.restored(ctx.inputs, iter(primals[ctx.saved_count :]))
                 found = tangents.by_symmetry(pull, rerun, step.sources, op.outputs, inputs, given)
         return tuple(by_leaf(step.results, found))
 
@@ -153,7 +158,7 @@ _apply = internals.plain_apply(_Op)
 def _pull(ctx: Any, saved: Sequence[torch.Tensor], out_grads: Sequence[Any]) -> list[Any]:
     """Return the gradient of each input's values, from that of each output's."""
     plan: BackwardPlan = ctx.plan
-    arguments = plan.arguments(steps.restored(ctx.kept, saved) if saved else ctx.kept, out_grads, steps.zeros)
+    arguments = plan.arguments(steps.restored(ctx.kept, iter(saved)) if saved else ctx.kept, out_grads, steps.zeros)
     found, gradients = _run_gradient(ctx.step, plan.op, plan.attrs(ctx.step.canonical), plan.sources, arguments), []
     for at in plan.gradients:
         gradients.append(None if at is None else found[at] if type(found[at]) is torch.Tensor else values_of(found[at]))

@@ -1,9 +1,8 @@
 """One call of an op as autograd holds it, and what is kept of its tensors for the backward pass."""
 
-import functools
 import itertools
 import threading
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, TypeAlias
 
 import torch
@@ -15,7 +14,7 @@ from phikernels.registry.links import Source
 from phikernels.registry.schema import Attrs, Op
 from phikernels.torch.grad import mutation
 from phikernels.torch.memory import crossing, kernel_calls
-from phikernels.torch.memory.operands import Operand, Structured, map_leaves, map_values, values_of
+from phikernels.torch.memory.operands import Operand, Structured, map_values, values_of
 from phikernels.torch.modes import RECORDED, is_traced
 
 # Operands with None for each leaf, or None if each operand is one leaf.
@@ -70,17 +69,23 @@ def arrangement_of(operands: Sequence[Operand]) -> Arrangement:
     return arranged(list(operands), itertools.repeat(None))
 
 
-def arranged(arrangement: Arrangement, leaves: Iterable[Any]) -> list[Operand]:
-    return list(leaves) if arrangement is None else map_leaves(functools.partial(next, iter(leaves)), arrangement)
-
-
-def by_operand(arrangement: Arrangement, leaves: Sequence[Any]) -> Sequence[Any]:
-    """Return, for each operand, the entry of `leaves` that belongs to its values."""
-    return leaves if arrangement is None else list(map(values_of, arranged(arrangement, leaves)))
+def arranged(arrangement: Arrangement, leaves: Iterable[Any], *, only_values: bool = False) -> list[Operand]:
+    """Put leaves in the places of an arrangement's. With `only_values`, drop those that belong to a structure."""
+    if arrangement is None:
+        return list(leaves)
+    operands, remaining = [], iter(leaves)
+    for operand in arrangement:
+        if type(operand) is Structured:
+            values, *structure = itertools.islice(remaining, 1 + len(operand.structure))
+            operands.append(values if only_values else Structured(values, tuple(structure), operand.grid))
+        else:
+            is_list = type(operand) is list
+            operands.append(arranged(operand, remaining, only_values=only_values) if is_list else next(remaining))
+    return operands
 
 
 def by_leaf(arrangement: Arrangement, values: Sequence[Any]) -> Sequence[Any]:
-    """Undo `by_operand`, with None for each leaf of a structure."""
+    """Return an entry for each leaf from one for each operand, with None for the leaves of a structure."""
     if arrangement is None:
         return values
     leaves: list[Any] = []
@@ -135,10 +140,15 @@ def set_aside(tensors: list[torch.Tensor], operand: Operand, keep: Keep) -> Oper
     return Blank(operand) if keep is GRADIENT else Unread(operand)
 
 
-def restored(kept: Sequence[Operand], saved: Sequence[torch.Tensor]) -> Sequence[Operand]:
+def restored(kept: Sequence[Operand], saved: Iterator[torch.Tensor]) -> list[Operand]:
     """Put back the tensors that `set_aside` moved."""
-    unpacked = iter(saved)
-    return map_leaves(lambda leaf: next(unpacked) if leaf is SAVED else leaf, kept)
+    operands = []
+    for each in kept:
+        if type(each) is Structured:
+            values, *structure = restored((each.values, *each.structure), saved)
+            each = Structured(values, tuple(structure), each.grid)
+        operands.append(next(saved) if each is SAVED else restored(each, saved) if type(each) is list else each)
+    return operands
 
 
 def zeros(blank: Operand) -> Operand:
