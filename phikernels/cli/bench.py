@@ -71,6 +71,8 @@ def _record(workload: Workload, timing: Timing) -> dict[str, Any]:
         "backend": timing.target.backend,
         "seconds": timing.seconds,
         "calls": timing.calls,
+        "bytes": timing.bytes,
+        "gb_per_s": timing.gigabytes_per_second,
         "dtype": workload.dtype.name,
         "variant": timing.target.variant,
         "status": timing.status,

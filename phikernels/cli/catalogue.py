@@ -10,6 +10,8 @@ from phikernels.registry.tables import registry
 
 K = TypeVar("K", bound=Hashable)
 
+NOT_DETERMINISTIC = "not deterministic"
+
 
 def signature_of(op: Op) -> str:
     """The op as a caller writes it, and the names of what it returns."""
@@ -38,6 +40,13 @@ def why_unavailable(backend: str) -> str | None:
     if backend in registry.backends:
         return registry.unavailable(registry.backends[backend])
     return discovery.failed_backends()[backend].failure
+
+
+def notes_on(kernel: Kernel) -> list[str]:
+    return [
+        *[NOT_DETERMINISTIC] * (not kernel.deterministic),
+        *["unavailable"] * bool(why_unavailable(kernel.key.backend)),
+    ]
 
 
 def backend_names() -> list[str]:

@@ -7,7 +7,7 @@ from typing import Any
 import click
 
 import phikernels as phi
-from phikernels.cli.catalogue import dtype_names, grouped, key_record, why_unavailable
+from phikernels.cli.catalogue import NOT_DETERMINISTIC, dtype_names, grouped, key_record, notes_on, why_unavailable
 from phikernels.cli.output import counted, print_json, print_table, say
 from phikernels.core.layouts import OTHER_SPARSE, serving
 from phikernels.registry import discovery
@@ -65,7 +65,11 @@ def _lacking(backend: str, kernels: Sequence[phi.Kernel]) -> list[phi.Kernel]:
         for kernel in kernels
         if kernel.key.backend == REFERENCE or (kernel.key.op not in covered and kernel.key.backend != COMPOSITE.name)
     }
-    return [replace(kernel, key=key, variant=None) for key, kernel in wanted.items() if not _is_served(key)]
+    return [
+        replace(kernel, key=key, variant=None, deterministic=True)
+        for key, kernel in wanted.items()
+        if not _is_served(key)
+    ]
 
 
 def _is_served(key: phi.KernelKey) -> bool:
@@ -75,6 +79,7 @@ def _is_served(key: phi.KernelKey) -> bool:
 
 def _record(kernel: phi.Kernel) -> dict[str, Any]:
     record = key_record(kernel.key, kernel.variant) | {"available": not why_unavailable(kernel.key.backend)}
+    record |= {} if kernel.deterministic else {"deterministic": False}
     return {field: value for field, value in record.items() if value is not None}
 
 
@@ -84,11 +89,14 @@ def _print_kernels(kernels: list[phi.Kernel], missing: bool) -> None:
         if missing:
             note = "a composite kernel serves it" * _is_served(key._replace(backend=COMPOSITE.name))
         else:
-            note = "unavailable" * bool(why_unavailable(key.backend))
+            note = ", ".join(notes_on(kernel))
         return key.op, kernel.label, str(key.layout), note
 
     rows = [
-        [(cell, "dim" if note else "") for cell in (*names, " ".join(dtype_names(group)), note)]
+        [
+            (cell, "dim" if note and note != NOT_DETERMINISTIC else "")
+            for cell in (*names, " ".join(dtype_names(group)), note)
+        ]
         for (*names, note), group in grouped(kernels, row_of).items()
     ]
     print_table(["op", "backend", "layout", "dtypes", ""], rows)

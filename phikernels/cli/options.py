@@ -7,13 +7,14 @@ import click
 
 from phikernels.cli.catalogue import backend_names
 from phikernels.errors import BackendUnavailableError
-from phikernels.testing.conformance import MAX_TIMEOUT, TIMEOUT, why_unavailable
+from phikernels.testing.availability import why_unavailable
+from phikernels.testing.conformance import MAX_TIMEOUT, TIMEOUT
 
 
-def _not_nan(ctx: click.Context, parameter: click.Parameter, seconds: float) -> float:
-    if math.isnan(seconds):
-        raise click.BadParameter("nan is not a number of seconds.")
-    return seconds
+def not_nan(ctx: click.Context, parameter: click.Parameter, number: float) -> float:
+    if math.isnan(number):
+        raise click.BadParameter("nan is not a number.")
+    return number
 
 
 backends = click.option("--backend", "backends", metavar="B", multiple=True, help="Only this backend. May be repeated.")
@@ -23,7 +24,7 @@ timeout = click.option(
     metavar="SECONDS",
     type=click.FloatRange(0, MAX_TIMEOUT),
     default=TIMEOUT,
-    callback=_not_nan,
+    callback=not_nan,
     help=f"A kernel that takes longer has hung. With 0, kernels run in this process.  [default: {TIMEOUT:g}]",
 )
 

@@ -1,8 +1,9 @@
 """Lines, tables and progress bars. Nothing is cut or re-wrapped, so a name can always be copied or grepped."""
 
+import contextlib
 import json
 import re
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from typing import Any, TypeAlias, TypeVar
 
 import click
@@ -58,16 +59,26 @@ def print_table(
         say(line, err=err)
 
 
-def with_progress(items: Iterable[T], total: int, label: str) -> Iterator[T]:
-    """Show a bar on a terminal. A first run compiles every kernel, which takes long enough to look like a hang."""
+@contextlib.contextmanager
+def progress_bar(total: int, label: str) -> Iterator[Callable[[int, str], None]]:
+    """Show a bar on a terminal, and give a function that sets how many items are done, and a note beside them."""
     console = Console(stderr=True)
-    columns = TextColumn("{task.description}", markup=False), BarColumn(), MofNCompleteColumn()
+    label_column, note_column = (
+        TextColumn(each, markup=False) for each in ("{task.description}", "{task.fields[note]}")
+    )
+    columns = label_column, BarColumn(), MofNCompleteColumn(), note_column
     # A thread that refreshed the bar might hold a lock at the moment that a child process is forked.
     quiet = {"auto_refresh": False, "redirect_stdout": False, "redirect_stderr": False}
     with Progress(*columns, console=console, transient=True, disable=not console.is_terminal, **quiet) as bar:  # type: ignore[arg-type]
-        task = bar.add_task(printable(label, ""), total=total)
-        for item in items:
-            bar.update(task, advance=1, refresh=True)
+        task = bar.add_task(printable(label, ""), total=total, note="")
+        yield lambda done, note: bar.update(task, completed=done, note=printable(note, ""), refresh=True)
+
+
+def with_progress(items: Iterable[T], total: int, label: str) -> Iterator[T]:
+    """Show a bar on a terminal. A first run compiles every kernel, which takes long enough to look like a hang."""
+    with progress_bar(total, label) as show:
+        for done, item in enumerate(items, 1):
+            show(done, "")
             yield item
 
 

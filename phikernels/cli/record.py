@@ -5,7 +5,8 @@ import statistics
 import sys
 import tempfile
 import traceback
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import click
@@ -14,7 +15,7 @@ from phikernels.cli.output import counted, print_table, say
 from phikernels.core.programs import Program
 from phikernels.dispatcher import settings
 from phikernels.dispatcher.tracing import watching
-from phikernels.tuning.recording import Recorder
+from phikernels.tuning.recording import Recorder, Signature
 
 MEGABYTE = 10**6
 
@@ -28,8 +29,9 @@ MEGABYTE = 10**6
 def command(folder: Path, limit: float, is_module: bool, script: str, args: Sequence[str]) -> None:
     """Run a Python script, and save its calls as case files.
 
-    Saves one case for each distinct op, dtypes, attributes and order of size, and prints what each op cost. Everything
-    after SCRIPT goes to the script. For one that imports spconv or torch_scatter: -m phikernels.compat SCRIPT
+    For each distinct op, dtypes, attributes and order of size, saves the first call, the first that is not finite, and
+    those with the largest and the smallest values. Prints what each op cost. Everything after SCRIPT goes to the
+    script. For one that imports spconv or torch_scatter: -m phikernels.compat SCRIPT
     """
     if not 0 <= limit * MEGABYTE < math.inf:
         raise click.UsageError(f"--limit must be a number of megabytes, got {limit}")
@@ -43,6 +45,7 @@ def command(folder: Path, limit: float, is_module: bool, script: str, args: Sequ
         with watching(recorder):
             status = _run(program)
     finally:
+        recorder.finish()
         _report(recorder, folder)
     if error := recorder.write_error:
         raise click.UsageError(f"some cases could not be saved: {error}")
@@ -79,21 +82,37 @@ def _report(recorder: Recorder, folder: Path) -> None:
     if not recorder.tallies:
         say(("No op was called in this process, so nothing was saved.", "yellow"))
         return
+    cases: Counter[tuple[str, str]] = Counter()
+    for each in recorder.signatures:
+        cases[each.op.name, each.kernel] += len(set(each.files.values()))
     headings = ["op", "backend", "calls", "total ms", "median ms", "fallbacks", "copies", "cases"]
     rows = [
         [
             *names,
             f"{tally.calls:,}",
             *(f"{seconds * 1e3:,.3f}" for seconds in (tally.seconds, statistics.median(tally.latest))),
-            *(f"{count:,}" for count in (tally.fallbacks, tally.copies, tally.cases)),
+            *(f"{count:,}" for count in (tally.fallbacks, tally.copies, cases[names])),
         ]
         for names, tally in sorted(recorder.tallies.items(), key=lambda item: -item[1].seconds)
     ]
     say()
     print_table(headings, rows, right=headings[2:])
-    size = f"{recorder.bytes_saved / MEGABYTE:,.1f} MB of at most {recorder.limit / MEGABYTE:,g} MB"
-    say(f"\nSaved {counted(recorder.saved.total(), 'case')} in {folder}: {size}.")
+    size = f"{sum(recorder.sizes.values()) / MEGABYTE:,.1f} MB of at most {recorder.limit / MEGABYTE:,g} MB"
+    saved = [each for each in recorder.signatures if each.files]
+    if repeated := [each for each in saved if each.calls > 1]:
+        say()
+        print_table(
+            ["case", "stands for", "kept as the"], (row for each in repeated for row in _kept(each)), ["stands for"]
+        )
+    calls = counted(sum(each.calls for each in saved), "call")
+    say(f"\nSaved {counted(cases.total(), 'case')} in {folder}, for {calls}: {size}.")
     for (op, cause), count in recorder.skipped.items():
         say((f"Did not save {counted(count, 'case')} of {op}: {cause}.", "yellow"))
-    if own := [op.name for op in recorder.saved if op.plugin is None and not op.is_built_in]:
+    if own := {each.op.name: None for each in saved if each.op.plugin is None and not each.op.is_built_in}:
         say((f"The script defines {', '.join(own)}. Other commands can read those cases once a plugin does.", "yellow"))
+
+
+def _kept(signature: Signature) -> Iterator[list[str]]:
+    for path in sorted(set(signature.files.values())):
+        reasons = (reason for reason, each in signature.files.items() if each == path)
+        yield [path.stem, counted(signature.calls, "call"), ", ".join(reasons)]

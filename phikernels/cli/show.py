@@ -8,7 +8,7 @@ from typing import Any
 import click
 
 import phikernels as phi
-from phikernels.cli.catalogue import dtype_names, grouped, key_record, signature_of, why_unavailable
+from phikernels.cli.catalogue import dtype_names, grouped, key_record, notes_on, signature_of, why_unavailable
 from phikernels.cli.output import Cell, print_json, print_table, say
 from phikernels.registry import discovery
 from phikernels.registry.entries import qualified_name
@@ -95,6 +95,7 @@ def _record(op: Op, kernels: list[phi.Kernel]) -> dict[str, Any]:
         "kernels": [
             key_record(kernel.key, kernel.variant)
             | {"priority": kernel.priority, "available": not why_unavailable(kernel.key.backend)}
+            | {"deterministic": kernel.deterministic}
             | {"function": qualified_name(kernel.function), "source": _location(kernel.function)}
             for kernel in kernels
         ],
@@ -103,12 +104,11 @@ def _record(op: Op, kernels: list[phi.Kernel]) -> dict[str, Any]:
 
 def _print_support(kernels: list[phi.Kernel]) -> None:
     dtypes, rows = dtype_names(kernels), []
-    for (label, layout, priority), group in grouped(kernels, lambda k: (k.label, k.key.layout, k.priority)).items():
+    groups = grouped(kernels, lambda k: (k.label, k.key.layout, k.priority, k.deterministic))
+    for (label, layout, priority, _), group in groups.items():
         taken = dtype_names(group)
         marks: list[Cell] = [("yes", "green") if dtype in taken else ("-", "dim") for dtype in dtypes]
-        notes = [f"priority {priority}"] * bool(priority) + ["unavailable"] * bool(
-            why_unavailable(group[0].key.backend)
-        )
+        notes = [f"priority {priority}"] * bool(priority) + notes_on(group[0])
         rows.append([label, str(layout), *marks, (", ".join(notes), "dim")])
     print_table(["backend", "layout", *dtypes, ""], rows)
 

@@ -5,7 +5,8 @@ import json
 import math
 import os
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -13,14 +14,24 @@ from phikernels.core import lists
 from phikernels.dispatcher.analysis import Analysis
 from phikernels.errors import InvalidArgumentError
 
-VERSION = 1
+VERSION = 2
 # A choice holds for calls whose sizes are within this factor of those that it was timed on.
 SIZE_FACTOR = 4
 # A larger integer attribute, such as a number of rows, changes with the data and so counts as a size.
 LARGEST_SETTING = 32
+# Kernels take other paths for a last axis that is a multiple of this.
+ROUND_WIDTH = 16
 MAX_FILE_BYTES = 64 * 2**20
 FIELDS = {"op": str, "place": str, "inputs": dict, "attrs": dict, "sizes": dict, "backend": str}
-INPUT = re.compile(r"[a-z]\w*\[\*(, (\d+|None))*\] [a-z_]+", re.ASCII)
+INPUT = re.compile(r"[a-z]\w*\[(\*(, (\d+|None|\*))*)\] [a-z_]+", re.ASCII)
+
+# Says, from a tensor's label and shape, whether an axis after the first is a size.
+IsSize = Callable[[str, tuple[int, ...], int], bool]
+
+
+def _is_size(label: str, shape: tuple[int, ...], axis: int) -> bool:
+    """Any axis may be a size, except a last one that is small or round, and so is likely a model's fixed width."""
+    return axis < len(shape) - 1 or (shape[axis] > LARGEST_SETTING and shape[axis] % ROUND_WIDTH != 0)
 
 
 class Profile(NamedTuple):
@@ -28,21 +39,28 @@ class Profile(NamedTuple):
 
     op: str
     place: str
-    # The dtype, layout and widths of each tensor, such as "float32[*, 64] sparse_coo".
+    # The dtype, layout and fixed extents of each tensor, such as "float32[*, *, 64] dense".
     inputs: dict[str, str]
     attrs: dict[str, Any]
+    # The number for each `*`, under a name such as `x` for the first axis and `x.1` for the next.
     sizes: dict[str, int]
 
     @classmethod
-    def of(cls, analysis: Analysis) -> "Profile":
+    def of(cls, analysis: Analysis, is_size: IsSize = _is_size) -> "Profile":
         op, inputs, sizes = analysis.op, {}, {}
         for name, label, meta in lists.labelled(op.inputs, analysis.metas):
             if name not in op.rulebooks:
                 shape = meta.values.shape
                 # Every axis of an index counts something.
-                widths = () if name in analysis.ranges else shape[1:]
-                inputs[label] = f"{meta.dtype}[{', '.join(['*', *map(str, widths)])}] {meta.layout}"
-                sizes[label] = math.prod(extent or 0 for extent in shape[: len(shape) - len(widths)])
+                first, *others = (
+                    [math.prod(each or 0 for each in shape)] if name in analysis.ranges or not shape else shape
+                )
+                sizes[label], texts = first or 0, ["*"]
+                for axis, extent in enumerate(others, 1):
+                    is_starred = extent is not None and is_size(label, shape, axis)
+                    texts.append("*" if is_starred else str(extent))
+                    sizes |= {f"{label}.{axis}": extent} if is_starred else {}
+                inputs[label] = f"{meta.dtype}[{', '.join(texts)}] {meta.layout}"
         attrs = {name: _described(name, value, sizes) for name, value in analysis.attrs.items()}
         return cls(op.name, analysis.place.kind, inputs, attrs, sizes)
 
@@ -53,9 +71,12 @@ class Profile(NamedTuple):
         return json.dumps([self.op, place, self.inputs, self.attrs, sorted(self.sizes)], sort_keys=True)
 
     def factor_from(self, other: "Profile") -> float:
-        """Return the largest ratio between the sizes of two profiles of one kind."""
-        pairs = ((max(size, 1), max(other.sizes[name], 1)) for name, size in self.sizes.items())
-        return max((max(pair) / min(pair) for pair in pairs), default=1.0)
+        """Return the largest ratio between the sizes of two profiles of one kind. A tensor's ratios multiply."""
+        factors: dict[str, float] = {}
+        for name, size in self.sizes.items():
+            pair, owner = (max(size, 1), max(other.sizes[name], 1)), name.partition(".")[0]
+            factors[owner] = factors.get(owner, 1.0) * max(pair) / min(pair)
+        return max(factors.values(), default=1.0)
 
 
 def _described(label: str, value: Any, sizes: dict[str, int]) -> Any:
@@ -75,25 +96,42 @@ class Choice(NamedTuple):
     variant: str | None = None
 
 
+class _View(NamedTuple):
+    """How some choices look at a call: the names of their sizes and of their attributes."""
+
+    sizes: frozenset[str]
+    attrs: frozenset[str]
+
+    def profile(self, analysis: Analysis) -> Profile:
+        # A choice that was made before the op had an attribute holds for any value of it.
+        later = analysis.op.implied.keys() - self.attrs
+        known = replace(analysis, attrs={name: value for name, value in analysis.attrs.items() if name not in later})
+        return Profile.of(known, lambda label, shape, axis: f"{label}.{axis}" in self.sizes)
+
+
 class Tuning:
     """The choices of one file."""
 
     def __init__(self, path: str, choices: Iterable[Choice]) -> None:
-        self.path = path
-        self._by_kind: dict[str, list[Choice]] = {}
-        for choice in choices:
-            self._by_kind.setdefault(choice.profile.kind, []).append(choice)
-        self.ops = {each[0].profile.op for each in self._by_kind.values()}
+        self.path, self.choices = path, list(choices)
+        self._by_op: dict[str, dict[_View, dict[str, list[Choice]]]] = {}
+        for choice in self.choices:
+            profile = choice.profile
+            view = _View(frozenset(profile.sizes), frozenset(profile.attrs))
+            self._by_op.setdefault(profile.op, {}).setdefault(view, {}).setdefault(profile.kind, []).append(choice)
+        self.ops = set(self._by_op)
+
+    def matching(self, analysis: Analysis) -> list[Choice]:
+        """List the choices that hold for a call: first those that fix the most extents, and then the nearest."""
+        found = []
+        for view, by_kind in self._by_op.get(analysis.op.name, {}).items():
+            profile = view.profile(analysis)
+            found += [(profile.factor_from(each.profile), each) for each in by_kind.get(profile.kind, ())]
+        ranked = sorted(found, key=lambda pair: (len(pair[1].profile.sizes), pair[0]))
+        return [choice for factor, choice in ranked if factor <= SIZE_FACTOR]
 
     def choice_for(self, analysis: Analysis) -> Choice | None:
-        """Return the matching choice whose sizes are nearest to the call's."""
-        if analysis.op.name not in self.ops:
-            return None
-        profile = Profile.of(analysis)
-        near = [
-            each for each in self._by_kind.get(profile.kind, ()) if profile.factor_from(each.profile) <= SIZE_FACTOR
-        ]
-        return min(near, key=lambda each: profile.factor_from(each.profile), default=None)
+        return next(iter(self.matching(analysis)), None) if analysis.op.name in self.ops else None
 
 
 def as_text(choices: Iterable[Choice]) -> str:
@@ -124,8 +162,8 @@ def _parsed(path: str, content: bytes) -> Tuning:
     document = json.loads(content, object_pairs_hook=without_repeats)
     if not isinstance(document, dict) or type(document.get("version")) is not int:
         raise ValueError('it has no integer "version"')
-    if document["version"] != VERSION:
-        raise ValueError(f"it has version {document['version']}, and this phikernels reads version {VERSION}")
+    if document["version"] not in range(1, VERSION + 1):
+        raise ValueError(f"it has version {document['version']}, and this phikernels reads up to {VERSION}")
     if not isinstance(document.get("choices"), list):
         raise ValueError('it has no list of "choices"')
     return Tuning(path, [_choice(f"choices[{at}]", row) for at, row in enumerate(document["choices"])])
@@ -146,11 +184,13 @@ def _choice(label: str, row: Any) -> Choice:
             raise ValueError(f'{label} needs "{field}", as {"a string" if kind is str else "an object"}')
     if not isinstance(row.get("variant", 0), str | None):
         raise ValueError(f'{label} needs "variant", as a string or null')
-    for text in row["inputs"].values():
-        if not isinstance(text, str) or not INPUT.fullmatch(text):
+    starred = set()
+    for name, text in row["inputs"].items():
+        if not isinstance(text, str) or not (found := INPUT.fullmatch(text)):
             raise ValueError(f'the "inputs" of {label} must look like "float32[*, 64] dense", got {text!a}')
+        starred |= {f"{name}.{axis}" if axis else name for axis, each in enumerate(found[1].split(", ")) if each == "*"}
     if not all(type(size) is int and 0 <= size < 2**63 for size in row["sizes"].values()):
         raise ValueError(f'the "sizes" of {label} must be counts')
-    if unsized := row["inputs"].keys() - row["sizes"].keys():
+    if unsized := starred - row["sizes"].keys():
         raise ValueError(f"{label} has no size for {min(unsized)}")
     return Choice(Profile(*(row[field] for field in Profile._fields)), row["backend"], row["variant"])

@@ -10,7 +10,7 @@ import numpy as np
 
 from phikernels.core import lists
 from phikernels.core.dtypes import DType
-from phikernels.gradients import Blank, backward_plan
+from phikernels.gradients import Blank, Keep, backward_plan
 from phikernels.registry.links import Role, link_of
 from phikernels.registry.schema import Op
 from phikernels.registry.tables import registry
@@ -18,7 +18,7 @@ from phikernels.tensors.base import Tensor
 from phikernels.tensors.comparison import is_complex, is_inexact
 from phikernels.tensors.conversion import tensor
 from phikernels.tensors.rulebooks import Rulebook
-from phikernels.testing.calls import ANY_VARIANT, Invocation, Results, Target
+from phikernels.testing.calls import ANY_VARIANT, Answers, Invocation, Results, Target
 from phikernels.testing.cases import Case, labelled, sample_cases
 from phikernels.testing.samples.draws import Draws
 
@@ -32,13 +32,29 @@ def all_cases(op: Op, dtype: DType, tested: Target, seen: tuple[Op, ...] = ()) -
     yield from sample_cases(op, dtype)
     for forward in forwards_of(op) if op not in seen else ():
         for case in all_cases(forward, dtype, tested, (*seen, op)):
-            answers = case.call.answers(tested)
-            if answers and (call := backward_call(with_upstream(case, answers.results), answers.results)):
-                yield Case(op, call.tensors, call.attrs, differentiable=case.differentiable)
+            if derived := _gradient_case(case, case.call.answers(tested)):
+                yield derived
+
+
+def _gradient_case(case: Case, answers: Answers | None) -> Case | None:
+    if answers is None:
+        return None
+    case = with_upstream(case, answers.results)
+    call = backward_call(case, answers.results)
+    flags = {"differentiable": case.differentiable, "generated": case.generated}
+    return call and Case(call.op, call.tensors, call.attrs, origin=case, **flags)  # type: ignore[arg-type]
+
+
+def rebuilt(case: Case, root: Case, tested: Target) -> Case | None:
+    """Derive a case from `root`, as `case` was derived from its own."""
+    if case.origin is None:
+        return root
+    forward = rebuilt(case.origin, root, tested)
+    return forward and _gradient_case(forward, forward.call.answers_if_valid(tested))
 
 
 def with_upstream(case: Case, outputs: Results) -> Case:
-    """Draw a gradient for each differentiable output that has none.
+    """Draw a gradient for each differentiable output that has none. One that the case has is cut down to fit.
 
     A case with NaN or infinite inputs gets infinite gradients too, which must reach only the winners.
     """
@@ -54,21 +70,56 @@ def with_upstream(case: Case, outputs: Results) -> Case:
             values.flat[::7] = np.inf
         return labelled(tensor(values), layout)
 
-    missing = (name for name in link_of(case.op).differentiable if name not in case.upstream)
-    return replace(
-        case, upstream={name: lists.mapped(drawn, outputs.get(name)) for name in missing} | {**case.upstream}
-    )
+    def fitted(out: Any, given: Any) -> Any:
+        if isinstance(out, list) and isinstance(given, list) and len(out) == len(given):
+            return list(map(fitted, out, given))
+        if not isinstance(out, Tensor) or not isinstance(given, Tensor) or given.data.ndim != out.data.ndim:
+            return lists.mapped(drawn, out)
+        part = given.data[(*map(slice, out.data.shape), ...)]
+        return given.with_values(part.copy()) if part.shape == out.data.shape else drawn(out)
+
+    upstream = {name: fitted(outputs.get(name), case.upstream.get(name)) for name in link_of(case.op).differentiable}
+    return replace(case, upstream=upstream if case.generated else upstream | {**case.upstream})
 
 
-def backward_call(case: Case, outputs: Mapping[str, Any]) -> Invocation | None:
-    """Return the call that a pullback makes, or None if the forward kept too little for one, as in inference."""
-    forward = case.call
-    plan = backward_plan(case.op, forward.analysis.attrs)
-    saved = {Role.INPUT: forward.named, Role.OUTPUT: outputs, Role.GRADIENT: case.upstream}
-    call = Invocation(
-        plan.op, tuple(saved[role].get(name) for role, name in plan.sources), plan.attrs(forward.analysis.attrs)
-    )
+def backward_call(case: Case, outputs: Mapping[str, Any], needs: tuple[bool, ...] | None = None) -> Invocation | None:
+    """Return the call that a pullback makes, or None if the forward kept too little for one, as in inference.
+
+    The case and the outputs may hold Metas in place of tensors. `needs` says which inputs need a gradient.
+    """
+    op, attrs = case.op, case.call.analysis.attrs
+    plan = backward_plan(op, attrs, needs)
+
+    def save(value: Any, keep: Keep) -> Any:
+        return lists.mapped(lambda each: each.values, value) if keep is Keep.GRADIENT else value
+
+    kept = plan.kept(case.inputs, list(map(outputs.get, op.outputs)), save)
+    arguments = plan.arguments(kept, list(map(case.upstream.get, op.outputs)), _zeros)
+    call = Invocation(plan.op, tuple(arguments), plan.attrs(attrs))
     return call if all(each is not None for each in call.tensors) or call.is_valid() else None
+
+
+def gradient_outline(metas: Invocation) -> Invocation | None:
+    """Do as `backward_call` for a call that has Metas for tensors."""
+    op = metas.op
+    outputs = dict(zip(op.outputs, metas.analysis.outputs, strict=True))
+    upstream = {name: lists.mapped(lambda meta: meta.values, outputs[name]) for name in link_of(op).differentiable}
+    return backward_call(Case(op, metas.tensors, metas.attrs, upstream), outputs)
+
+
+def _zeros(like: Any) -> Any:
+    return lists.mapped(lambda each: Blank.of(each).zeros() if isinstance(each, Tensor) else each, like)
+
+
+def with_masks(case: Case, outputs: Results) -> Iterator[Invocation]:
+    """Yield the calls for one input's gradient alone, and for all but one, as a model with frozen weights makes."""
+    positions = backward_plan(case.op, case.call.analysis.attrs).gradients
+    wanted = [at for at, position in enumerate(positions) if position is not None and case.inputs[at] is not None]
+    for size in sorted({1, len(wanted) - 1}) if len(wanted) > 1 else ():
+        for chosen in itertools.combinations(wanted, size):
+            if call := backward_call(case, outputs, tuple(at in chosen for at in range(len(positions)))):
+                names = " and ".join(case.op.inputs[at] for at in chosen)
+                yield replace(call, note=f"when no gradient is needed but that of {names}")
 
 
 def equivalents(case: Case, call: Invocation, tested: Target) -> Iterator[Invocation]:
@@ -105,4 +156,4 @@ def with_unused_outputs(case: Case, call: Invocation) -> Iterator[tuple[Invocati
         if is_optional and value is not None and len(link.differentiable) > 1:
             without = call.replacing(name, None, f"without {name}, which then counts as zeros")
             if without.is_valid():
-                yield without, call.replacing(name, lists.mapped(lambda each: Blank.of(each).zeros(), value))
+                yield without, call.replacing(name, _zeros(value))

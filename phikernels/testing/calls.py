@@ -1,6 +1,7 @@
 """One call of one op, and the kernels that it can be aimed at."""
 
 import contextlib
+import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -15,7 +16,7 @@ from phikernels.dispatcher.execution import execute
 from phikernels.dispatcher.explanations import Explanation
 from phikernels.dispatcher.planning import Plan, make_plan
 from phikernels.dispatcher.resolution import resolve
-from phikernels.dispatcher.settings import Settings, settings_of
+from phikernels.dispatcher.settings import Settings, changed, settings_of
 from phikernels.dispatcher.verification import by_label, results_of
 from phikernels.errors import InvalidArgumentError, KernelNotFoundError
 from phikernels.registry.discovery import find_backend
@@ -67,7 +68,10 @@ class Target(NamedTuple):
         return [each for each in registry.in_line(self.key) if each.variant == self.variant] if self.key else []
 
     def settings(self, threads: int | None = None) -> Settings:
-        return settings_of((self.backend, *[REFERENCE] * self.over_reference), "error", threads, False)
+        backends = (self.backend, *[REFERENCE] * self.over_reference)
+        # A composite kernel is not to blame if a kernel that it calls gives other bits each time.
+        is_steady = self.backend == COMPOSITE.name and all(each.deterministic for each in self.in_line())
+        return changed(settings_of(backends, "error", threads, False), deterministic=is_steady and bool(self.key))
 
 
 class Answers(NamedTuple):
@@ -87,6 +91,17 @@ class Invocation:
     @cached_property
     def analysis(self) -> Analysis:
         return analyse(self.op, self.tensors, self.attrs)
+
+    @property
+    def size(self) -> int:
+        """The number of stored elements in the largest input or output."""
+        metas = (meta for each in (*self.analysis.metas, *self.analysis.outputs) for meta in lists.members(each))
+        return max(math.prod(extent or 0 for extent in meta.values.shape) for meta in metas)
+
+    @property
+    def unread(self) -> frozenset[str]:
+        """The inputs whose values no kernel may read."""
+        return self.op.shape_only_inputs(self.attrs | self.analysis.attrs)
 
     def is_valid(self) -> bool:
         """Say whether the op accepts the Metas and attributes. The data is not read."""
@@ -133,6 +148,12 @@ class Invocation:
             # A composite kernel may need an op that `reference` lacks.
             with contextlib.suppress(KernelNotFoundError), waiting_for(f"the oracle, {oracle.label}," * is_other):
                 return Answers(oracle, self.copied().run(oracle))
+        return None
+
+    def answers_if_valid(self, tested: Target) -> Answers | None:
+        """Do as `answers` for a call that may make no sense, which an op or its oracle may say with any error."""
+        with contextlib.suppress(Exception):
+            return self.answers(tested)
         return None
 
     def copied(self) -> "Invocation":

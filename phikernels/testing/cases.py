@@ -1,13 +1,12 @@
 """A case is one call of an op, with gradients to send back through it. It comes from a sample or from a file."""
 
-import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from phikernels.core import lists
 from phikernels.core.devices import CPU
 from phikernels.core.dtypes import DType
 from phikernels.core.layouts import STRUCTURED, Layout, can_label, serving
@@ -39,22 +38,34 @@ class Case:
     # Known results, by the name of an output of the op or of its gradient op. `reference` supplies the others.
     outputs: Mapping[str, Any] = field(default_factory=dict)
     gradients: Mapping[str, Any] = field(default_factory=dict)
+    # Whether the kit made it from another case, so that nobody has seen to it that it is well conditioned.
+    generated: bool = False
+    # For a call of a gradient op that the kit derived: the case of the forward op.
+    origin: "Case | None" = None
+    # How many calls of a recorded program it stands for.
+    calls: int | None = None
 
-    @property
+    @cached_property
     def call(self) -> Invocation:
         return Invocation(self.op, self.inputs, self.attrs)
 
-    @property
+    @cached_property
     def is_finite(self) -> bool:
         values = (each for each in self.call.labelled.values() if is_inexact(each.dtype))
         return all(np.isfinite(each.data).all() for each in values)
 
     @property
     def size(self) -> int:
-        """Count the stored elements of the largest input or output."""
-        analysis = self.call.analysis
-        metas = (meta for each in (*analysis.metas, *analysis.outputs) for meta in lists.members(each))
-        return max(math.prod(extent or 0 for extent in meta.values.shape) for meta in metas)
+        return self.call.size
+
+    @property
+    def root(self) -> "Case":
+        """The case to vary. A gradient op's inputs must be what its forward op gave, so they are derived again."""
+        return self.origin.root if self.origin else self
+
+    def varied(self, call: Invocation) -> "Case":
+        """Return a generated case of this call, which keeps the upstream gradients."""
+        return Case(self.op, call.tensors, call.attrs, self.upstream, self.differentiable, generated=True)
 
 
 def case_of(op: Op, sample: Sample) -> Case:

@@ -2,35 +2,45 @@
 
 import fnmatch
 import functools
+import glob
 import itertools
+import math
 import os
+import shlex
 import tempfile
 import unittest
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from phikernels.core import attributes
-from phikernels.errors import BackendUnavailableError, InvalidArgumentError, VerificationError
+from phikernels.errors import InvalidArgumentError, VerificationError
 from phikernels.registry import listing
 from phikernels.registry.discovery import find_backend, find_op
 from phikernels.registry.entries import KernelKey
-from phikernels.registry.schema import Op
-from phikernels.registry.tables import registry
-from phikernels.testing.backward import all_cases, forwards_of
+from phikernels.testing.availability import cannot_isolate, why_unavailable
 from phikernels.testing.calls import Target
-from phikernels.testing.casefiles import Arrays, archive_or_error, case_paths, load_case, unusable, write_archive
-from phikernels.testing.cases import Case, case_of, labellings, sample_cases
-from phikernels.testing.enlarging import enlarged
+from phikernels.testing.casefiles import (
+    Arrays,
+    archive_or_error,
+    case_from,
+    case_paths,
+    load_case,
+    unusable,
+    write_archive,
+)
+from phikernels.testing.coverage import Coverage
+from phikernels.testing.examination import sample_trials, with_shrinking
+from phikernels.testing.inspection import Rigor
 from phikernels.testing.isolation import CAN_FORK, Stopped, isolated
-from phikernels.testing.trials import Attempt, Status, Trial, described, prevailing
+from phikernels.testing.shrinking import shrunk_crash
+from phikernels.testing.trials import Attempt, Doing, Status, Trial, described, prevailing
+from phikernels.testing.varying import Depth
 from phikernels.testing.writing import file_name
 
 # The seconds that one run of a kernel may take, with its compilation, before it counts as hung.
 TIMEOUT = 60.0
 MAX_TIMEOUT = 10**5
-# How many larger cases a kernel gets, if it declined any sample.
-LARGER_CASES = 4
 
 Folder = str | os.PathLike[str] | None
 
@@ -39,7 +49,8 @@ Folder = str | os.PathLike[str] | None
 class Result:
     """The outcome of a check, which stops at its first failure. `passed` and `declined` count cases.
 
-    `omitted` describes each kind of test that could not run, and `warnings` are about the op's definition.
+    `covered` says what the cases that passed had in them, and `uncovered` what no case had, and why. `omitted`
+    describes each kind of test that the kernel's op or place rules out. `warnings` are about the op's definition.
     """
 
     status: Status
@@ -48,6 +59,8 @@ class Result:
     declined: int
     omitted: tuple[str, ...] = ()
     warnings: tuple[str, ...] = ()
+    covered: tuple[str, ...] = ()
+    uncovered: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -67,159 +80,139 @@ class Check:
         """Name the kernel, as reports do."""
         return f"{self.key}{f', variant {self.variant}' if self.variant else ''}"
 
-    def __call__(self) -> None:
+    def __call__(self, *, effort: float = 1.0) -> None:
         """Raise VerificationError on a failure, and skip the test if the kernel was not put to it."""
-        result = self.run(Path(tempfile.gettempdir(), f"phikernels-failures-{os.getpid()}"))
+        result = self.run(Path(tempfile.gettempdir(), f"phikernels-failures-{os.getpid()}"), effort=effort)
         if result.status is Status.FAILED:
             raise VerificationError(f"{self.subject} failed\n{result.reason}")
         if result.status is not Status.PASSED:
             raise unittest.SkipTest(f"{self.subject} is {result.status}: {result.reason}".removesuffix(": "))
 
-    def run(self, save_to: Folder = None, *, timeout: float | None = None, effort: float = 1.0) -> Result:
-        """Return the outcome. A sample that fails is saved as a case file in the folder `save_to`.
+    def run(
+        self,
+        save_to: Folder = None,
+        *,
+        timeout: float | None = None,
+        effort: float = 1.0,
+        deep: float = 0.0,
+        seed: int = 0,
+    ) -> Result:
+        """Return the outcome. A case that fails is shrunk, and saved as a case file in the folder `save_to`.
 
-        With a `timeout` in seconds, the check runs in a child process, and a crash or a hang is a failure.
+        timeout: run the check in a child process, where a crash, or a run of more seconds than this, is a failure.
+        effort: scale the work that goes into variations of the samples. With 0 there are none.
+        deep: also try offsets past 2^31, and search at random for this many seconds, starting from `seed`.
         """
-        (result,) = run_checks([self], save_to, timeout)
+        (result,) = run_checks([self], save_to, timeout, Depth(effort, deep, seed))
         return result
 
-    def _run_here(self, save_to: Folder) -> Result:
-        trials = []
-        for trial in self._trials():
-            trials.append(trial)
+    @property
+    def _target(self) -> Target:
+        return Target(self.key.backend, self.variant, None if self.path else self.key)
+
+    def _run_here(self, save_to: Folder, depth: Depth) -> Result:
+        trials, coverage = [], Coverage()
+        for trial in self._trials(depth, coverage):
             if trial.status is Status.FAILED:
+                trials.append(replace(trial, reason=trial.reason + self._kept(trial, save_to, depth)))
                 break
+            trials.append(replace(trial, case=None))
         if not trials:
             return Result(Status.UNCHECKED, "no sample reaches this kernel", 0, 0)
         statuses = [trial.status for trial in trials]
-        telling = trials[statuses.index(prevailing(statuses))]
-        status, reason = telling.status, telling.reason
-        if telling.case and self.path is None:
-            reason += self._saved(archive_or_error(telling.case), save_to)
+        status = prevailing(statuses)
+        reason = trials[statuses.index(status)].reason
         passes = [trial for trial in trials if trial.status is Status.PASSED]
         if status is Status.PASSED and self.path is None and all(trial.is_empty for trial in passes):
             status, reason = Status.UNCHECKED, "it passed only on calls with no elements"
         omitted = tuple(sorted({each for trial in trials for each in trial.omitted}))
         warnings = tuple(sorted({each for trial in trials for each in trial.warnings}))
-        return Result(status, reason, len(passes), statuses.count(Status.DECLINED), omitted, warnings)
+        result = Result(status, reason, len(passes), statuses.count(Status.DECLINED), omitted, warnings)
+        return replace(result, covered=coverage.lines(), uncovered=tuple(coverage.gaps))
 
-    def _after(self, stopped: Stopped, save_to: Folder) -> Result:
-        call, archive = stopped.doing or ("while its samples were made", None)
-        return Result(Status.FAILED, f"{call}\n{stopped.reason}{self._saved(archive, save_to)}", 0, 0)
-
-    def _saved(self, archive: Arrays | str | None, folder: Folder) -> str:
-        """Save a case, and return the line that says so."""
-        if archive is None or folder is None:
-            return ""
-        if isinstance(archive, str):
-            return f"\nthe case could not be saved: {archive}"
-        path = Path(folder, f"{file_name(str(self))}.npz")
-        try:
-            write_archive(archive, path)
-        except OSError as error:
-            return f"\nthe case could not be saved: {error}"
-        return f"\nsaved as {path}"
-
-    def _trials(self) -> Iterator[Trial]:
+    def _trials(self, depth: Depth, coverage: Coverage) -> Iterator[Trial]:
         if reason := why_unavailable(self.key.backend):
             yield Trial(Status.FAILED, f"{self.key.backend} cannot run here: {reason}")
         elif self.path:
             case = load_case(self.path)
-            target = Target(self.key.backend, self.variant)
-            trial = Attempt(case, target, is_backward=case.op is not find_op(self.key.op)).make()
+            is_backward = case.op is not find_op(self.key.op)
+            rigor = Rigor.STATEFUL if depth.effort else Rigor.THOROUGH
+            trial = Attempt(case, self._target, is_backward=is_backward, rigor=rigor).make()
             if trial.is_refused:
                 raise unusable(self.path, trial.reason.splitlines()[1])
-            yield trial
+            coverage.recorded = case.calls
+            yield with_shrinking(trial, self._target, is_backward)
         else:
             try:
-                yield from self._sample_trials(Target(self.key.backend, self.variant, self.key))
+                yield from sample_trials(self.key, self.variant, depth, coverage)
             except Exception as error:
                 yield Trial(Status.FAILED, f"its samples cannot be made\n{described(error)}")
 
-    def _sample_trials(self, target: Target) -> Iterator[Trial]:
-        """Try the op's own samples, and the cases of each op whose gradient it is."""
-        op, dtype = find_op(self.key.op), self.key.dtype
-        yield from self._with_larger(op, sample_cases(op, dtype), target, is_backward=False)
-        for forward in forwards_of(op):
-            # The gradient's key may have another dtype than the forward's, as for the modulus of a complex number.
-            offered = dict.fromkeys(kernel.key.dtype for kernel in listing.kernels(forward.name))
-            for each in [dtype] if dtype in offered or not offered else offered:
-                yield from self._with_larger(forward, all_cases(forward, each, target, (op,)), target, is_backward=True)
+    def _after(self, stopped: Stopped, save_to: Folder, timeout: float | None, depth: Depth) -> Result:
+        """Report a crash or a hang. Only a crash is shrunk, since each try of a hang would take the whole timeout."""
+        call, archive, is_backward = stopped.doing or Doing("while its samples were made")
+        reason = f"{call}\n{stopped.reason}"
 
-    def _with_larger(self, op: Op, cases: Iterable[Case], target: Target, *, is_backward: bool) -> Iterator[Trial]:
-        """Try `cases`, then larger forms of those that were declined, and as a last resort the op's workloads."""
-        declined: list[Case] = []
+        def smaller() -> str:
+            case = case_from(archive) if isinstance(archive, dict) else load_case(Path(self.path or ""))
+            trial = shrunk_crash(Trial(Status.FAILED, reason, case), self._target, is_backward, timeout)
+            return trial.reason + self._kept(trial, save_to, depth)
 
-        def reaching(some: Iterable[Case]) -> Iterator[Trial]:
-            for case in some:
-                for each in labellings(case, self.key.layout):
-                    trial = Attempt(each, target, is_backward=is_backward).make()
-                    if trial.status is Status.DECLINED:
-                        trial = _fault_of_overridden(each, target, is_backward) or trial
-                    if trial.status is not Status.NOT_REGISTERED:
-                        declined.extend([each] * (trial.status is Status.DECLINED))
-                        yield trial
-                        break
+        if stopped.has_crashed and (isinstance(archive, dict) or self.path):
+            (outcome,) = isolated([smaller], timeout and 2 * timeout)
+            if isinstance(outcome, str):
+                return Result(Status.FAILED, outcome, 0, 0)
+        return Result(Status.FAILED, reason + self._saved(archive, save_to, depth), 0, 0)
 
-        def larger() -> Iterator[Trial]:
-            trials = reaching(enlarged(list(declined), target, is_backward=is_backward))
-            usable = (trial for trial in trials if not trial.is_refused and trial.status is not Status.DECLINED)
-            yield from itertools.islice(usable, LARGER_CASES)
+    def _kept(self, failure: Trial, folder: Folder, depth: Depth) -> str:
+        if failure.case is None and not depth.deep:
+            return ""
+        is_new = self.path is None or failure.is_shrunk
+        return self._saved(archive_or_error(failure.case) if failure.case and is_new else None, folder, depth)
 
-        has_passed = False
-        for trial in itertools.chain(reaching(cases), larger()):
-            has_passed |= trial.status is not Status.DECLINED and not trial.is_empty
-            yield trial
-        if declined and not has_passed:
-            declined.clear()
-            workloads = (case_of(op, sample) for _, sample in op.workload_calls(self.key.dtype) or ())
-            yield from (trial for trial in reaching(workloads) if trial.status is not Status.DECLINED)
-            yield from larger()
+    def _saved(self, archive: Arrays | str | None, folder: Folder, depth: Depth) -> str:
+        """Save a case, if there is a new one, and return the lines that say so and how to repeat the failure."""
+        if archive is None or folder is None:
+            return self._repeated(self.path, depth)
+        path = Path(folder, f"{file_name(str(self))}.npz")
+        try:
+            if isinstance(archive, str):
+                raise OSError(archive)
+            write_archive(archive, path)
+        except OSError as error:
+            return f"\nthe case could not be saved: {error}{self._repeated(self.path, depth)}"
+        return f"\nsaved as {path}{self._repeated(path, depth)}"
 
-
-def _fault_of_overridden(case: Case, target: Target, is_backward: bool) -> Trial | None:
-    """Put a declined case to the kernels that the target overrides, since they would serve it. Return a failure."""
-    overridden = target._replace(overridden=True)
-    if not any(map(overridden.includes, target.in_line())):
-        return None
-    trial = Attempt(case, overridden, is_backward=is_backward).make()
-    note = "the kernel declines this call, and the fault is in a kernel that it overrides"
-    return replace(trial, reason=f"{trial.reason}\n{note}") if trial.status is Status.FAILED else None
+    def _repeated(self, path: Path | None, depth: Depth) -> str:
+        words = ["phikernels", "check", "--backend", self.key.backend, "--op", glob.escape(self.key.op)]
+        if path:
+            words += ["--cases", str(path)]
+        else:
+            words += ["--dtype", self.key.dtype.name, *["--effort", f"{depth.effort:g}"] * (depth.effort != 1)]
+            words += ["--deep", str(math.ceil(depth.deep)), "--seed", str(depth.seed)] * bool(depth.deep)
+        return f"\nrepeat it with: {shlex.join(words)}"
 
 
-def run_checks(checks: Sequence[Check], save_to: Folder, timeout: float | None) -> Iterator[Result]:
+def run_checks(
+    checks: Sequence[Check],
+    save_to: Folder,
+    timeout: float | None,
+    depth: Depth,
+    on_case: Callable[[], None] | None = None,
+) -> Iterator[Result]:
     """Yield the outcome of each check. With a `timeout`, they share a child process for as long as none fails."""
     if timeout is not None and not 0 <= attributes.real("timeout", timeout) <= MAX_TIMEOUT:
         raise InvalidArgumentError(f"timeout must be from 0 to {MAX_TIMEOUT:,} seconds, got {timeout!r}")
-    in_use = [check.key.backend for check in checks if timeout and cannot_isolate(check.key.backend)]
+    depth.validate()
+    backends = dict.fromkeys(check.key.backend for check in checks)
+    in_use = [name for name in backends if timeout and CAN_FORK and cannot_isolate(name, timeout)]
     causes = [f"this process already uses {name}" for name in in_use[:1]] if CAN_FORK else ["this system cannot fork"]
     unprotected = [f"protection from crashes and hangs: {cause}" for cause in causes if timeout]
-    tasks = [functools.partial(check._run_here, save_to) for check in checks]
-    outcomes = isolated(tasks, None if in_use else timeout, lambda result: result.status is Status.FAILED)
+    tasks = [functools.partial(check._run_here, save_to, depth) for check in checks]
+    outcomes = isolated(tasks, None if in_use else timeout, lambda result: result.status is Status.FAILED, on_case)
     for check, outcome in zip(checks, outcomes, strict=True):
-        result = check._after(outcome, save_to) if isinstance(outcome, Stopped) else outcome
+        result = check._after(outcome, save_to, timeout, depth) if isinstance(outcome, Stopped) else outcome
         yield replace(result, omitted=(*result.omitted, *unprotected))
-
-
-def cannot_isolate(backend: str) -> bool:
-    """Say whether this process may have started the backend's driver, which a forked child could then not use."""
-    found = find_backend(backend)
-    return found.place != "cpu" and found.probe is not None and found in registry._probed
-
-
-def why_unavailable(backend: str, timeout: float | None = None) -> str | None:
-    """Say why a backend cannot be checked here. An unknown one is an error.
-
-    With a `timeout`, a device is probed in a child process, so that its driver is not started in this one.
-    """
-    try:
-        found = find_backend(backend)
-    except BackendUnavailableError as error:
-        return str(error)
-    if not timeout or found.place == "cpu" or found.probe is None or cannot_isolate(backend):
-        return registry.unavailable(found)
-    (reason,) = isolated([functools.partial(why_unavailable, backend)], timeout)
-    return f"its probe failed, as {reason.reason}" if isinstance(reason, Stopped) else reason
 
 
 def variants_of(backend: str, op: str) -> list[str | None]:

@@ -55,10 +55,13 @@ class Arena:
         self._kind = kind_of(place)
         self._fenced: list[_Fenced] = []
 
-    def allocate(self, name: str, shape: tuple[int, ...], dtype: DType, content: Any = None) -> Any:
-        """Return an array with guards on both sides, or on as many as the place allows."""
+    def allocate(self, name: str, shape: tuple[int, ...], dtype: DType, content: Any = None, shift: int = 0) -> Any:
+        """Return an array with guards on both sides, or on as many as the place allows.
+
+        It starts `shift` elements after an aligned address.
+        """
         size, margin = math.prod(shape), GUARD_BYTES // dtype.itemsize
-        for start in (margin, 0):
+        for start in dict.fromkeys((margin + shift, margin, 0)):
             span = slice(start, start + size)
             buffer = self._upload((start + size + margin,), dtype, span, content)
             if not _can_slice(buffer):
@@ -67,9 +70,11 @@ class Arena:
             if self._kind.is_packed(array):
                 self._fenced.append(_Fenced(name, buffer, span, span))
                 if not start:
-                    self._omit("guard bytes before an array", "cannot start at an offset")
+                    self._omit("guard bytes before an array, and unaligned inputs", "cannot start at an offset")
                 return array
-        self._omit("guard bytes, which catch a write out of bounds", "cannot be sliced and reshaped")
+        self._omit(
+            "guard bytes, which catch a write out of bounds, and unaligned inputs", "cannot be sliced and reshaped"
+        )
         return self._upload(shape, dtype, slice(None), content)
 
     def _omit(self, check: str, cause: str) -> None:
@@ -82,12 +87,12 @@ class Arena:
             host.reshape(-1)[inside] = np.ravel(content)
         return self._kind.upload(host, self.place.device)
 
-    def admit(self, name: str, value: Tensor, striding: Striding | None = None) -> Tensor:
+    def admit(self, name: str, value: Tensor, striding: Striding | None = None, shift: int = 0) -> Tensor:
         """Return a fenced copy of an input, so that a read past its end meets poison."""
         content = host_copy(value)
         data = self._as_view(name, content, striding) if striding and content.ndim else None
         if data is None:
-            data = self.allocate(name, content.shape, value.dtype, content)
+            data = self.allocate(name, content.shape, value.dtype, content, shift)
         structure = tuple(part.to(self.place) for part in value._structure)
         return assemble(data, self.place, value.layout, structure, value.shape)
 
@@ -132,7 +137,7 @@ class Arena:
             kind.assign(output.data, kind.upload(inverted, device))
         except InvalidArgumentError:
             if type(kind).shares_memory is PlaceKind.shares_memory:
-                self._omit("outputs that are views of other arrays", "cannot be assigned to")
+                self._omit("outputs that are views of other arrays, and updates in place", "cannot be assigned to")
             return kind.shares_memory(output.data, other.data)
         changed = host_copy(other).tobytes() != before.tobytes()
         kind.assign(output.data, kind.upload(original, device))

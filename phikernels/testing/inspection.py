@@ -1,8 +1,10 @@
 """Runs one call on one kernel under guard, and says what is wrong with it."""
 
+import enum
 import itertools
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,10 +18,26 @@ from phikernels.tensors.comparison import as_bytes, changed_bits, disagreement, 
 from phikernels.testing import isolation
 from phikernels.testing.calls import Invocation, Results, Target
 from phikernels.testing.guards import STEPPED, TRANSPOSED, Arena, Striding
+from phikernels.testing.rounding import Rounding
 
 Arrays = dict[str, NDArray[Any]]
 # The form of a call that shows a fault, and what the fault is.
 Fault = tuple[Invocation, str]
+
+
+class Rigor(enum.IntEnum):
+    """How much is done with one case. All but REPEATED include what comes before them."""
+
+    # Two runs, which must agree.
+    TWICE = enum.auto()
+    # Several runs on threads, as for a race.
+    REPEATED = enum.auto()
+    # A run on unaligned inputs.
+    VARIED = enum.auto()
+    # Every other form of the call.
+    THOROUGH = enum.auto()
+    # Repeats, and calls that follow others.
+    STATEFUL = enum.auto()
 
 
 class Conditions(NamedTuple):
@@ -27,11 +45,16 @@ class Conditions(NamedTuple):
     threads: int
     freezes_indices: bool = False
     striding: Striding | None = None
+    # How many elements after an aligned address the inputs start.
+    shift: int = 0
 
 
 # The first poison is NaN in every float type and -1 in integers, which may be the right answer; the second is not.
 FIRST = Conditions(poison=0xFF, threads=1)
 AGAIN = Conditions(poison=0x5B, threads=3, freezes_indices=True)
+# A race needs several tries, and threads may share the work wrongly at only some of their counts.
+REPEATS = [AGAIN._replace(threads=count, freezes_indices=count == 4) for count in (2, 4, 8, 4)]
+UNALIGNED = "with inputs that are aligned only to their elements"
 
 
 class Run(NamedTuple):
@@ -47,13 +70,10 @@ class Inspection:
     target: Target
     expected: Results
     omitted: set[str]
+    is_generated: bool = False
 
-    def any_fault(self, call: Invocation) -> Fault | None:
-        return self._first_fault(self._schedules(call))
-
-    def fault_in_two_runs(self, call: Invocation) -> Fault | None:
-        """Find a wrong result, or one that changes or shares its memory from one call to the next."""
-        return self._first_fault([(call, [FIRST, AGAIN])])
+    def fault(self, call: Invocation, rigor: Rigor) -> Fault | None:
+        return self._first_fault(self._schedules(call, rigor))
 
     def wrong_result(self, call: Invocation) -> Fault | None:
         """Find a fault that one run shows. A kernel may take another path for frozen indices, so they get a run too."""
@@ -64,14 +84,19 @@ class Inspection:
         faults = ((call, fault) for call, each in schedules for fault in self._faults(call.to(self.target.place), each))
         return next(faults, None)
 
-    def _schedules(self, call: Invocation) -> Iterator[tuple[Invocation, list[Conditions]]]:
+    def _schedules(self, call: Invocation, rigor: Rigor) -> Iterator[tuple[Invocation, list[Conditions]]]:
         # With frozen indices, the second run builds the sorted indices that a backend keeps, and the third finds them.
-        yield call, [FIRST, *[AGAIN] * (2 if call.analysis.ranges else 1)]
+        again = [AGAIN] * (2 if call.analysis.ranges and rigor >= Rigor.THOROUGH else 1)
+        yield call, [FIRST, *again, *REPEATS * (rigor in (Rigor.REPEATED, Rigor.STATEFUL))]
+        if rigor >= Rigor.VARIED and call.labelled:
+            yield replace(call, note=UNALIGNED), [FIRST._replace(shift=1)]
+        if rigor < Rigor.THOROUGH:
+            return
         if strided := self._strided(call):
             for striding in (STEPPED, TRANSPOSED) if self.target.place is CPU else (STEPPED,):
                 note = f"with {' and '.join(strided)} as {striding.description}"
                 yield replace(call, note=note), [FIRST._replace(striding=striding)]
-        unread = call.op.shape_only_inputs(call.analysis.attrs)
+        unread = call.unread
         if present := [name for name, value in call.named.items() if name in unread and value is not None]:
             blank = call.mapped(lambda name, label, value: _without_values(value) if name in unread else value)
             yield replace(blank, note=f"with no values in {' and '.join(present)}, as `shape_only` allows"), [FIRST]
@@ -83,6 +108,9 @@ class Inspection:
     def _faults(self, call: Invocation, schedule: list[Conditions]) -> Iterator[str]:
         """Yield what is wrong, gravest first. Take only the first: the others may be its consequences."""
         op, expected, frozen = call.op, by_label(self.expected), call.with_frozen_indices()
+        kernel = call.decide(self.target).kernel
+        is_deterministic = kernel is None or kernel.deterministic
+        # The first run and the latest.
         runs: list[Run] = []
         for conditions in schedule:
             isolation.still_running()
@@ -102,15 +130,18 @@ class Inspection:
                 self.omitted.add("values, and the same bits on every run: the op is random")
                 yield from _always_poison(runs[0].values, run.values) if runs else ()
             else:
-                yield from self._wrong_values(run, runs[0] if runs else None, conditions.poison)
-            runs.append(run)
+                yield from self._wrong_values(run, runs[0] if runs and is_deterministic else None, conditions.poison)
+            runs[1:] = [run]
 
     def _wrong_values(self, run: Run, first: Run | None, poison: int) -> Iterator[str]:
         expected = by_label(self.expected)
         if first:
-            problem = next(_changes("the same call gave other bits the next time", first.values, run.values), None)
+            values = _with_nans_of(first.values, run.values) if self.is_generated else run.values
+            problem = next(_changes("the same call gave other bits the next time", first.values, values), None)
+        elif self.is_generated:
+            problem = self._rounding.unexplained(by_label(run.results), expected)
         else:
-            problem = disagreement(by_label(run.results), expected, self.asked.op.tolerance, self._recomputed)
+            problem = disagreement(by_label(run.results), expected, self.asked.op.tolerance, self._rounding.recomputed)
         # Poison only explains a wrong value, since in a narrow dtype it may also be a correct rounding.
         if problem:
             yield next(_unwritten(run.values, expected, poison), problem)
@@ -121,13 +152,13 @@ class Inspection:
         def staged(name: str, label: str, value: Tensor) -> Tensor:
             if value.frozen and conditions.freezes_indices and name not in call.op.mutates:
                 return value
-            return arena.admit(label, value, conditions.striding if name in strided else None)
+            return arena.admit(label, value, conditions.striding if name in strided else None, conditions.shift)
 
         return call.mapped(staged)
 
-    def _recomputed(self, change: Callable[[Tensor], Tensor]) -> dict[str, Tensor]:
-        answers = self.asked.mapped(lambda name, label, value: change(value)).answers(self.target)
-        return by_label(answers.results if answers else {})
+    @cached_property
+    def _rounding(self) -> Rounding:
+        return Rounding(self.asked, self.target)
 
 
 def _without_values(value: Tensor) -> Tensor:
@@ -150,6 +181,13 @@ def _snapshot(parts: Mapping[str, Tensor]) -> Arrays:
 
 def _changes(message: str, before: Arrays, after: Arrays) -> Iterator[str]:
     return (f"{message}: {change}" for name, old in before.items() if (change := changed_bits(name, old, after[name])))
+
+
+def _with_nans_of(first: Arrays, second: Arrays) -> Arrays:
+    """Make NaNs that coincide equal. Where two meet, the sign of the result depends on the order of the operands."""
+    alike = (name for name, x in second.items() if is_inexact(x.dtype) and x.shape == first[name].shape)
+    nans = {name: np.isnan(second[name]) for name in alike}
+    return second | {x: np.where(nan & np.isnan(first[x]), first[x], second[x]) for x, nan in nans.items() if nan.any()}
 
 
 def _aliases(call: Invocation, results: Results, earlier: Results, arena: Arena) -> Iterator[str]:

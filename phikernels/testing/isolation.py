@@ -12,6 +12,7 @@ import signal
 import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
+from contextvars import ContextVar
 from multiprocessing.connection import Connection
 from typing import Any, NamedTuple, TypeVar
 
@@ -25,6 +26,8 @@ HELPER_PATIENCE = 10
 
 # In a child, its end of the pipe.
 _parent: Connection | None = None
+# What to call on each announcement of a task that runs in this process.
+_listener: ContextVar[Callable[[], None] | None] = ContextVar("listener", default=None)
 
 
 class Stopped(NamedTuple):
@@ -32,6 +35,8 @@ class Stopped(NamedTuple):
 
     reason: str
     doing: Any
+    # Whether it ended the process by its own fault, and did not hang.
+    has_crashed: bool = False
 
 
 def announce(describe: Callable[[], Any]) -> None:
@@ -39,6 +44,8 @@ def announce(describe: Callable[[], Any]) -> None:
     if _parent:
         # The parent unpickles it only if the task does not return.
         _parent.send(("doing", pickle.dumps(describe())))
+    elif listener := _listener.get():
+        listener()
 
 
 def still_running() -> None:
@@ -59,14 +66,18 @@ def waiting_for(helper: str) -> Iterator[None]:
 
 
 def isolated(
-    tasks: Sequence[Callable[[], T]], timeout: float | None, has_failed: Callable[[T], bool] = lambda outcome: False
+    tasks: Sequence[Callable[[], T]],
+    timeout: float | None,
+    has_failed: Callable[[T], bool] = lambda outcome: False,
+    on_case: Callable[[], None] | None = None,
 ) -> Iterator[T | Stopped]:
     """Yield the outcome of each task. Without a `timeout` in seconds, the tasks run in this process.
 
-    A task that failed may have damaged memory or its device's state, so the next one gets a new child.
+    A task that failed may have damaged memory or its device's state, so the next one gets a new child. `on_case` is
+    called in this process for each announcement.
     """
     if not timeout or not CAN_FORK:
-        yield from (task() for task in tasks)
+        yield from (_here(task, on_case) for task in tasks)
         return
     context = multiprocessing.get_context("fork")
     done = 0
@@ -78,7 +89,7 @@ def isolated(
             sender.close()
             is_sound = True
             while is_sound and done < len(tasks):
-                outcome = _outcome(child, receiver, timeout)
+                outcome = _outcome(child, receiver, timeout, on_case)
                 is_sound, done = not isinstance(outcome, Stopped) and not has_failed(outcome), done + 1
                 yield outcome
         finally:
@@ -87,7 +98,15 @@ def isolated(
             receiver.close()
 
 
-def _outcome(child: Any, pipe: Connection, timeout: float) -> Any:
+def _here(task: Callable[[], T], on_case: Callable[[], None] | None) -> T:
+    token = _listener.set(on_case)
+    try:
+        return task()
+    finally:
+        _listener.reset(token)
+
+
+def _outcome(child: Any, pipe: Connection, timeout: float, on_case: Callable[[], None] | None) -> Any:
     """Let the child start its next task, and wait for the end of it."""
     doing, helper, limit = pickle.dumps(None), None, timeout
     try:
@@ -99,10 +118,13 @@ def _outcome(child: Any, pipe: Connection, timeout: float) -> Any:
             if kind == "raised":
                 raise content
             doing, helper = (content, None) if kind == "doing" else (doing, content)
+            if on_case and kind == "doing":
+                on_case()
             limit = timeout * (HELPER_PATIENCE if helper else 1)
     except (EOFError, OSError):
         child.join(timeout)
-    return Stopped(f"{helper or 'it'} {_how_it_ended(child.exitcode, limit)}", pickle.loads(doing))
+    reason = f"{helper or 'it'} {_how_it_ended(child.exitcode, limit)}"
+    return Stopped(reason, pickle.loads(doing), has_crashed=child.exitcode is not None and not helper)
 
 
 def _how_it_ended(status: int | None, timeout: float) -> str:

@@ -5,7 +5,9 @@ import traceback
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
+
+import numpy as np
 
 import phikernels
 from phikernels.core import lists
@@ -16,12 +18,14 @@ from phikernels.registry.entries import REFERENCE
 from phikernels.registry.links import link_of
 from phikernels.tensors.comparison import is_inexact
 from phikernels.testing import isolation
-from phikernels.testing.backward import backward_call, equivalents, with_unused_outputs, with_upstream
-from phikernels.testing.calls import Answers, Invocation, Results, Target
-from phikernels.testing.casefiles import archive_or_error
+from phikernels.testing.backward import backward_call, equivalents, with_masks, with_unused_outputs, with_upstream
+from phikernels.testing.calls import Invocation, Results, Target
+from phikernels.testing.casefiles import Arrays, archive_or_error
 from phikernels.testing.cases import Case
 from phikernels.testing.differences import against_differences
-from phikernels.testing.inspection import Inspection
+from phikernels.testing.inspection import Inspection, Rigor
+from phikernels.testing.questions import Memo
+from phikernels.testing.state import stale_result
 
 
 class Status(enum.StrEnum):
@@ -42,8 +46,13 @@ def prevailing(statuses: Iterable[Status]) -> Status:
 class Trial:
     status: Status
     reason: str = ""
-    # For a failure: the case, with the results that were expected.
+    # The case, with the results that were expected.
     case: Case | None = None
+    # For a failure: what set the call apart from the case's plain one.
+    condition: str = ""
+    # Whether another kernel supplied the answers.
+    is_compared: bool = False
+    is_shrunk: bool = False
     # Whether the failure is that the op or `reference` refuses the case, so that the kernel is not to blame.
     is_refused: bool = False
     # Whether the call had no element to compute, so that a pass says little.
@@ -52,20 +61,25 @@ class Trial:
     warnings: frozenset[str] = frozenset()
 
 
-# The oracle's answers for a case's forward call (True) and its gradient, which attempts on several kernels can share.
-Memo = dict[bool, Answers]
+class Doing(NamedTuple):
+    """What a child process tells its parent before each case, in case it crashes."""
+
+    call: str
+    # The arrays of a case file, or why there are none.
+    archive: Arrays | str | None = None
+    is_backward: bool = False
 
 
 class Attempt:
     """A case put to a kernel of the case's op, or with `is_backward` of its gradient op.
 
-    It remembers how far it came, for the report of a failure. Without `thorough`, the kernel runs only twice.
+    It remembers how far it came, for the report of a failure.
     """
 
     def __init__(
-        self, case: Case, target: Target, *, is_backward: bool, thorough: bool = True, memo: Memo | None = None
+        self, case: Case, target: Target, *, is_backward: bool, rigor: Rigor = Rigor.THOROUGH, memo: Memo | None = None
     ) -> None:
-        self.case, self.target, self.is_backward, self.thorough = case, target, is_backward, thorough
+        self.case, self.target, self.is_backward, self.rigor = case, target, is_backward, rigor
         self.call = self.forward = case.call
         self.memo = {} if memo is None else memo
         self.omitted: set[str] = set()
@@ -102,15 +116,23 @@ class Attempt:
         if is_independent and not self.call.op.random:
             case = self.case
             self.case = replace(case, gradients=expected) if self.is_backward else replace(case, outputs=expected)
-        if failure := self._inspect(expected):
+        if failure := self._inspect(expected, saved):
             return failure
-        trial = Trial(Status.PASSED) if is_independent else self._judge_alone(saved, is_trusted, bool(known))
+        trial = (
+            Trial(Status.PASSED, is_compared=True)
+            if is_independent
+            else self._judge_alone(saved, is_trusted, bool(known))
+        )
         is_empty = all(0 in each.data.shape for each in by_label(expected).values())
-        return replace(trial, is_empty=is_empty, warnings=frozenset(self._detached(expected)))
+        return replace(trial, case=self.case, is_empty=is_empty, warnings=frozenset(self._detached(expected)))
 
     def _announce(self) -> None:
         """Give the parent process the call and the case, which it will need if this process crashes."""
-        isolation.announce(lambda: (str(self.call), archive_or_error(self.case) if self.target.key else None))
+        # A case that came from a file can be read again.
+        is_new = self.case.generated or self.target.key
+        isolation.announce(
+            lambda: Doing(str(self.call), archive_or_error(self.case) if is_new else None, self.is_backward)
+        )
 
     def _expected(self, known: Mapping[str, Any]) -> tuple[Results, Target | None]:
         """Return the oracle's results, and the oracle. A case file can stand in for a kernel that `reference` lacks."""
@@ -136,21 +158,31 @@ class Attempt:
         declines = [loser.reason for loser in decision.rejected if loser.cause is Cause.DECLINED]
         return Trial(Status.DECLINED, declines[0]) if declines else Trial(Status.NOT_REGISTERED)
 
-    def _inspect(self, expected: Results) -> Trial | None:
+    def _inspect(self, expected: Results, saved: Results) -> Trial | None:
         first = self.call
-        for call, inspection in self._inspections(Inspection(first, self.target, expected, self.omitted)):
+        for call, inspection in self._inspections(
+            Inspection(first, self.target, expected, self.omitted, self.case.generated), saved
+        ):
             self.call = call
-            find_in_first = inspection.any_fault if self.thorough else inspection.fault_in_two_runs
-            find = find_in_first if call is first else inspection.wrong_result
-            if found := find(call):
-                self.call, fault = found
-                return self._failure(fault)
-        self.call = first
-        return None
+            if found := inspection.fault(call, self.rigor) if call is first else inspection.wrong_result(call):
+                break
+        else:
+            self.call = first
+            if self.rigor is Rigor.STATEFUL and not first.op.random:
+                with np.errstate(all="ignore"):
+                    found = stale_result(self.case, first, self.target, self.is_backward, self.omitted)
+        if not found:
+            return None
+        self.call, fault = found
+        return self._failure(fault)
 
-    def _inspections(self, first: Inspection) -> Iterator[tuple[Invocation, Inspection]]:
+    def _inspections(self, first: Inspection, saved: Results) -> Iterator[tuple[Invocation, Inspection]]:
         yield first.asked, first
-        if self.is_backward and self.thorough:
+        for call in with_masks(self.case, saved) if self.is_backward and self.rigor >= Rigor.VARIED else ():
+            if self._kernel(call):
+                needed = {name: value for name, value in first.expected.items() if name not in call.analysis.unneeded}
+                yield call, replace(first, expected=needed)
+        if self.is_backward and self.rigor >= Rigor.THOROUGH:
             yield from (
                 (call, first) for call in equivalents(self.case, first.asked, self.target) if self._kernel(call)
             )
@@ -164,7 +196,7 @@ class Attempt:
     def _judge_alone(self, saved: Results, is_trusted: bool, has_answers: bool) -> Trial:
         """Judge a kernel that is its own oracle: `reference`'s, a composite one, or one with no match in either."""
         doubt = None
-        if self.is_backward and self.thorough and is_inexact(self.call.analysis.key.dtype):
+        if self.is_backward and self.rigor >= Rigor.THOROUGH and is_inexact(self.call.analysis.key.dtype):
             verdict = against_differences(self.case, saved, self.target)
             if verdict.fault:
                 return self._failure(verdict.fault)
@@ -188,7 +220,7 @@ class Attempt:
                 )
 
     def _failure(self, fault: str) -> Trial:
-        return Trial(Status.FAILED, f"{self.call}\n{fault}", self.case)
+        return Trial(Status.FAILED, f"{self.call}\n{fault}", self.case, self.call.note)
 
 
 def described(error: BaseException) -> str:

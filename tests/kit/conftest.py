@@ -48,6 +48,19 @@ class Toy(phi.PlaceKind):
         return array.memory.copy()
 
 
+@pytest.fixture(autouse=True)
+def few_variations(request, monkeypatch):
+    """A test that is about something else gets only the first few variations."""
+    if "full_effort" not in request.fixturenames:
+        monkeypatch.setattr("phikernels.testing.varying.WORK", 20)
+        monkeypatch.setattr("phikernels.testing.varying.SAMPLES", 1)
+
+
+@pytest.fixture
+def full_effort():
+    """Leaves the variations as users get them."""
+
+
 @pytest.fixture
 def acme(scratch_registry):
     """Registers a function as a kernel of a new host backend, by default in float32."""

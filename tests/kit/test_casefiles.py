@@ -181,11 +181,11 @@ def test_every_kind_of_case_survives_a_file(every_kind, tmp_path):
             assert not any(difference(label, found[label], saved[label], {None: 0}) for label in saved)
 
 
-def test_a_case_that_version_1_can_hold_is_written_as_version_1(tmp_path):
+def test_a_case_of_version_1_is_written_as_version_2_with_the_same_arrays(tmp_path):
     for path in VERSION_1.iterdir():
         save_case(load_case(path), tmp_path / "again.npz")
         with np.load(path) as old, np.load(tmp_path / "again.npz") as new:
-            assert (json.loads(new["meta"].item())["version"], set(new.files)) == (1, set(old.files))
+            assert (json.loads(new["meta"].item())["version"], set(new.files)) == (2, set(old.files))
 
 
 def test_files_of_version_2_open_and_pass(every_kind):

@@ -1,5 +1,6 @@
 import json
 import re
+import shlex
 import subprocess
 import sys
 from pathlib import Path
@@ -119,3 +120,44 @@ def test_every_built_in_op_has_large_valid_workloads(op):
 def test_the_kit_imports_without_pytest():
     code = "import sys, phikernels.testing; sys.exit('pytest' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
+
+
+@pytest.mark.usefixtures("full_effort")
+def test_the_report_says_what_was_covered_and_what_was_not(acme, cli):
+    acme("relu", ["float32", "float64"])(relu)
+    output = cli("check", "--backend", "acme", "--dtype", "float32").output
+    for text in ("acme: 1 kernel, 1 passed", "1 to 70,001 columns of x", "updates in place", "they need --deep"):
+        assert text in output
+
+
+def test_the_printed_command_repeats_a_failure(acme, cli):
+    acme("relu")(lambda ctx, x: np.abs(x.data))
+    output = cli("check", "--backend", "acme", "--save", "it's here").output
+    again = cli(*shlex.split(re.search("repeat it with: phikernels (.*)", output)[1]))
+    assert (again.exit_code, "1 case file, 1 failed" in again.output) == (1, True)
+
+
+def test_progress_moves_within_one_check_on_a_terminal(acme, cli, monkeypatch):
+    monkeypatch.setenv("FORCE_COLOR", "1")
+    monkeypatch.setenv("TERM", "xterm")
+    monkeypatch.setenv("COLUMNS", "200")
+    monkeypatch.setattr("phikernels.cli.check.REFRESH_SECONDS", -1)
+    acme("relu")(relu)
+    for timeout in (0, 60):
+        assert "relu (acme, any, float32), step 9" in cli("check", "--backend", "acme", "--timeout", timeout).stderr
+
+
+def test_bench_gives_the_bandwidth(cli):
+    arguments = "bench", "--backend", "reference", "--op", "add", "--shape", "100x8", "--shape", "100x8"
+    (row,) = json.loads(cli(*arguments, "--json").output)
+    assert (row["bytes"], row["gb_per_s"]) == (9600, pytest.approx(9600 / row["seconds"] / 1e9))
+    assert cli(*arguments).output.split()[:3] == ["op", "workload", "GB/s"]
+
+
+def test_list_and_show_mark_a_kernel_that_is_not_deterministic(acme, cli):
+    acme("relu", ["float32"], deterministic=False)(relu)
+    acme("relu", ["float64"])(relu)
+    for command in (["list", "relu"], ["show", "relu"]):
+        assert cli(*command).output.count("not deterministic") == 1
+    records = json.loads(cli("list", "--backend", "acme", "--json").output)
+    assert [each.get("deterministic") for each in records] == [False, None]

@@ -136,9 +136,10 @@ def test_finite_differences_follow_the_size_of_the_outputs():
 
 def test_an_fft_that_rounds_differently_passes():
     def by_matrix(ctx, x):
-        return x.data @ np.exp(-2j * np.pi * np.outer(range(16), range(16)) / 16).astype(x.dtype)
+        size = x.shape[-1]
+        return x.data @ np.exp(-2j * np.pi * np.outer(range(size), range(size)) / size).astype(x.dtype)
 
-    kinds.register("fft", "acme", by_matrix)
+    kinds.register("fft", "acme", by_matrix, supports=lambda x: "too long" * (x.shape[-1] > 256) or None)
     assert set(statuses("acme").values()) == {"passed"}
 
 

@@ -159,8 +159,10 @@ def test_a_sorted_index_that_goes_wrong_once_it_is_cached_is_caught(acme, fault_
 )
 def test_a_lone_gradient_kernel_must_take_every_form_of_rulebook(mishandles, note, acme, fault_of, on_reference):
     @acme("sparse_maxpool_grad", layout=phi.Layout.SPARSE_COO)
-    def gradient(ctx, x, rulebook, out, out_grad, **attrs):
-        return on_reference("sparse_maxpool_grad", x, rulebook, out, out_grad, **attrs).data + mishandles(rulebook)
+    def gradient(ctx, x, rulebook, out, out_grad, *, ties, **attrs):
+        return on_reference("sparse_maxpool_grad", x, rulebook, out, out_grad, ties=ties, **attrs).data + mishandles(
+            rulebook
+        )
 
     assert note in fault_of()
 
@@ -175,8 +177,10 @@ def test_a_gradient_must_take_its_own_backends_rulebook(acme, on_reference):
         return out, Own(book.sites, book.geometry, book.out_sites, book.numpy)
 
     @acme("sparse_maxpool_grad", layout=phi.Layout.SPARSE_COO)
-    def gradient(ctx, x, rulebook, out, out_grad, **attrs):
-        return on_reference("sparse_maxpool_grad", x, rulebook, out, out_grad, **attrs).data + isinstance(rulebook, Own)
+    def gradient(ctx, x, rulebook, out, out_grad, *, ties, **attrs):
+        return on_reference("sparse_maxpool_grad", x, rulebook, out, out_grad, ties=ties, **attrs).data + isinstance(
+            rulebook, Own
+        )
 
     of_forward, of_gradient = (check.run() for check in testing.checks("acme"))
     assert (of_forward.status, of_gradient.status) == ("passed", "failed")
@@ -289,3 +293,15 @@ def test_the_checks_that_a_device_rules_out_are_named(sliceable, omitted, toy, c
     result = testing.checks("toy")[0].run()
     assert [text[: len(start)] for start, text in zip(omitted, result.omitted, strict=True)] == omitted
     assert ("NOT RUN relu\n  guard bytes" in cli("check", "--backend", "toy").output) != sliceable
+
+
+@pytest.mark.parametrize(("factor", "status"), [(1, "passed"), (2, "failed")])
+def test_a_gradient_kernel_is_checked_when_some_gradients_are_not_needed(factor, status, acme):
+    @acme("add_grad")
+    def gradient(ctx, x, out_grad):
+        if ctx.needs("x_grad"):
+            return out_grad.data.copy(), out_grad.data.copy() if ctx.needs("y_grad") else None
+        return None, np.asarray(out_grad.data * np.float32(factor))
+
+    result = testing.checks("acme")[0].run()
+    assert (result.status, "no gradient is needed but that of y" in result.reason) == (status, factor == 2)

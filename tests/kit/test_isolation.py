@@ -16,6 +16,7 @@ import pytest
 
 import phikernels as phi
 from phikernels import testing
+from phikernels.registry.tables import registry
 
 
 def relu(ctx, x):
@@ -105,6 +106,22 @@ def test_a_slow_or_crashing_oracle_is_not_blamed_on_the_kernel(acme):
     acme("copy")(lambda ctx, x: x.data.copy())
     on_reference = phi.register_kernel("copy", backend="reference", dtypes="float32", override=True)
     on_reference(lambda ctx, x: time.sleep(2.5) or x.data.copy())
-    assert testing.checks("acme")[0].run(timeout=2).status == "passed"
+    assert testing.checks("acme")[0].run(timeout=2, effort=0).status == "passed"
     on_reference(lambda ctx, x: segfault())
     assert "the oracle, reference, crashed the process" in testing.checks("acme")[0].run(timeout=60).reason
+
+
+def test_a_crash_is_shrunk(acme, fault_of):
+    acme("relu")(lambda ctx, x: segfault() if x.ndim == 1 and x.shape[0] > 5 else relu(ctx, x))
+    reason = fault_of(timeout=60)
+    assert reason.startswith("relu(x: float32[6])\nit crashed the process with SIGSEGV")
+    assert "it fails from 6 elements of x" in reason
+
+
+def test_a_device_that_something_else_has_started_is_checked_in_this_process(toy, monkeypatch):
+    toy()(lambda ctx, x: type(x.data)(np.asarray(np.maximum(x.data.memory, 0))))
+    kind, started_in = type(registry.place_kinds["toy"]), os.getpid()
+    upload = kind.upload
+    monkeypatch.setattr(kind, "upload", lambda *arguments: upload(*arguments) if os.getpid() == started_in else 1 / 0)
+    result = testing.checks("toy")[0].run(timeout=60)
+    assert (result.status, "this process already uses toy" in result.omitted[-1]) == ("passed", True), result

@@ -25,7 +25,8 @@ def relu(ctx, x):
 
 
 def slow_when(is_slow):
-    return lambda ctx, x: time.sleep(0.02 * is_slow(x)) or relu(ctx, x)
+    """Make a kernel that is slow on some of the calls of `two_sizes`."""
+    return lambda ctx, x: time.sleep(0.02 * (x.shape in ((10, 8), (5000, 8)) and is_slow(x))) or relu(ctx, x)
 
 
 def ones(rows, width=8):
@@ -120,9 +121,9 @@ def test_the_total_is_kept_within_the_limit(record):
 
 
 def test_an_attribute_that_always_changes_does_not_fill_the_folder(record, monkeypatch):
-    monkeypatch.setattr("phikernels.tuning.recording.MAX_CASES_PER_OP", 3)
+    monkeypatch.setattr("phikernels.tuning.recording.MAX_SIGNATURES_PER_OP", 3)
     result = record("for step in range(9): phi.ops.full(shape=[1], value=step / 10, dtype='float32')")
-    assert (len(saved()), "an op gets at most 3 cases" in result.output) == (3, True)
+    assert (len(saved()), "an op gets at most 3 signatures" in result.output) == (3, True)
 
 
 def test_a_full_disk_spoils_neither_the_script_nor_the_folder(record, monkeypatch):
@@ -172,7 +173,7 @@ def test_tune_chooses_by_size_and_the_choices_hold_on_other_calls(two_sizes, acm
 @pytest.mark.parametrize("fault", [lambda x: np.zeros_like(x.data), lambda x: os._exit(1)])
 def test_a_wrong_kernel_is_reported_and_never_ranked_or_chosen(fault, two_sizes, acme, cli):
     acme("relu")(slow_when(lambda x: True))
-    acme("relu", variant="cheat")(lambda ctx, x: fault(x) if x.shape[0] > 100 else relu(ctx, x))
+    acme("relu", variant="cheat")(lambda ctx, x: fault(x) if x.shape == (5000, 8) else relu(ctx, x))
     table = cli("bench", "--cases", "calls", "--backend", "acme").output
     assert [row.split()[-1] for row in table.splitlines()[1:3]] == ["?", "WRONG"]
     records = json.loads(cli("bench", "--cases", "calls", "--backend", "acme", "--json").stdout)
@@ -251,7 +252,7 @@ def test_a_tuned_file_may_come_from_windows(encoding, acme, tmp_path):
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [
-        ('"version": 1', '"version": 2', "has version 2"),
+        ('"version": 1', '"version": 3', "has version 3"),
         ('"choices"', '"choice"', 'no list of "choices"'),
         ('"variant": "wide"', '"varient": "wide"', r'choices\[0\] needs "variant"'),
         ('"backend": "acme"', '"backend": "acme", "backend": "cpu"', 'has the key "backend" twice'),

@@ -11,6 +11,8 @@ from phikernels.registry.links import FIRST_GRADIENT, link_of
 from phikernels.registry.schema import Op
 
 VERSION = 2
+# The key of `meta` for what the kit itself notes about a case.
+NOTES = "phikernels"
 COO_PARTS = ("indices", "values", "shape")
 CSR_PARTS = ("crows", "cols", "values", "shape")
 RULEBOOK_PARTS = ("sites", "out_sites")

@@ -5,6 +5,7 @@ import itertools
 import json
 import zipfile
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -22,7 +23,7 @@ from phikernels.tensors.construction import ragged, sparse_coo, sparse_csr
 from phikernels.tensors.conversion import tensor
 from phikernels.tensors.rulebooks import Rulebook
 from phikernels.testing.casefiles import names
-from phikernels.testing.casefiles.names import VERSION, Arrays, Entry
+from phikernels.testing.casefiles.names import NOTES, VERSION, Arrays, Entry
 from phikernels.testing.cases import Case
 
 # The keys of `meta` that say something about each array that they name, by the version that brought them.
@@ -42,12 +43,17 @@ def load_case(path: Path) -> Case:
     try:
         with zipfile.ZipFile(path), np.load(path, allow_pickle=False) as archive:
             arrays = {name: np.asarray(archive[name]) for name in archive.files}
-        case = _Reader(_meta(arrays), arrays).case()
-        _check(case)
-        return case
+        return case_from(arrays)
     # Damage surfaces in zipfile, zlib, tokenize, json or NumPy, each with errors of its own.
     except Exception as error:
         raise unusable(path, error) from error
+
+
+def case_from(archive: Arrays) -> Case:
+    arrays = dict(archive)
+    case = _Reader(_meta(arrays), arrays).case()
+    _check(case)
+    return case
 
 
 def case_paths(path: Path) -> list[Path]:
@@ -80,6 +86,10 @@ def _meta(arrays: Arrays) -> dict[str, Any]:
         if not isinstance(meta.setdefault(name, {}), dict):
             raise InvalidArgumentError(f"{name} in its meta must be an object, got {meta[name]!r}")
     meta["differentiable"] = attributes.flag("differentiable in its meta", meta.get("differentiable") or False)
+    # Another program may have used that key for a text, such as our version.
+    notes = meta[NOTES] if isinstance(meta.get(NOTES), dict) else {}
+    meta["generated"] = attributes.flag("generated in its meta", notes.get("generated") or False)
+    meta["calls"] = None if notes.get("calls") is None else attributes.integer("calls in its meta", notes["calls"], 1)
     return meta | {name: {} for name in TABLES if name not in tables}
 
 
@@ -112,6 +122,7 @@ class _Reader:
         upstream = self._take_all(names.upstream_entries(op)) if self.arrays else {}
         gradients = self._take_all(names.gradient_entries(op, inputs)) if upstream else {}
         case = Case(op, inputs, attrs, upstream, meta["differentiable"], outputs, gradients)
+        case = replace(case, generated=meta["generated"], calls=meta["calls"])
         if self.arrays:
             raise InvalidArgumentError(f"{op.name} has no use for its array {next(iter(self.arrays))}")
         for table in TABLES:

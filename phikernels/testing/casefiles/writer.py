@@ -1,4 +1,4 @@
-"""Writes a case file, in the oldest version of the format that can hold the case."""
+"""Writes a case file."""
 
 import json
 from collections.abc import Mapping
@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 
-from phikernels.core.dtypes import BFLOAT16
 from phikernels.core.layouts import LABELLED, Layout
 from phikernels.errors import InvalidArgumentError
 from phikernels.tensors.base import Tensor
@@ -22,16 +21,12 @@ from phikernels.testing.writing import whole_file
 class _Writer:
     def __init__(self) -> None:
         self.arrays: Arrays = {}
-        self.meta: dict[str, Any] = {"version": 1, "layouts": {}}
-
-    def needs_version_2(self) -> None:
-        self.meta["version"] = 2
+        self.meta: dict[str, Any] = {"version": names.VERSION, "layouts": {}}
 
     def put_all(self, entries: Mapping[str, Entry], values: Mapping[str, Any]) -> None:
         for name, entry in entries.items():
             value = values.get(name)
             if isinstance(value, list):
-                self.needs_version_2()
                 self.meta.setdefault("lists", {})[entry.whole] = len(value)
                 for at, member in enumerate(value):
                     self._put(entry.member(at), member)
@@ -46,7 +41,6 @@ class _Writer:
         if value.layout is Layout.SPARSE_COO:
             self.arrays.update(zip(entry.parts(names.COO_PARTS), [*structure, values, shape], strict=True))
         elif value.layout is Layout.SPARSE_CSR:
-            self.needs_version_2()
             self.arrays.update(zip(entry.parts(names.CSR_PARTS), [*structure, values, shape], strict=True))
         else:
             self.arrays[entry.whole] = values
@@ -56,7 +50,6 @@ class _Writer:
 
     def put_origin(self, entry: Entry, rulebook: Rulebook) -> None:
         """Store what sets a Rulebook apart from its table, since kernels take another path for a plain table."""
-        self.needs_version_2()
         self.meta.setdefault("rulebooks", {})[entry.whole] = rulebook.geometry._asdict()
         sites = rulebook.sites.numpy(), rulebook.out_sites.numpy()
         self.arrays.update(zip(entry.parts(names.RULEBOOK_PARTS), sites, strict=True))
@@ -68,7 +61,6 @@ class _Writer:
         for name, given in (defaults | case.attrs).items():
             value = converters[name](name, given) if name in converters else given
             if _has_complex(value):
-                self.needs_version_2()
                 value = np.asarray(value)
             if isinstance(value, np.ndarray):
                 if value.dtype.hasobject:
@@ -84,8 +76,6 @@ class _Writer:
         }
         for name, dtype in narrow.items():
             self.arrays[name] = self.arrays[name].astype(np.complex64 if is_complex(dtype) else np.float32)
-            if dtype != BFLOAT16:
-                self.needs_version_2()
         self.meta["dtypes"] = {name: dtype.name for name, dtype in narrow.items()}
 
 
@@ -100,11 +90,10 @@ def archive_of(case: Case, source: str = "phikernels check") -> Arrays:
     if case.upstream:
         writer.put_all(names.upstream_entries(op), case.upstream)
         writer.put_all(names.gradient_entries(op, case.inputs), case.gradients)
-    if any(name.startswith("upstream_") for name in writer.arrays) or op.mutates or not op.inputs:
-        writer.needs_version_2()
     writer.put_attributes(case)
     writer.widen()
     meta = writer.meta | {"op": op.name, "source": source, "differentiable": case.differentiable}
+    meta[names.NOTES] = {"generated": case.generated, "calls": case.calls}
     return {"meta": np.array(json.dumps(meta, default=_plain)), **writer.arrays}
 
 
@@ -137,3 +126,12 @@ def write_archive(arrays: Arrays, path: Path, *, compress: bool = True) -> None:
 
 def save_case(case: Case, path: Path) -> None:
     write_archive(archive_of(case), path)
+
+
+def set_calls(path: Path, calls: int) -> None:
+    """Write a recorded file again, with the number of calls that it stands for."""
+    with np.load(path, allow_pickle=False) as archive:
+        arrays = dict(archive)
+    meta = json.loads(arrays["meta"].item())
+    meta[names.NOTES]["calls"] = calls
+    write_archive(arrays | {"meta": np.array(json.dumps(meta))}, path, compress=False)
