@@ -20,6 +20,8 @@ WIDEST_TOLERANCE = 0.25
 # How many times the inputs are perturbed, and the share of the largest change in a result that is then allowed.
 PERTURBATIONS = 3
 SHARE_OF_CHANGE = 0.25
+# Any numbers for which `sin(rate * x)` looks random.
+TIED_RATES = (1009.0, 7919.0)
 
 # An op's own tolerances, by dtype or under None for all.
 Stated: TypeAlias = Mapping[DType | None, float]
@@ -73,18 +75,21 @@ def _noise(name: str, expected: Tensor, recompute: Recompute) -> NDArray[Any]:
     """
     rng, centre = np.random.default_rng(0), widened(host_copy(expected))
 
-    def perturbed(value: Tensor) -> Tensor:
+    def perturbed(rate: float | None, value: Tensor) -> Tensor:
         values = host_copy(value)
         if is_inexact(value.dtype):
-            factors = 1 + tolerance_for(value.dtype) * rng.standard_normal(values.shape)
+            mantissas, exponents = np.frexp(np.nan_to_num(widened(values).real))
+            steps = rng.standard_normal(values.shape) if rate is None else np.sin(rate * (mantissas + exponents))
+            factors = 1 + tolerance_for(value.dtype) * steps
             values = np.asarray(widened(values) * factors).astype(value.dtype)
         return value.with_values(values)
 
     change = np.zeros(centre.shape)
-    for _ in range(PERTURBATIONS):
+    # With a rate, equal inputs move together. A maximum's gradient has its terms only while its ties hold.
+    for rate in (*[None] * PERTURBATIONS, *TIED_RATES):
         # The op may refuse the new inputs, or answer them in another shape.
         with contextlib.suppress(Exception), np.errstate(all="ignore"):
-            moved = widened(host_copy(recompute(perturbed)[name])).reshape(centre.shape)
+            moved = widened(host_copy(recompute(functools.partial(perturbed, rate))[name])).reshape(centre.shape)
             change = np.maximum(change, np.nan_to_num(np.abs(moved - centre), posinf=0))
     return np.asarray(SHARE_OF_CHANGE * np.maximum(change, _typical(change)))
 

@@ -219,6 +219,16 @@ def test_zero_agrees_with_a_tiny_sum_only_if_its_terms_are_large(terms, agrees):
         assert_agrees_with_reference((total.with_values([[0.0]]), None), call)
 
 
+def test_zero_agrees_with_shares_of_a_tied_maximum_that_cancel():
+    x, src, dst = np.ones(1), np.zeros(3, int), np.arange(3)
+    out, count = phi.ops.graph_send_recv(x, src, dst, pool_type="MAX", out_size=3)
+    known = {"x": x, "src_index": src, "dst_index": dst, "out": out, "dst_count": count}
+    call = Call.of("graph_send_recv_grad", ([], known | {"out_grad": np.array([0.1, 0.2, -0.3]), "pool_type": "MAX"}))
+    with on_reference():
+        assert 0 < call.run().data.item() < 1e-16
+    assert_agrees_with_reference(phi.tensor([0.0]), call)
+
+
 def values_of_the_wrong_kind(calls, name):
     definition = find_op(calls[0].op)
     if name in definition.annotations.list_inputs:
