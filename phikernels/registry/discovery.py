@@ -54,7 +54,7 @@ def entry_points() -> list[metadata.EntryPoint]:
     found: dict[str, metadata.EntryPoints] = {}
     for distribution in metadata.distributions():
         if points := distribution.entry_points.select(group="phikernels"):
-            found.setdefault(re.sub(r"[-_.]+", "-", distribution.metadata.get("Name", "")).lower(), points)
+            found.setdefault(re.sub(r"[-_.]+", "-", distribution.name or "").lower(), points)
     return [point for points in found.values() for point in points]
 
 

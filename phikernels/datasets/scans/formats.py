@@ -33,7 +33,8 @@ def _pcd(library: Any, stream: BinaryIO) -> tuple[Fields, int]:
     header, marker, text = stream.read().partition(b"DATA ascii")
     # pypcd4 takes only single spaces between values, and some programs write tabs or end each line with a space.
     text = b"\n".join(b" ".join(line.split()) for line in text.splitlines())
-    cloud, fields = library.PointCloud.from_fileobj(io.BytesIO(header + marker + text)), {}
+    cloud = library.PointCloud.from_fileobj(io.BytesIO(header + marker + text))
+    fields: Fields = {}
     for name, field in fields_of(cloud.pc_data).items():
         if name in ("rgb", "rgba") and field.itemsize == 4:
             # PCL packs the colours into the bits of one number.

@@ -102,7 +102,7 @@ def _has_its_width(points: NDArray[Any]) -> bool:
         return True
     columns = points[_returns(points)].T
     # KITTI's reflectance is from 0 to 1, and nuScenes' ring is a whole number. These show even in a few points.
-    marks = ((columns >= 0) & (columns <= 1)).all(axis=1), (columns == np.floor(columns)).all(axis=1)
+    marks: tuple[Any, ...] = ((columns >= 0) & (columns <= 1)).all(axis=1), (columns == np.floor(columns)).all(axis=1)
     has_mark = any(mark[3:].any() and not mark[:3].all() for mark in marks)
     has_own_column = any(all(_differ(extra, axis, SURE) for axis in columns[:3]) for extra in columns[3:])
     return (has_mark or has_own_column) and not _has_period(points)
