@@ -1,4 +1,4 @@
-"""Walks a rulebook channel by channel: max pooling, its gradient, and depthwise convolution."""
+"""Walks a rulebook channel by channel: max pooling and depthwise convolution."""
 
 import enum
 
@@ -10,7 +10,7 @@ from phikernels_cpu.runtime.arrays import Array
 from phikernels_cpu.runtime.pairs import Pairs
 from phikernels_cpu.simd.compiler import Loop
 from phikernels_cpu.simd.kinds import Strip
-from phikernels_cpu.simd.vectors import filled, lanes_of, leading, load, prefetch, store, where
+from phikernels_cpu.simd.vectors import filled, lanes_of, leading, load, prefetch, store
 
 
 class Fold(enum.IntEnum):
@@ -20,8 +20,6 @@ class Fold(enum.IntEnum):
     MAX = enum.auto()
     # The sum of `x[source] * by_tap[tap]`.
     WEIGHTED = enum.auto()
-    # The sum of `x[source]` wherever `by_source[source] == by_target[target]`.
-    WHERE_EQUAL = enum.auto()
 
 
 @Loop
@@ -29,8 +27,6 @@ def fold_pairs(
     fold: Fold,
     x: Array,
     by_tap: Array,
-    by_source: Array,
-    by_target: Array,
     out: Array,
     pairs: Pairs,
     cursors: Array,
@@ -62,12 +58,8 @@ def fold_pairs(
                     result, value = load(partial, at, whole), load(x, source + column, columns)
                     if fold == Fold.MAX:
                         result = propagating_max(result, value)
-                    elif fold == Fold.WEIGHTED:
-                        result += value * load(by_tap, tap * width + column, columns)
                     else:
-                        prefetch(by_source, coming + column, columns)
-                        own = load(by_target, pairs.order[rank] * width + column, columns)
-                        result += where(load(by_source, source + column, columns) == own, value, zero)
+                        result += value * load(by_tap, tap * width + column, columns)
                     store(partial, at, result, whole)
         for rank in range(start, stop):
             for column in range(0, width, lanes):
