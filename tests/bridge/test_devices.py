@@ -155,7 +155,7 @@ def test_outputs_come_from_torchs_pool(on_gpu, cupy):
     out = pt.relu(x)
     assert (torch.cuda.memory_allocated() - out.nbytes, pool.used_bytes()) == before
     with pytest.raises(torch.OutOfMemoryError):
-        pt.graph_send_recv(x[:, None].expand(-1, 64), [0], [0], out_size=2**31 - 1)
+        pt.graph_send_recv(x[:, None].expand(-1, 64), [0], [0], out_size=2**30)
 
 
 def test_a_warm_call_on_frozen_indexes_is_captured_and_replayed(on_gpu):

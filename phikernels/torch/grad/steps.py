@@ -14,6 +14,7 @@ from phikernels.registry.links import Source
 from phikernels.registry.schema import Attrs, Op
 from phikernels.torch.grad import mutation
 from phikernels.torch.memory import crossing, kernel_calls
+from phikernels.torch.memory.indexes import FrozenIndex
 from phikernels.torch.memory.operands import Operand, Structured, map_values, values_of
 from phikernels.torch.modes import RECORDED, is_traced
 
@@ -126,10 +127,12 @@ class Unread(Blank):
 def set_aside(tensors: list[torch.Tensor], operand: Operand, keep: Keep) -> Operand:
     """Keep an operand for `BackwardPlan.kept`. The torch tensors whose values are kept move to `tensors`."""
     if type(operand) is Structured:
-        values = set_aside(tensors, operand.values, keep)
+        values, structure = set_aside(tensors, operand.values, keep), []
         if keep is GRADIENT:
             return values
-        return Structured(values, tuple([set_aside(tensors, part, VALUES) for part in operand.structure]), operand.grid)
+        for part in operand.structure:
+            structure.append(part if type(part) is FrozenIndex else set_aside(tensors, part, VALUES))
+        return Structured(values, tuple(structure), operand.grid)
     if type(operand) is list:
         return [set_aside(tensors, member, keep) for member in operand]
     if not isinstance(operand, torch.Tensor):

@@ -10,6 +10,7 @@ from phikernels.core.caches import cache
 from phikernels.core.devices import CPU
 from phikernels.core.dtypes import DType, as_dtype
 from phikernels.core.layouts import Layout
+from phikernels.errors import InvalidArgumentError
 from phikernels.registry.places import kind_of
 from phikernels.registry.tables import registry
 from phikernels.tensors.base import Tensor, as_tensor, in_form
@@ -75,7 +76,10 @@ def to_phi(tensor: torch.Tensor, name: str) -> Tensor:
 
 def _on_device(tensor: torch.Tensor, name: str) -> Tensor:
     if device := joined(registry.revision, tensor.device):
-        shape, dtype = tuple(tensor.shape), phi_dtype(tensor.dtype)
+        try:
+            shape, dtype = tuple(tensor.shape), phi_dtype(tensor.dtype)
+        except InvalidArgumentError:
+            raise InvalidArgumentError(f"{name} cannot be shared: NumPy has no dtype like {tensor.dtype}") from None
         strides = None if tensor.is_contiguous() else tensor.stride()
         if (array := device.kind.wrap(device.index, tensor.data_ptr(), shape, strides, dtype, tensor)) is not None:
             return in_form(array, form_of(shape, dtype, DENSE, device.place, device.kind.is_packed(array)))
