@@ -14,6 +14,7 @@ from phikernels.dispatcher import tracing
 from phikernels.errors import KernelNotFoundError
 from phikernels.gradients import VALUES, BackwardPlan, backward_plan
 from phikernels.registry.schema import UNNEEDED
+from phikernels.tensors.rulebooks import Rulebook
 from phikernels.torch import internals
 from phikernels.torch.grad import batching, mutation, steps, tangents
 from phikernels.torch.grad.steps import Step, arranged, arrangement_of, by_leaf
@@ -74,30 +75,22 @@ class _Op(torch.autograd.Function):
         # With no gradient op, a backward pass through these outputs is refused, and not just cut off.
         differentiable: Sequence[int] = range(len(op.outputs) if step.origin else 1)
         if op.grad:
-            has_tangents, needs = step.mode & DUAL, ctx.needs_input_grad[1:]
+            needs = ctx.needs_input_grad[1:]
             if step.inputs is not None:
-                needs = tuple(
-                    [
-                        any(each) if type(each) is list else each
-                        for each in arranged(step.inputs, needs, only_values=True)
-                    ]
-                )
-            plan = ctx.plan = backward_plan(op, step.canonical, None if has_tangents else needs)
+                needs = arranged(step.inputs, needs, only_values=True)
+                for at, each in enumerate(needs):
+                    needs[at] = any(each) if type(each) is list else each
+            plan = ctx.plan = backward_plan(op, step.canonical, None if step.mode & DUAL else tuple(needs))
             differentiable, tensors = plan.differentiable, list[torch.Tensor]()
             ctx.kept = plan.kept(inputs, results, functools.partial(steps.set_aside, tensors))
             # Tensors go through torch, which checks for edits, frees them after use and applies any saving hooks.
             if tensors:
                 ctx.save_for_backward(*tensors)
-            if has_tangents:
-                ctx.saved_count = len(tensors)
-                ctx.inputs = [steps.set_aside(tensors, each, VALUES) for each in (inputs if step.sources else ())]
-                ctx.save_for_forward(*tensors)
-                ctx.blanks = [
-                    steps.blanks_of(each) if at in differentiable else None for at, each in enumerate(results)
-                ]
+            if step.mode & DUAL:
+                _save_for_tangents(ctx, tensors, inputs, results)
         detached = []
         for at, result in enumerate(results):
-            if result is not None and at not in differentiable:
+            if result is not None and at not in differentiable and type(result) is not Rulebook:
                 detached += [leaf for leaf in leaves_of([result]) if isinstance(leaf, torch.Tensor)]
         if detached:
             ctx.mark_non_differentiable(*detached)
@@ -153,6 +146,15 @@ class _Op(torch.autograd.Function):
 
 
 _apply = internals.plain_apply(_Op)
+
+
+def _save_for_tangents(
+    ctx: Any, saved: list[torch.Tensor], inputs: Sequence[Operand], results: Sequence[Operand]
+) -> None:
+    ctx.saved_count = len(saved)
+    ctx.inputs = [steps.set_aside(saved, each, VALUES) for each in (inputs if ctx.step.sources else ())]
+    ctx.save_for_forward(*saved)
+    ctx.blanks = [steps.blanks_of(each) if at in ctx.plan.differentiable else None for at, each in enumerate(results)]
 
 
 def _pull(ctx: Any, saved: Sequence[torch.Tensor], out_grads: Sequence[Any]) -> list[Any]:
