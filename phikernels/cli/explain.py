@@ -22,6 +22,7 @@ from phikernels.dispatcher.resolution import resolve, resolve_key
 from phikernels.registry import discovery
 from phikernels.registry.entries import qualified_name
 from phikernels.registry.places import as_place
+from phikernels.tensors.forms import Form
 
 
 @click.command()
@@ -81,7 +82,7 @@ def _usual_dtype(kernels: list[phi.Kernel]) -> DType:
 
 
 def _moved(analysis: Analysis, place: phi.Place) -> Analysis:
-    forms = tuple(lists.mapped(lambda form: replace(form, place=place), each) for each in analysis.forms)
+    forms = tuple(lists.mapped(lambda form: Form(form.meta, place, form.packed), each) for each in analysis.forms)
     name = analysis.op.annotations.place_attribute
     return replace(analysis, forms=forms, attrs=analysis.attrs | ({name: place} if name else {}))
 

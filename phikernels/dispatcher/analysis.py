@@ -64,10 +64,10 @@ def analyse_forms(op: Op, forms: tuple[Any, ...], given: Attrs, *, has_ranges: b
         for position in op.required_positions:
             if metas[position] is None:
                 raise InvalidArgumentError(f"{op.inputs[position]} must be a tensor, got None")
-        attrs = op.canonical(metas, given)
         key = metas[op.key_position] if metas else None
         if type(key) is list and not key and op.key_position in op.required_positions:
             raise InvalidArgumentError(f"{op.inputs[op.key_position]} must hold at least one tensor")
+        attrs = op.canonical(metas, given)
         outputs = op.infer(metas, attrs)
         for meta in outputs:
             if meta and (type(meta) is list or None in meta.shape or math.prod(meta.shape) > MAX_OUTPUT_ELEMENTS):

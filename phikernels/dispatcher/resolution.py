@@ -22,7 +22,7 @@ from phikernels.errors import InvalidArgumentError
 from phikernels.registry import discovery
 from phikernels.registry.entries import COMPOSITE, Kernel
 from phikernels.registry.schema import Op
-from phikernels.registry.signatures import attributes_of
+from phikernels.registry.signatures import attributes_of, lacking_from
 from phikernels.registry.tables import registry
 from phikernels.tensors.forms import form_with
 
@@ -87,7 +87,7 @@ def _for_any_size(
     outline = Analysis(op, forms, metas, attrs, (), ranges, key_argument, Meta((), dtype, layout, sparse_dims=0))
 
     def declined(kernel: Kernel) -> None:
-        if kernel.supports or _lacking(kernel, op) or transforms.impossible(outline, kernel):
+        if kernel.supports or lacking_from(kernel, op) or transforms.impossible(outline, kernel):
             raise _DependsOnTheCall
 
     try:
@@ -211,16 +211,9 @@ def _objection(candidate: Candidate, settings: Settings, declined: Callable[[Ker
     return None
 
 
-def _lacking(kernel: Kernel, op: Op) -> list[str]:
-    """List the attributes that a kernel does not take, and that could change its result."""
-    # A kernel finds the place in its context.
-    known = {*attributes_of(kernel, op), *op.grad_only, op.annotations.place_attribute}
-    return [name for name in op.defaults if name not in known]
-
-
 def _declined(analysis: Analysis, answers: Answers | None, kernel: Kernel) -> str | None:
     op, attrs, answers = analysis.op, analysis.attrs, {} if answers is None else answers
-    for name in _lacking(kernel, op):
+    for name in lacking_from(kernel, op):
         if not _is_implied(analysis, name):
             return f"it has no attribute {name}, so it cannot honour {name}={attrs[name]!r}"
     if reason := transforms.impossible(analysis, kernel):

@@ -20,14 +20,22 @@ def accepted(function: Callable[..., Any], attrs: Attrs) -> Attrs:
 
 @cache(1024)
 def attributes_of(kernel: Kernel, op: Op, member: str = "function") -> tuple[str, ...]:
-    """Return the attributes that a kernel, or its `supports`, takes. `**attrs` takes none that it may not know of."""
+    """Return the attributes that a kernel, or its `supports`, is given."""
     function = getattr(kernel, member)
     named = inspect.signature(function).parameters
-    return tuple(
-        name
-        for name in accepted(function, op.defaults)
-        if name in named or (name not in op.implied and name not in op.grad_only)
-    )
+    return tuple(name for name in accepted(function, op.defaults) if name in named or name not in op.grad_only)
+
+
+@cache(1024)
+def lacking_from(kernel: Kernel, op: Op) -> tuple[str, ...]:
+    """Return the attributes that could change a kernel's result, but that it does not know.
+
+    `**attrs` does not show that it knows an `implied` one. It is still given that, since it may pass its attributes on.
+    """
+    named = inspect.signature(kernel.function).parameters
+    known = {name for name in attributes_of(kernel, op) if name in named or name not in op.implied}
+    # A kernel finds the place in its context.
+    return tuple(name for name in op.defaults if name not in {*known, *op.grad_only, op.annotations.place_attribute})
 
 
 def check_definition(op: Op) -> None:

@@ -190,3 +190,21 @@ def test_an_unusable_tuned_file_is_refused_with_the_cause(tmp_path, content, mes
         path.write_text(content)
     with pytest.raises(phi.InvalidArgumentError, match=f"tuned: .*k.json.*{message}"), phi.options(tuned=path):
         pass
+
+
+def test_a_kernel_that_does_not_name_an_implied_attribute_serves_only_that_value_and_may_pass_it_on():
+    seen = []
+    phi.define_op("shared", implied={"ties": "all"})(lambda x, *, ties="split": x)
+    register(lambda ctx, x, **attrs: seen.append(attrs) or x.data.copy(), op="shared")
+    phi.ops.shared(X, ties="all")
+    assert seen == [{"ties": "all"}]
+    with pytest.raises(phi.KernelNotFoundError, match="cannot honour ties='split'"):
+        phi.ops.shared(X)
+
+
+def test_a_kernel_that_is_not_deterministic_says_so_and_is_passed_over_on_request():
+    register(scale_kernel)
+    register(scale_kernel, variant="atomics", priority=1, deterministic=False)
+    assert served() == "acme/atomics" and "which is not deterministic" in str(phi.explain("scale", X))
+    with phi.options(deterministic=True):
+        assert served() == "acme"
