@@ -62,7 +62,7 @@ def test_list_marks_a_backend_that_cannot_run(cli, acme):
 def test_show_gives_signature_docstring_gradient_support_and_source(cli, acme):
     acme("relu", right_relu)
     result = cli("show", "relu")
-    assert result.stdout.startswith("relu(x) -> out\n\n`max(x, 0)`")
+    assert result.stdout.startswith("relu(x) -> out\n\nTake `max(x, 0)`")
     assert "Gradient op: relu_grad" in result.stdout
     headings = next(row for row in rows(result) if row[:2] == ["backend", "layout"])
     marks = next(row for row in rows(result) if row[:2] == ["acme", "any"])

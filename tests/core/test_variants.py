@@ -182,7 +182,7 @@ def test_the_environment_names_a_tuned_file(tmp_path):
 
 @pytest.mark.parametrize(
     ("content", "message"),
-    [(None, "No such file"), ("{", "Expecting"), ("[]", "version"), (json.dumps({"version": 2}), "version 2")],
+    [(None, "No such file"), ("{", "Expecting"), ("[]", "version"), (json.dumps({"version": 3}), "version 3")],
 )
 def test_an_unusable_tuned_file_is_refused_with_the_cause(tmp_path, content, message):
     path = tmp_path / "k.json"
