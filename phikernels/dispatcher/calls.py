@@ -56,9 +56,9 @@ def dispatch(op: str, /, *tensors: Any, **attrs: Any) -> Any:
         arguments.append(tensor)
         forms.append(None if tensor is None else tensor._form)
     described = _described(attrs) if attrs else ()
-    is_plain = described is not None and type(op) is str
-    plan = _kept_plan(registry.revision, op, chosen.get(), described, *forms) if is_plain else None
-    if plan is None:
+    if described is None or type(op) is not str:
+        return _bind_and_run(op, tensors, attrs)
+    if (plan := _kept_plan(registry.revision, op, chosen.get(), described, *forms)) is None:
         return _bind_and_run(op, tensors, attrs)
     if plan.answers:
         plan = _still_valid(plan)

@@ -46,7 +46,7 @@ def _as_it_is(plan: Plan, value: Any, inferred: Any, form: Form | None) -> Tenso
         is_there = type(inferred) is Meta and value._form.place == plan.decision.place and not plan.decision.transforms
         return value if is_there and fits(value._form.meta, inferred) else None
     if form is None or form.place is CPU:
-        return form and as_expected(value, form)
+        return None if form is None else as_expected(value, form)
     kind, meta = kind_of(form.place), form.meta
     is_own = kind.device_of(value) == form.place.device and (value.shape, value.dtype) == (meta.shape, meta.dtype)
     return in_form(value, form) if is_own and kind.is_packed(value) else None

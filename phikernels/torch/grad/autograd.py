@@ -40,7 +40,7 @@ def call(step: Step, operands: Sequence[Operand]) -> list[Operand]:
 def _transformed(step: Step, leaves: Sequence[Any]) -> Sequence[Any]:
     # An index that was frozen under a transform is one of that transform's tensors.
     leaves = [leaf._tensor if type(leaf) is FrozenIndex and leaf._frozen is None else leaf for leaf in leaves]
-    results: Sequence[Any] = _Op.apply(step, *leaves)
+    results: Sequence[Any] = _Op.apply(step, *leaves)  # type: ignore[no-untyped-call]
     return results
 
 

@@ -63,7 +63,7 @@ class Step:
             return self.record(self, operands)
         copies = mutation.copied(op, operands) if op.mutates else operands
         results, self.canonical = kernel_calls.run(op, copies, self.attrs, options, self.held)
-        return mutation.with_written(op, copies, results) if op.mutates else results  # type: ignore[no-any-return]
+        return mutation.with_written(op, copies, results) if op.mutates else results
 
 
 def arrangement_of(operands: Sequence[Operand]) -> Arrangement:

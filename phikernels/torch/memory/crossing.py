@@ -115,7 +115,8 @@ def shared(values: Tensor) -> torch.Tensor:
     # `record_stream` would ignore a tensor that came by DLPack.
     storage = owner.untyped_storage()
     start = (address - storage.data_ptr()) // dtype.itemsize
-    return torch.empty(0, dtype=dtype, device=owner.device).set_(storage, start, data.shape)
+    strides = torch.empty(data.shape, device="meta").stride()
+    return torch.empty(0, dtype=dtype, device=owner.device).set_(storage, start, data.shape, strides)
 
 
 def to_view(values: Tensor, base: torch.Tensor) -> torch.Tensor:

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Hashable
-from typing import Any, Concatenate, ParamSpec, TypeAlias, TypeVar
+from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 import torch
@@ -14,7 +14,7 @@ from phikernels.torch.memory import devices, index_cache
 from phikernels.torch.memory.crossing import is_integral, phi_dtype, shared, to_phi
 from phikernels.torch.modes import is_traced, uncompiled
 
-P, T = ParamSpec("P"), TypeVar("T")
+T = TypeVar("T")
 
 # A look-up on the host compares a sample of this many elements with every entry, and all of them with two entries.
 SAMPLE_SIZE = 64
@@ -107,12 +107,12 @@ def is_worth_caching(index: torch.Tensor) -> bool:
 _kept = uncompiled(Tensor.cached)
 
 
-def per_index(build: Callable[Concatenate[torch.Tensor, P], T]) -> Callable[Concatenate[FrozenIndex, P], T]:
+def per_index(build: Callable[..., T]) -> Callable[..., T]:
     """Keep `build(content, *arguments)` on a FrozenIndex, within its budget. The arguments are the key."""
 
     def cached(index: FrozenIndex, /, *arguments: Any) -> T:
         if index._frozen is None or is_traced([index._tensor]):
-            return build(index._tensor, *arguments)  # type: ignore[call-arg]
+            return build(index._tensor, *arguments)
         key = build, index._tensor.dtype, *arguments
         return _kept(index._frozen, key, functools.partial(build, index._tensor, *arguments), evictable=True)
 

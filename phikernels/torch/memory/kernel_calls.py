@@ -31,7 +31,9 @@ from phikernels.torch.memory.operands import (
 from phikernels.torch.modes import ORDINARY, uncompiled
 
 
-def run(op: Op, operands: Sequence[Operand], attrs: Attrs, options: Settings, held: list[Any] | None = None) -> Any:
+def run(
+    op: Op, operands: Sequence[Operand], attrs: Attrs, options: Settings, held: list[Any] | None = None
+) -> tuple[list[Operand], Attrs]:
     """Return the op's outputs, whose sites and offsets are frozen, and the call's canonical attributes.
 
     held: a copy of `operands`. Each index in it is replaced by what the kernel read, which the caller cannot edit.
@@ -57,7 +59,9 @@ def device_for(op: Op, operands: Sequence[Operand], attrs: Attrs) -> torch.devic
         raise
 
 
-def _run(op: Op, operands: Sequence[Operand], attrs: Attrs, options: Settings, held: list[Any] | None) -> Any:
+def _run(
+    op: Op, operands: Sequence[Operand], attrs: Attrs, options: Settings, held: list[Any] | None
+) -> tuple[list[Operand], Attrs]:
     outer = chosen.set(options)
     try:
         tensors = []

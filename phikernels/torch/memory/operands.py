@@ -239,7 +239,7 @@ def _structured(operand: Structured, values: Tensor) -> Tensor:
     if len(structure) == 2:
         return construction.sparse_csr(frozen_tensor(structure[0]), frozen_tensor(structure[1]), values, shape)
     sites = structure[0] if type(structure[0]) is FrozenIndex and structure[0]._grid else look_up(structure[0])
-    frozen = sites._frozen
+    frozen: Any = sites._frozen
     if sites._grid == grid and frozen._form.place == form.place and frozen._form.meta.shape[1:] == form.meta.shape[:1]:
         sparse = form_of(shape, form.meta.dtype, COO, form.place, form.packed, form.meta.shape[0], len(grid))
         return in_form(values._data, sparse, (frozen,))

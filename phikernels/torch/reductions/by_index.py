@@ -66,7 +66,8 @@ def reduce_groups(
     skip_masked: bool,
 ) -> list[Tensor]:
     """Reduce `src`, together with what `out` holds. `rounding` is that of an integer mean."""
-    dtype, held, winners = src.dtype, None, None
+    dtype, held = src.dtype, None
+    winners: Any = None
     rows = src if groups.is_rows else groups.to_rows(src)
     if out is not None:
         # A half type could overflow in a part of the result, although the whole fits.

@@ -41,7 +41,7 @@ class Grouping:
         self.batch_axes: tuple[int, ...] = ()
         self.batch_shape: tuple[int, ...] = ()
         self.segments, self.ids = size, index
-        if type(index) is not Ragged:
+        if not isinstance(index, Ragged):
             extents = index.shape
             is_along_dim = len(extents) == 1 and extents[0] == self.length
             if not guard_or_true(is_along_dim):
@@ -71,7 +71,7 @@ class Grouping:
         kept = (*self.batch_axes, self.dim)
         if self.batch_axes and not is_traced([given]):
             self._check_index()
-        number = _kept_ids if isinstance(self.index, FrozenIndex) else _ids
+        number: Callable[..., Any] = _kept_ids if isinstance(self.index, FrozenIndex) else _ids
         self.ids = number(self.index, before, len(shape), kept, (*self.batch_shape, self.length), self.size)
 
     def prepare_for_many_calls(self, *, needs_results: bool) -> None:
