@@ -42,11 +42,11 @@ def unit(layers=sparse):
 
 def assert_same(model, folded, x, **tolerances):
     """Return how often the folded model ran the fused op, and how often a BatchNorm."""
-    norms, batch_norm = [], nn.functional.batch_norm
+    norms, forward = [], nn.BatchNorm1d.forward
     with torch.no_grad():
         wanted = model(x)
     with pytest.MonkeyPatch.context() as patch, phi.trace() as traced:
-        patch.setattr(nn.functional, "batch_norm", lambda *given: norms.append(given) or batch_norm(*given))
+        patch.setattr(nn.BatchNorm1d, "forward", lambda *given: norms.append(given) or forward(*given))
         found = folded(x)
     assert (type(found), found.spatial_shape) == (type(wanted), wanted.spatial_shape)
     assert_close(found.indices, wanted.indices)

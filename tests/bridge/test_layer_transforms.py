@@ -104,6 +104,17 @@ def test_dense_keeps_the_samples_of_vmap_apart(layers, channels_first):
     assert torch.equal(torch.vmap(dense)(batch), torch.stack([dense(each) for each in batch]))
 
 
+def test_vmap_takes_a_batch_of_sites(layers):
+    layer, features = layers.SubMConv1d(1, 1, 3), torch.tensor([[1.0], [2.0]])
+
+    def run(sites):
+        x = layers.SparseConvTensor(features, sites, [3], 1)
+        return x.dense() + (layer(x) + x).dense()
+
+    batch = torch.stack([line(0, 1), line(2, 0)])
+    assert_close(torch.vmap(run)(batch), torch.stack([run(each) for each in batch]))
+
+
 def test_vmap_takes_a_batch_of_biases():
     layer, x, biases = sparse_nn.SubMConv3d(1, 2, 3), on_a_line([0, 1], [1, 2]), torch.randn(3, 2)
 

@@ -49,7 +49,8 @@ def test_a_convolution_equals_the_dense_one_at_its_sites(make):
 
 def test_an_inverse_convolution_equals_the_transposed_one_at_the_earlier_sites():
     down, up = sparse_nn.SparseConv3d(3, 4, 3, 2, 1, indice_key="key"), sparse_nn.SparseInverseConv3d(4, 2, 3, "key")
-    x = sparse_tensor(*voxels())
+    # On a GPU torch's dense convolutions round float32 to TF32.
+    x, down, up = sparse_tensor(*voxels(dtype=torch.float64)), down.double(), up.double()
     out = up(down(x))
     dense = torch.conv_transpose3d(down(x).dense(), up.weight.permute(4, 0, 1, 2, 3), up.bias, 2, 1, (0, 1, 0))
     assert torch.equal(out.indices, x.indices)
@@ -61,7 +62,7 @@ def test_an_inverse_convolution_equals_the_transposed_one_at_the_earlier_sites()
 @pytest.mark.parametrize("stride", [1, 2])
 def test_an_inverse_convolution_of_kernel_size_1_restores_the_sites(stride):
     down, up = sparse_nn.SparseConv3d(3, 4, 1, stride, indice_key="key"), sparse_nn.SparseInverseConv3d(4, 2, 1, "key")
-    x = sparse_tensor(*voxels(200))
+    x, down, up = sparse_tensor(*voxels(200, dtype=torch.float64)), down.double(), up.double()
     out, kernel = up(down(x)), up.weight.view(4, 2, 1, 1, 1)
     dense = torch.conv_transpose3d(down(x).dense(), kernel, up.bias, stride, 0, (0, stride - 1, 0))
     assert torch.equal(out.indices, x.indices) and out.spatial_shape == GRID

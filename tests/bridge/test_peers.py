@@ -15,7 +15,7 @@ pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::F
 
 
 @pytest.fixture
-def spconv():
+def spconv(host_only):
     return pytest.importorskip("spconv.pytorch")
 
 

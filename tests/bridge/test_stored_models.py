@@ -10,6 +10,7 @@ from bridge.stored_objects import objects
 from compat.spconv_trees import standing_in
 from torch.testing import assert_close
 
+import phikernels as phi
 import phikernels.torch as pt
 import phikernels.torch.nn as sparse_nn
 
@@ -66,6 +67,15 @@ def test_plain_and_folded_models_of_the_second_release_give_their_stored_output(
     for end, expected in sample["ends"]:
         assert_close(end(sample["output"]), expected)
     assert {name: each.__name__ for name, each in sample["names"].items()} == {name: name for name in sample["names"]}
+
+
+def test_a_stored_folded_model_is_still_folded_and_its_blocks_export(sample):
+    head, x = sample["models"][1][0], sample["input"]
+    with phi.trace() as calls:
+        head(x)
+    assert "sparse_conv3d_fused" in [call.key.op for call in calls]
+    block, x = head[3], sparse_nn.SparseConvTensor(torch.randn(4, 3), x.indices, x.spatial_shape, x.batch_size)
+    assert_close(torch.export.export(block, (x,)).module()(x).features, block(x).features)
 
 
 def test_tensors_of_the_second_release_find_their_way_back(sample):

@@ -1,5 +1,7 @@
 """Programs for spconv 1, which use the names at the top of the package."""
 
+import inspect
+
 import numpy as np
 import pytest
 import torch
@@ -25,6 +27,10 @@ def test_the_layers_have_its_weights_and_exchange_checkpoints_with_those_of_spco
     for source, target in ((first, second), (network(ours), first)):
         target.load_state_dict(source.state_dict())
         assert_close(target(x).features, source(x).features)
+
+
+def test_a_constructor_shows_its_arguments(old):
+    assert list(inspect.signature(old.SubMConv3d.__init__).parameters)[8:10] == ["bias", "indice_key"]
 
 
 def test_features_can_be_assigned(old):

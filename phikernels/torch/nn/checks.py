@@ -46,7 +46,7 @@ def find_repeats(sites: FrozenIndex, grid: tuple[int, ...], may_repeat: bool) ->
     except OutOfRangeError:
         raise
     except InvalidArgumentError:
-        found = _find_own_rows(sites, grid)
+        found: FrozenIndex = _find_own_rows(sites, grid)
         repeated = (unwrap(found) != _row_numbers(columns)).nonzero()
         if not len(repeated):
             raise

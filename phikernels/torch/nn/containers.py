@@ -6,7 +6,6 @@ from typing import Any
 import torch
 
 from phikernels.errors import InvalidArgumentError
-from phikernels.stored import FoldedForward
 from phikernels.torch.nn import fusing
 from phikernels.torch.nn.modules import SparseModule as SparseModule
 from phikernels.torch.nn.pointwise import promise_sites
@@ -26,12 +25,6 @@ class SparseSequential(SparseModule):
         named = args[0].items() if len(args) == 1 and isinstance(args[0], OrderedDict) else enumerate(args)
         for name, module in (*named, *kwargs.items()):
             self.add(module, str(name))
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)  # type: ignore[no-untyped-call]
-        if isinstance(vars(self).get("forward"), FoldedForward):
-            del self.forward
-            self._is_folded = True
 
     def add(self, module: torch.nn.Module, name: str | None = None) -> None:
         """Append a module, under its position unless it is given a name."""

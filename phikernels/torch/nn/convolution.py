@@ -83,7 +83,7 @@ class SparseConvolution(Windowed):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         # Release 0.1 had another name for it.
-        super().__setstate__({"conv1x1": state.get("_is_pointwise"), **state})  # type: ignore[no-untyped-call]
+        super().__setstate__({"conv1x1": state.get("_is_pointwise"), **state})
 
     def reset_parameters(self) -> None:
         """Draw uniformly within `1 / sqrt(fan in)`, as torch's dense convolutions and spconv do."""

@@ -4,6 +4,8 @@ from typing import Any
 
 import torch
 
+from phikernels.stored import FoldedForward
+
 
 class SparseModule(torch.nn.Module):
     """Subclass this to make SparseSequential pass a module the whole SparseConvTensor, and not just its features."""
@@ -15,6 +17,12 @@ class SparseModule(torch.nn.Module):
         super().__init__()
         self.name = name
         self._sparse_unique_name = ""
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)  # type: ignore[no-untyped-call]
+        if isinstance(state.get("forward"), FoldedForward):
+            del self.forward
+            self._is_folded = True
 
     def _load_from_state_dict(self, *arguments: Any, **keywords: Any) -> None:
         # A program that converts checkpoints itself replaces this method or adds a hook. So this hook is added here,

@@ -89,4 +89,5 @@ def _on_sites_of(first: SparseConvTensor, x: SparseConvTensor) -> torch.Tensor:
         return x.features
     own, other = unwrap(first._frozen()), unwrap(x._frozen())
     message = "JoinTable needs the same sites in the same order; add tensors that have other sites with sparse_add"
-    return x.features * same_sites(own, other.to(own.device), message)
+    is_same: torch.Tensor = same_sites(own, other.to(own.device), message)
+    return x.features * is_same

@@ -91,7 +91,8 @@ class SparseGlobalMaxOrAvgPool(SparseModule):
 
 def samples_of(x: SparseConvTensor) -> FrozenIndex:
     """Return the batch number of each row."""
-    return _batch_numbers(x._frozen(), x.features.device)
+    samples: FrozenIndex = _batch_numbers(x._frozen(), x.features.device)
+    return samples
 
 
 @per_index

@@ -34,7 +34,8 @@ def register(kind: Any) -> None:
 
 
 def _flatten(x: Any) -> tuple[list[Any], Any]:
-    leaves, entries = [x.features, x.indices], []
+    leaves = [x.features, x.indices]
+    entries: list[tuple[Any, ...]] = []
     for key, entry in x.indice_dict.items():
         if (step := step_of(entry)) is None:
             entries.append((key, entry))

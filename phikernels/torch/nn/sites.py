@@ -104,11 +104,10 @@ def place(sites: FrozenIndex, grid: Grid, may_repeat: bool) -> Placed:
     if not is_traced([columns]):
         return Placed(sites, grid, None if find_repeats(sites, grid, may_repeat) is None else _repeats(sites, grid))
     firsts = first_rows(columns, None, grid, may_repeat)
-    if not has_data(firsts):
-        # These are the same sites, but a graph cannot use them without running the check.
-        return Placed(freeze(columns[:, firsts]), grid, Repeats.of(columns, firsts) if may_repeat else None)
-    repeats = Repeats.of(columns, firsts)
-    return Placed(sites, grid, None if repeats.sites.shape == sites.shape else repeats)
+    if columns.is_meta or (has_data(firsts) and is_all(firsts == torch.arange(len(firsts), device=firsts.device))):
+        return Placed(sites, grid)
+    # These are the same sites, but a graph cannot use them without running the check.
+    return Placed(freeze(columns[:, firsts]), grid, Repeats.of(columns, firsts) if may_repeat else None)
 
 
 @per_index
@@ -117,11 +116,16 @@ def _repeats(sites: torch.Tensor, grid: Grid) -> Repeats:
 
 
 def has_data(tensor: torch.Tensor) -> bool:
-    """Tell whether Python may branch on a tensor's values: not while torch records, nor on a batch under `vmap`."""
+    """Tell whether Python may branch on a tensor's values, as it may under torch.func but not while torch records."""
     if torch.compiler.is_compiling() or internals.is_jit_tracing() or get_proxy_mode() is not None:
         return False
     inner = torch.func.debug_unwrap(tensor)
-    return type(inner) is torch.Tensor and inner.ndim == tensor.ndim and not inner.is_meta
+    return type(inner) is torch.Tensor and not inner.is_meta
+
+
+def is_all(mask: torch.Tensor) -> bool:
+    """Tell whether a mask that has data is true everywhere, and under `vmap` for every sample."""
+    return bool(torch.func.debug_unwrap(mask).all())
 
 
 def is_certain(condition: Any) -> bool:
@@ -134,7 +138,9 @@ def are_same(first: FrozenIndex, second: FrozenIndex) -> bool:
     if first is second:
         return True
     left, right = unwrap(first), unwrap(second)
-    return left is right or (has_data(left) and has_data(right) and torch.equal(left, right.to(left.device)))
+    if left is right or not (has_data(left) and has_data(right)):
+        return left is right
+    return left.shape == right.shape and is_all(left == right.to(left.device))
 
 
 def moved_onto(features: torch.Tensor, placed: Placed, target: FrozenIndex) -> torch.Tensor:

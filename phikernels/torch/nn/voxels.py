@@ -11,10 +11,11 @@ from phikernels.errors import InvalidArgumentError, OutOfRangeError
 from phikernels.torch.memory.crossing import is_integral
 from phikernels.torch.memory.indexes import FrozenIndex, Index, freeze, per_index, unwrap
 from phikernels.torch.memory.operands import as_part
+from phikernels.torch.modes import is_traced
 from phikernels.torch.nn import pytrees
 from phikernels.torch.nn.checks import first_rows
 from phikernels.torch.nn.dialects import Dialect
-from phikernels.torch.nn.sites import Grid, Placed, Repeats, Sites, columns_of, has_data, is_certain
+from phikernels.torch.nn.sites import Grid, Placed, Repeats, Sites, columns_of, has_data, is_all, is_certain
 from phikernels.torch.nn.windows import DIMENSIONS
 
 
@@ -131,7 +132,7 @@ class SparseConvTensor:
                 f"got {rows.dtype} of shape {tuple(rows.shape)}"
             )
         columns, rows = unwrap(sites), rows.nonzero()[:, 0] if is_mask else rows.long()
-        if has_data(rows) and len(rows) and not -columns.shape[1] <= rows.min() <= rows.max() < columns.shape[1]:
+        if has_data(rows) and not is_all((-columns.shape[1] <= rows) & (rows < columns.shape[1])):
             raise OutOfRangeError(f"valid_indices has row numbers outside the tensor's {columns.shape[1]} rows")
         features, kept = self.features[rows.to(self.features.device)], freeze(columns[:, rows.to(columns.device)])
         return self._with(features, Sites(kept), self._grid(), dict(self.indice_dict))
@@ -173,12 +174,15 @@ class SparseConvTensor:
         if repeats is not None:
             features, sites = features[repeats.lasts().to(features.device)], repeats.sites
         where, channels = unwrap(sites).to(features.device, torch.int64), features.shape[1]
-        if not channels_first:
-            return features.new_zeros((*grid, channels)).index_put_(where.unbind(), features)
-        # With a slice for the channels, vmap would mix its samples.
-        batch, *cells = where[..., None].unbind()
-        dense = features.new_zeros((grid[0], channels, *grid[1:]))
-        return dense.index_put_((batch, torch.arange(channels, device=features.device), *cells), features)
+        if channels_first:
+            # With a slice for the channels, vmap would mix its samples.
+            batch, *cells = where[..., None].unbind()
+            shape, at = (grid[0], channels, *grid[1:]), (batch, torch.arange(channels, device=features.device), *cells)
+        else:
+            shape, at = (*grid, channels), where.unbind()
+        zeros = features.new_zeros(shape)
+        # Under vmap the sites may be a batch where the features are not.
+        return zeros.index_put(at, features) if is_traced([where]) else zeros.index_put_(at, features)
 
     def __add__(self, other: "SparseConvTensor | torch.Tensor") -> "SparseConvTensor":
         """Add another sparse tensor site by site, as `sparse_add` does. Anything else is added to the features."""
@@ -237,7 +241,7 @@ def as_grid(batch_size: Any, shape: Any) -> Grid:
 def _as_size(name: str, size: Any) -> int:
     """Take a float for the integer from which it differs only by rounding, as `70.4 / 0.05` does in float32."""
     try:
-        if not torch.as_tensor(size).is_floating_point():
+        if isinstance(size, torch.Tensor) and is_integral(size):
             return int(size)
         if math.isclose(float(size), whole := round(float(size)), rel_tol=1e-5):
             return whole

@@ -1,5 +1,6 @@
 """The convolutions of spconv 1, whose weights are `[*kernel_size, C, OC]`."""
 
+import functools
 import math
 import warnings
 from typing import Any
@@ -51,6 +52,8 @@ class SparseConvolution(conv.SparseConvolution):
 
 
 def _layer(layer: Any) -> Any:
+    # Programs read the signature, to change its defaults.
+    @functools.wraps(layer.__init__)
     def construct(self: SparseConvolution, *args: Any, use_hash: bool = False, **kwargs: Any) -> None:
         layer.__init__(self, *args, **kwargs)
         self.use_hash = use_hash

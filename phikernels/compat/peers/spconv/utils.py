@@ -52,7 +52,8 @@ class Point2VoxelCPU:
         return list(self._generator.grid_size)
 
     def point_to_voxel(self, points: Any, clear_voxels: bool = True) -> Voxels:
-        voxels, sites, counts = bucketed(self._generator, as_floats(points))
+        array = as_floats(points)
+        voxels, sites, counts = bucketed(array, **self._generator._attributes_for(array.shape))
         return _Result(voxels.astype(np.float32, copy=False)), _Result(sites), _Result(counts)
 
     def point_to_voxel_empty_mean(self, points: Any, clear_voxels: bool = True) -> Voxels:

@@ -11,9 +11,9 @@ import phikernels as phi
 from phikernels.torch.nn import PointToVoxel
 
 
-def bucketed(generator: PointToVoxel, points: Any) -> list[NDArray[Any]]:
+def bucketed(points: Any, **attrs: Any) -> list[NDArray[Any]]:
     """Return the voxels, their sites and their counts. This passes torch by, whose cost would show on a small scan."""
-    outputs = phi.dispatch("bucket_points", points, **generator._attributes_for(points.shape))
+    outputs = phi.dispatch("bucket_points", points, **attrs)
     return [each.numpy() for each in outputs[:3]]
 
 
@@ -43,7 +43,8 @@ class VoxelGeneratorV2:
         height_threshold: float = 0.1,
         height_high_threshold: float = 2.0,
     ) -> None:
-        extents = PointToVoxel(voxel_size, point_cloud_range, 3, max_voxels, max_num_points).grid_size
+        self._attrs = PointToVoxel(voxel_size, point_cloud_range, 3, max_voxels, max_num_points)._attributes_for((0, 3))
+        extents = list(self._attrs["grid"])
         if block_filtering and (min(block_size, block_factor) < 1 or any(n % block_factor for n in extents[1:])):
             raise phi.InvalidArgumentError(
                 f"block_size must be positive, and block_factor must divide the grid's {extents[:0:-1]} voxels along x "
@@ -62,16 +63,13 @@ class VoxelGeneratorV2:
         return self._collect(points, max_voxels or self._max_voxels, is_padded=True)
 
     def _collect(self, points: Any, max_voxels: int, is_padded: bool) -> Any:
-        points = as_floats(points)
-        space = self.voxel_size.tolist(), self.point_cloud_range.tolist()
-        generator = PointToVoxel(*space, points.shape[-1], max_voxels, self.max_num_points_per_voxel)
-        voxels, sites, counts = bucketed(generator, points)
-        is_used = np.arange(voxels.shape[1])[:, None] < counts[:, None, None]
+        voxels, sites, counts = bucketed(as_floats(points), **{**self._attrs, "max_voxels": max_voxels})
+        mask = np.tri(voxels.shape[1] + 1, voxels.shape[1], -1, voxels.dtype).take(counts, axis=0)[..., None]
         if self._full_mean:
-            voxels = np.where(is_used, voxels, voxels.sum(1, keepdims=True) / is_used.sum(1, voxels.dtype, None, True))
-        arrays = [voxels, sites, counts, is_used.astype(voxels.dtype)]
+            voxels = np.where(mask, voxels, voxels.sum(1, keepdims=True) / mask.sum(1, keepdims=True))
+        arrays = [voxels, sites, counts, mask]
         if self._blocks is not None:
-            is_kept = self._has_height(voxels[..., 2], is_used[..., 0], sites, *self._blocks)
+            is_kept = self._has_height(voxels[..., 2], mask[..., 0] > 0, sites, *self._blocks)
             arrays = [each[is_kept] for each in arrays]
         count = len(arrays[0])
         if is_padded:
