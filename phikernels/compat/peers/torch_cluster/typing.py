@@ -1,0 +1,3 @@
+"""Says which optional operators exist."""
+
+WITH_PTR_LIST = False
