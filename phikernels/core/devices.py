@@ -98,6 +98,20 @@ class PlaceKind(abc.ABC):
         host = self.download(array)
         return int(host.min()), int(host.max())
 
+    def column_extremes(self, array: Any) -> NDArray[Any]:
+        """Return the least and the greatest of each column of a non-empty float matrix, as `[2, columns]` on the host.
+
+        A NaN in a column becomes one of its extremes.
+        """
+        # NumPy would reduce along the first axis one short row at a time.
+        columns = self.download(array).T.copy()
+        with np.errstate(invalid="ignore"):
+            return np.array([columns.min(1), columns.max(1)])
+
+    def is_sorted(self, array: Any) -> bool:
+        """Say whether the device finds that a vector of integers never falls. If not, a host copy is checked."""
+        return False
+
     def frozen_sites_are_valid(self, sites: Any, grid: tuple[int, ...]) -> bool:
         """Say whether the device finds the sites distinct and within the grid. If not, a host copy is checked.
 

@@ -4,13 +4,16 @@ import math
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from phikernels.core import attributes
+from phikernels.core.devices import CPU
 from phikernels.core.limits import MAX_CELLS, MAX_ROWS, require_within
 from phikernels.core.metas import Meta
 from phikernels.errors import InvalidArgumentError, OutOfRangeError
 from phikernels.opdefs.checks import require_index, require_shape, require_values
 from phikernels.registration import define_op
+from phikernels.registry.places import kind_of
 from phikernels.tensors.base import Tensor
 
 SAMPLES = "phikernels.testing.samples.neighbours"
@@ -27,14 +30,31 @@ def _require_points(name: str, points: Meta, batch_name: str = "", batch: Meta |
         require_index(batch_name, batch, points.shape[:1])
 
 
-def _require_finite(name: str, tensor: Tensor | None) -> None:
-    if tensor is not None and not (finite := np.isfinite(values := tensor.numpy())).all():
+def _finite(name: str, tensor: Tensor) -> NDArray[Any]:
+    """Return the values on the host."""
+    if not (finite := np.isfinite(values := tensor.numpy())).all():
         at = np.argwhere(~finite)[0].tolist()
         raise InvalidArgumentError(f"{name} must be finite, but {name}{at} is {values[tuple(at)]}")
+    return values
+
+
+def _checked_extremes(name: str, points: Tensor) -> NDArray[Any]:
+    """Points on a device reach the host only to name a fault."""
+    extremes = kind_of(points.place).column_extremes(points.data)
+    if not np.isfinite(extremes).all():
+        _finite(name, points)
+    return extremes
+
+
+def _validate_points(name: str, points: Tensor | None) -> None:
+    if points is not None and points.shape[0]:
+        (_finite if points.place == CPU else _checked_extremes)(name, points)
 
 
 def _require_sorted(name: str, batch: Tensor | None) -> None:
-    if batch is not None and (falls := (ids := batch.numpy())[1:] < ids[:-1]).any():
+    if batch is None or kind_of(batch.place).is_sorted(batch.data):
+        return
+    if (falls := (ids := batch.numpy())[1:] < ids[:-1]).any():
         at = int(falls.argmax()) + 1
         raise InvalidArgumentError(
             f"{name} must be sorted, so that each sample's points are adjacent, but {name}[{at}] is {ids[at]} after "
@@ -59,8 +79,8 @@ def _batch_ranges(x: Meta, y: Meta | None, x_batch: Meta | None, y_batch: Meta |
 
 
 def _validate_search(x: Tensor, y: Tensor | None, x_batch: Tensor | None, y_batch: Tensor | None, **_: Any) -> None:
-    _require_finite("x", x)
-    _require_finite("y", y)
+    _validate_points("x", x)
+    _validate_points("y", y)
     _require_sorted("x_batch", x_batch)
     _require_sorted("y_batch", y_batch)
 
@@ -153,7 +173,7 @@ def _sampling_ranges(x: Meta, counts: Meta, batch: Meta | None, starts: Meta | N
 
 
 def _validate_sampling(x: Tensor, counts: Tensor, batch: Tensor | None, starts: Tensor | None) -> None:
-    _require_finite("x", x)
+    _validate_points("x", x)
     _require_sorted("batch", batch)
     require_within("the sum of counts", int(counts.numpy().sum()), MAX_ROWS)
 
@@ -184,16 +204,14 @@ def farthest_points(x: Meta, counts: Meta, batch: Meta | None = None, starts: Me
 
 
 def _validate_grid(x: Tensor, size: Tensor, start: Tensor | None, end: Tensor | None) -> None:
-    for name, tensor in (("x", x), ("size", size), ("start", start), ("end", end)):
-        _require_finite(name, tensor)
     dtype = np.float64 if x.dtype == np.float64 else np.float32
-    if not ((sizes := size.numpy().astype(dtype)) > 0).all():
+    if not ((sizes := _finite("size", size).astype(dtype)) > 0).all():
         raise InvalidArgumentError(f"size must be positive, got {sizes.tolist()}")
     if not x.shape[0]:
         return
-    columns = np.array(x.numpy().T, dtype, order="C")
-    low, high = columns.min(1), columns.max(1)
-    first, last = (own if given is None else given.numpy().astype(dtype) for given, own in ((start, low), (end, high)))
+    low, high = _checked_extremes("x", x).astype(dtype)
+    first = low if start is None else _finite("start", start).astype(dtype)
+    last = high if end is None else _finite("end", end).astype(dtype)
     with np.errstate(over="ignore"):
         lowest, highest, final = (np.trunc((each - first) / sizes) for each in (low, high, last))
     if (outside := (lowest < 0) | (highest > final)).any():

@@ -27,7 +27,7 @@ def _run_search(ctx: Context, task: int, forest: Forest, queries: Queries, offse
     is_counting, dtype = task == loops.searches.COUNT, queries.points.dtype
     total = MAX_PAIRS if is_counting else int(offsets[-1])
     pairs = np.empty(0, np.int64) if is_counting else ctx.empty((2, total), np.int64)
-    room = 2 * min(queries.limit, forest.rows.size, pairs.size) + 2 * LANES
+    room = 2 * (LANES + int((offsets[1:] - offsets[:-1]).max(initial=0)))
 
     def job(first: int, last: int) -> None:
         candidates = np.empty(2 * room, dtype), np.empty(2 * room, np.int32), room, np.empty(LANES, np.int32)

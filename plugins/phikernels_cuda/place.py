@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 import phikernels as phi
 from phikernels_cuda.primitives import cells, structure
+from phikernels_cuda.primitives.extremes import column_extremes
 from phikernels_cuda.runtime import arrays, streams
 from phikernels_cuda.runtime.arrays import Array, byte_bounds, device_of, download, empty, zeros
 from phikernels_cuda.runtime.devices import cupy, device_numbers, properties
@@ -109,6 +110,14 @@ class Gpu(phi.PlaceKind):
             both[:1], both[1:] = array.min(), array.max()
             least, greatest = download(both).tolist()
             return least, greatest
+
+    def column_extremes(self, array: Array) -> NDArray[Any]:
+        with self.activate(device_of(array)):
+            return download(column_extremes(array))
+
+    def is_sorted(self, array: Array) -> bool:
+        with self.activate(device_of(array)):
+            return structure.is_sorted(array)
 
     def frozen_sites_are_valid(self, sites: phi.Tensor, grid: tuple[int, ...]) -> bool:
         """Check the sites with the hash table that their rulebooks will use."""

@@ -8,6 +8,11 @@ KERNEL check_offsets(const i64* offsets, i64 count, i64 rows, int* faults) {
   if (!is_in_order || (at == count - 1 && offsets[at] != rows)) atomicOr(faults, 1);
 }
 
+KERNEL check_sorted(const i64* values, i64 count, int* faults) {
+  i64 at = thread_number();
+  if (at && at < count && values[at - 1] > values[at]) atomicOr(faults, 1);
+}
+
 KERNEL check_equal(const i64* first, const i64* second, i64 size, int* faults) {
   i64 at = thread_number();
   if (at < size && first[at] != second[at]) atomicOr(faults, 1);

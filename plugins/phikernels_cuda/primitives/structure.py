@@ -36,6 +36,10 @@ def offsets_are_valid(offsets: Array, rows: int) -> bool:
     return offsets.size > 0 and _passes("check_offsets", offsets.size, _as_int64(offsets), offsets.size, rows)
 
 
+def is_sorted(integers: Array) -> bool:
+    return _passes("check_sorted", integers.size, _as_int64(integers), integers.size)
+
+
 def offsets_from(lengths: Array) -> Array:
     offsets = runtime.zeros(lengths.size + 1, np.int64)
     offsets[1:] = runtime.cumulative(_as_int64(lengths))
