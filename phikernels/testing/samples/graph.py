@@ -50,11 +50,15 @@ def _graphs(draws: Draws, pool_type: str) -> Iterator[Graph]:
 
 
 def _sample(graph: Graph, *weight: Array) -> Sample:
-    """Mark the samples whose gradient is no derivative: where a repeated edge counts twice, or only rounding ties."""
+    """Mark the samples to which finite differences do not apply.
+
+    Under PHI's rule a repeated edge counts twice. And differences are taken in float64, where a weighted message no
+    longer equals a result that was rounded to a narrower dtype.
+    """
     tensors = (graph.x, *weight, *graph.edges)
     repeats = np.unique(graph.edges, axis=1).size < graph.edges.size
     counts_twice = repeats and graph.attrs.get("ties") == "all"
-    rounds = bool(weight) and graph.x.itemsize < 4
+    rounds = bool(weight) and graph.x.itemsize < 8
     if graph.attrs["pool_type"] in ("MIN", "MAX") and (counts_twice or rounds):
         return Nondifferentiable(tensors, graph.attrs)
     return tensors, graph.attrs
