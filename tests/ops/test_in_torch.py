@@ -91,3 +91,20 @@ def test_a_segments_softmax_has_torchs_second_derivative_beside_masked_scores():
     torch.testing.assert_close(
         found, with_gradients(lambda x: (x + mask).view(2, 3, 2).softmax(1).view(6, 2), inputs, 2)
     )
+
+
+def test_fixed_edge_weights_get_no_gradient_and_keep_no_features(monkeypatch):
+    (x, weight), saved = leaves((4, 5), 6), []
+    with torch.autograd.graph.saved_tensors_hooks(lambda each: saved.append(each.shape) or each, lambda each: each):
+        out, _ = pt.graph_send_ue_recv(x, weight.detach(), SRC, DST)
+    with monkeypatch.context() as patch:
+        patch.delattr("phikernels_cpu.graph.weight_gradient")
+        out.sum().backward()
+    assert x.shape not in saved
+    torch.testing.assert_close(x.grad[:, 0], torch.bincount(SRC, weight.detach()))
+    for order in (1, 2):
+        found = with_gradients(lambda x: pt.graph_send_ue_recv(x, weight.detach(), SRC, DST)[0], [x], order)
+        expected = with_gradients(
+            lambda x: torch.zeros_like(x).index_add(0, DST, x[SRC] * weight.detach()[:, None]), [x], order
+        )
+        torch.testing.assert_close(found, expected)

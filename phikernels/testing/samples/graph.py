@@ -52,14 +52,12 @@ def _graphs(draws: Draws, pool_type: str) -> Iterator[Graph]:
 def _sample(graph: Graph, *weight: Array) -> Sample:
     """Mark the samples to which finite differences do not apply.
 
-    Under PHI's rule a repeated edge counts twice. And differences are taken in float64, where a weighted message no
-    longer equals a result that was rounded to a narrower dtype.
+    Under PHI's rule a repeated edge counts twice. And the gradient of a weighted MIN or MAX, whose own gradient is
+    checked on these samples too, loses its winners as soon as `x` moves away from the saved result.
     """
     tensors = (graph.x, *weight, *graph.edges)
-    repeats = np.unique(graph.edges, axis=1).size < graph.edges.size
-    counts_twice = repeats and graph.attrs.get("ties") == "all"
-    rounds = bool(weight) and graph.x.itemsize < 8
-    if graph.attrs["pool_type"] in ("MIN", "MAX") and (counts_twice or rounds):
+    counts_twice = graph.attrs.get("ties") == "all" and np.unique(graph.edges, axis=1).size < graph.edges.size
+    if graph.attrs["pool_type"] in ("MIN", "MAX") and (counts_twice or weight):
         return Nondifferentiable(tensors, graph.attrs)
     return tensors, graph.attrs
 

@@ -9,6 +9,10 @@ from phikernels import Context, Tensor, dispatch
 from phikernels_reference.common import FLOATS
 
 
+def _each_edge(ctx: Context, index: Tensor) -> Tensor:
+    return phi.tensor(np.arange(index.shape[0], dtype=np.int32), place=ctx.place).freeze()
+
+
 @phi.register_kernel("phi.graph_send_recv_grad_grad", backend="composite", dtypes=FLOATS)
 def graph_send_recv_grad_grad(
     ctx: Context,
@@ -21,15 +25,31 @@ def graph_send_recv_grad_grad(
     x_grad_grad: Tensor,
     *,
     pool_type: str,
+    ties: str,
 ) -> Any:
-    """Serve a device that has only the first gradient. It takes no `ties`, as no op can divide by their number."""
+    size = out_grad.shape[0]
     if pool_type in ("SUM", "MEAN"):
-        size = out_grad.shape[0]
         return dispatch("graph_send_recv", x_grad_grad, src_index, dst_index, pool_type=pool_type, out_size=size)[0]
+
+    def back(grad: Any, values: Any, result: Any, sources: Tensor, targets: Tensor, ties: str) -> Any:
+        return dispatch(
+            "graph_send_recv_grad", grad, values, result, sources, targets, None, pool_type=pool_type, ties=ties
+        )
+
     # An edge counts where its two ends are equal, which is the same test along the reversed edges.
-    return dispatch(
-        "graph_send_recv_grad", x_grad_grad, out, x, dst_index, src_index, None, pool_type=pool_type, ties="all"
+    if ties == "all":
+        return back(x_grad_grad, out, x, dst_index, src_index, "all")
+    # No op divides, so each edge gets a row of its own, and its share of a gradient of ones becomes its weight.
+    edges, each_edge = src_index.shape[0], _each_edge(ctx, src_index)
+    sent, best = (
+        dispatch("graph_send_recv", *end, each_edge, out_size=edges)[0] for end in ((x, src_index), (out, dst_index))
     )
+    ones = dispatch("phi.full", shape=out_grad.shape, value=1, dtype=x.dtype, place=ctx.place)
+    shares, terms = (
+        back(ones, sent, out, each_edge, dst_index, "split"),
+        back(x_grad_grad, best, x, each_edge, src_index, "all"),
+    )
+    return dispatch("graph_send_ue_recv", terms, shares, each_edge, dst_index, out_size=size)[0]
 
 
 @phi.register_kernel("phi.graph_send_ue_recv_grad_grad", backend="composite", dtypes=FLOATS)
@@ -71,7 +91,7 @@ def graph_send_ue_recv_grad_grad(
         return of_sum(out_grad, dst_index, dst_count, pool_type)
     # A MIN or MAX is a sum that gives each message a row of its own, and then a MIN or MAX of those rows.
     edges, rule = src_index.shape[0], {"pool_type": pool_type, "ties": ties}
-    each_edge = phi.tensor(np.arange(edges, dtype=np.int32), place=ctx.place).freeze()
+    each_edge = _each_edge(ctx, src_index)
     choice = out_grad, send(x, weight, each_edge, edges), out, each_edge, dst_index, None
     change, x_grad, weight_grad = of_sum(dispatch("graph_send_recv_grad", *choice, **rule), each_edge, None, "SUM")
     return dispatch("phi.graph_send_recv_grad_grad", *choice, change, **rule), x_grad, weight_grad
