@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 from phikernels.core import lists
 from phikernels.dispatcher.analysis import Analysis
 from phikernels.errors import InvalidArgumentError
+from phikernels.registry.schema import UNNEEDED
 
 VERSION = 2
 # A choice holds for calls whose sizes are within this factor of those that it was timed on.
@@ -70,6 +71,14 @@ class Profile(NamedTuple):
         place = self.place.strip().lower()
         return json.dumps([self.op, place, self.inputs, self.attrs, sorted(self.sizes)], sort_keys=True)
 
+    def is_like(self, other: "Profile") -> bool:
+        """Say whether two profiles are of one kind. Most differ in their inputs, which is quick to see."""
+        return self.inputs == other.inputs and self.kind == other.kind
+
+    def without(self, inputs: set[str]) -> "Profile":
+        sizes = {name: size for name, size in self.sizes.items() if name.partition(".")[0] not in inputs}
+        return self._replace(inputs={name: x for name, x in self.inputs.items() if name not in inputs}, sizes=sizes)
+
     def factor_from(self, other: "Profile") -> float:
         """Return the largest ratio between the sizes of two profiles of one kind. A tensor's ratios multiply."""
         factors: dict[str, float] = {}
@@ -103,10 +112,22 @@ class _View(NamedTuple):
     attrs: frozenset[str]
 
     def profile(self, analysis: Analysis) -> Profile:
-        # A choice that was made before the op had an attribute holds for any value of it.
-        later = analysis.op.implied.keys() - self.attrs
-        known = replace(analysis, attrs={name: value for name, value in analysis.attrs.items() if name not in later})
+        attrs = {name: x for name, x in analysis.attrs.items() if name in self.attrs or not _is_unsaid(analysis, name)}
+        known = replace(analysis, attrs=attrs)
         return Profile.of(known, lambda label, shape, axis: f"{label}.{axis}" in self.sizes)
+
+
+def _is_unsaid(analysis: Analysis, name: str) -> bool:
+    """Say whether a choice that was made before the op had this attribute holds for the call's value of it.
+
+    It holds for the default, and for any value of an attribute whose default differs from how the op behaved before.
+    """
+    op, attrs = analysis.op, analysis.attrs
+    try:
+        default = op.canonical(analysis.metas, attrs | {name: op.defaults[name]})[name]
+    except InvalidArgumentError:
+        return False
+    return name in op.implied or _described(name, default, {}) == _described(name, attrs[name], {})
 
 
 class Tuning:
@@ -114,19 +135,22 @@ class Tuning:
 
     def __init__(self, path: str, choices: Iterable[Choice]) -> None:
         self.path, self.choices = path, list(choices)
-        self._by_op: dict[str, dict[_View, dict[str, list[Choice]]]] = {}
+        self._by_op: dict[str, dict[_View, list[Choice]]] = {}
         for choice in self.choices:
-            profile = choice.profile
-            view = _View(frozenset(profile.sizes), frozenset(profile.attrs))
-            self._by_op.setdefault(profile.op, {}).setdefault(view, {}).setdefault(profile.kind, []).append(choice)
+            view = _View(frozenset(choice.profile.sizes), frozenset(choice.profile.attrs))
+            self._by_op.setdefault(choice.profile.op, {}).setdefault(view, []).append(choice)
         self.ops = set(self._by_op)
 
     def matching(self, analysis: Analysis) -> list[Choice]:
         """List the choices that hold for a call: first those that fix the most extents, and then the nearest."""
-        found = []
-        for view, by_kind in self._by_op.get(analysis.op.name, {}).items():
+        op, found = analysis.op, []
+        # A backward pass may leave out an input that no kernel reads, though the call that was tuned had it.
+        unread = op.shape_only_inputs(analysis.attrs | {UNNEEDED: analysis.unneeded})
+        absent = {name for name in unread if analysis.metas[op.inputs.index(name)] is None}
+        for view, choices in self._by_op.get(op.name, {}).items():
             profile = view.profile(analysis)
-            found += [(profile.factor_from(each.profile), each) for each in by_kind.get(profile.kind, ())]
+            tuned = ((each.profile.without(absent) if absent else each.profile, each) for each in choices)
+            found += [(profile.factor_from(old), each) for old, each in tuned if profile.is_like(old)]
         ranked = sorted(found, key=lambda pair: (len(pair[1].profile.sizes), pair[0]))
         return [choice for factor, choice in ranked if factor <= SIZE_FACTOR]
 

@@ -62,12 +62,24 @@ def test_the_stored_file_of_version_2_still_decides():
     assert [is_tuned(TUNED_2, 1, 101, width) for width in (64, 65)] == [True, False]
 
 
-def test_a_choice_from_before_an_attribute_holds_for_any_value_of_it(acme, tmp_path):
-    phi.define_op("acme.pick", implied={"rule": "old"})(lambda x, *, rule="new": x)
-    acme("acme.pick")(lambda ctx, x, *, rule: x.data.copy())
+def test_a_choice_from_before_an_attribute_holds_for_its_default_or_if_it_is_implied(acme, tmp_path):
+    phi.define_op("acme.pick", implied={"rule": "old"})(lambda x, *, rule="new", mode="plain": x)
+    acme("acme.pick")(lambda ctx, x, *, rule, mode: x.data.copy())
     (tmp_path / "k.json").write_text(TUNED_1.read_text().replace("relu", "acme.pick").replace('"wide"', "null"))
     with phi.options(tuned=tmp_path / "k.json"):
-        assert all(phi.explain("acme.pick", np.ones((900, 64), "f"), rule=each).chosen_by for each in ("old", "new"))
+        calls = [{}, {"rule": "old"}, {"mode": "other"}]
+        decisions = [phi.explain("acme.pick", np.ones((900, 64), "f"), **attrs) for attrs in calls]
+    assert [bool(each.chosen_by) for each in decisions] == [True, True, False]
+
+
+def test_a_choice_holds_when_the_call_leaves_out_an_input_that_is_not_read(cli):
+    x, ends, counts = np.ones((9, 2), "f"), np.arange(9), np.ones(9, "int32")
+    arrays = {"in_out_grad": x, "in_x": x, "in_out": x, "in_src_index": ends, "in_dst_index": ends}
+    meta = json.dumps({"op": "graph_send_recv_grad", "attrs": {"pool_type": "SUM"}})
+    np.savez("case.npz", meta=meta, in_dst_count=counts, **arrays)
+    cli("tune", "--cases", "case.npz", "-o", "k.json", "--backend", "reference")
+    with phi.options(tuned="k.json"):
+        assert phi.explain("graph_send_recv_grad", x, x, None, ends, ends, None, pool_type="SUM").chosen_by
 
 
 def test_tuning_into_a_file_replaces_only_the_choices_for_the_same_calls(tune):

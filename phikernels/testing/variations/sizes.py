@@ -5,12 +5,17 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any, NamedTuple, TypeAlias
 
+import numpy as np
+
 from phikernels.core.layouts import SPARSE
 from phikernels.core.metas import Meta
 from phikernels.registry.schema import Attrs
 from phikernels.tensors.base import Tensor
 from phikernels.tensors.rulebooks import Rulebook
 from phikernels.testing.calls import Invocation
+
+# An array among the attributes may be a shape if it is no longer than this.
+MAX_RANK = 8
 
 
 class Part(enum.Enum):
@@ -50,8 +55,13 @@ def _numbers(call: Invocation) -> Iterator[tuple[Slot, int]]:
             yield from ((Slot(label, Part.SEQUENCES), each) for each in meta.sequences[-1:])
     yield from ((Slot(name, Part.MEMBERS), len(each)) for name, each in call.named.items() if isinstance(each, list))
     for name, given in call.attrs.items():
-        items = enumerate(given) if isinstance(given, list | tuple) else [(None, given)]
+        plain = given.tolist() if isinstance(given, np.integer) or _is_short_array(given) else given
+        items = enumerate(plain) if isinstance(plain, list | tuple) else [(None, plain)]
         yield from ((Slot(name, Part.ATTRIBUTE, at), each) for at, each in items if type(each) is int)
+
+
+def _is_short_array(value: Any) -> bool:
+    return isinstance(value, np.ndarray) and value.ndim == 1 and len(value) <= MAX_RANK
 
 
 def meta_with(label: str, value: Tensor, sizes: Sizes) -> Meta:
@@ -66,8 +76,9 @@ def meta_with(label: str, value: Tensor, sizes: Sizes) -> Meta:
 
 def attrs_with(attrs: Attrs, sizes: Sizes) -> Attrs:
     def changed(name: str, given: Any) -> Any:
-        if isinstance(given, list | tuple):
-            return tuple(sizes.get(Slot(name, Part.ATTRIBUTE, at), each) for at, each in enumerate(given))
+        if isinstance(given, list | tuple) or _is_short_array(given):
+            items = tuple(sizes.get(Slot(name, Part.ATTRIBUTE, at), each) for at, each in enumerate(given))
+            return np.array(items).astype(given.dtype) if isinstance(given, np.ndarray) else items
         return sizes.get(Slot(name, Part.ATTRIBUTE), given)
 
     return {name: changed(name, given) for name, given in attrs.items()}
