@@ -173,16 +173,16 @@ class SparseConvTensor:
         features, (sites, grid, repeats) = self.features, self._placed(self._dialect.is_lenient)
         if repeats is not None:
             features, sites = features[repeats.lasts().to(features.device)], repeats.sites
-        where, channels = unwrap(sites).to(features.device, torch.int64), features.shape[1]
-        if channels_first:
-            # With a slice for the channels, vmap would mix its samples.
-            batch, *cells = where[..., None].unbind()
-            shape, at = (grid[0], channels, *grid[1:]), (batch, torch.arange(channels, device=features.device), *cells)
-        else:
-            shape, at = (*grid, channels), where.unbind()
-        zeros = features.new_zeros(shape)
-        # Under vmap the sites may be a batch where the features are not.
-        return zeros.index_put(at, features) if is_traced([where]) else zeros.index_put_(at, features)
+        where, channels = unwrap(sites).to(features.device, torch.int64).unbind(), features.shape[1]
+        if is_traced([features]):
+            # Under vmap, the assignment below would mix the samples, and could not take a batch of sites.
+            dense = features.new_zeros((*grid, channels)).index_put(where, features)
+            return dense.movedim(-1, 1).contiguous() if channels_first else dense
+        if not channels_first:
+            return features.new_zeros((*grid, channels)).index_put_(where, features)
+        dense = features.new_zeros((grid[0], channels, *grid[1:]))
+        dense[(where[0], slice(None), *where[1:])] = features
+        return dense
 
     def __add__(self, other: "SparseConvTensor | torch.Tensor") -> "SparseConvTensor":
         """Add another sparse tensor site by site, as `sparse_add` does. Anything else is added to the features."""
