@@ -117,8 +117,7 @@ def _grad_ranges(out_grad: Meta, x: Meta, *others: Meta | None, **attrs: Any) ->
 
 
 def _unread(*, pool_type: str, **attrs: Any) -> tuple[str, ...]:
-    """A SUM keeps `dst_count`, which says how many rows `out_grad` must have."""
-    return ("x", "out") if pool_type in ("SUM", "MEAN") else ("dst_count",)
+    return {"SUM": ("x", "out", "dst_count"), "MEAN": ("x", "out")}.get(pool_type, ("dst_count",))
 
 
 def _unread_weighted(*, pool_type: str, message_op: str, **attrs: Any) -> dict[str, tuple[str, ...]]:

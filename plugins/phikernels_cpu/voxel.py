@@ -44,4 +44,5 @@ def voxelize_grad(ctx: Context, out_grad: Tensor, point_rows: Tensor) -> Array:
     counts = np.maximum(np.bincount(rows, minlength=voxels + 1), 1).astype(shares.dtype)
     with np.errstate(all="ignore"):
         np.divide(cast(ctx, out_grad.data, shares.dtype), counts[1:, None], out=shares[1:])
-    return cast(ctx, shares, out_grad.dtype).take(rows, 0)
+    points_grad: Array = cast(ctx, shares, out_grad.dtype).take(rows, 0)
+    return points_grad

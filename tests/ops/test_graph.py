@@ -265,8 +265,8 @@ def test_a_weighted_maximum_finds_its_edge_though_the_product_was_rounded(dtype)
 @pytest.mark.parametrize("pool_type", ["SUM", "MEAN", "MAX"])
 def test_a_pullback_blames_a_gradient_with_too_many_rows(pool_type):
     _, pullback = phi.vjp("graph_send_recv", np.ones((3, 2)), [0], [1], pool_type=pool_type)
-    with pytest.raises(
-        phi.InvalidArgumentError,
-        match=r"out_grad must have one row for each row of (out, float64\[3, 2|dst_count, int32\[3)\]",
-    ):
+    with pytest.raises(phi.InvalidArgumentError, match=r"out_grad must have shape \[3, 2\], as out has"):
         pullback(np.ones((5, 2)))
+    x = np.ones((3, 2))
+    with pytest.raises(phi.InvalidArgumentError, match=r"one row for each row of out, float64\[3, 2\]"):
+        graph_send_recv_grad(np.ones((5, 2)), x, x, [0], [1], [0, 1, 0], pool_type=pool_type)

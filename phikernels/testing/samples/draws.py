@@ -54,7 +54,7 @@ class Draws:
         """Draw integers whose sums overflow: columns near the greatest, near the least, and near either."""
         limits, gaps = np.iinfo(self.dtype), self.rng.integers(0, 9, (rows, columns)).astype(self.dtype)
         is_high = self.rng.random((rows, columns)) < np.resize([1, 0, 0.5, 0.5], columns)
-        return np.where(is_high, limits.max - gaps, limits.min + gaps)
+        return np.asarray(np.where(is_high, limits.max - gaps, limits.min + gaps))
 
     def index_dtype(self) -> Any:
         return next(self._index_dtypes)

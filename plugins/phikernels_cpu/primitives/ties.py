@@ -43,6 +43,7 @@ def send_back(
     strip = loops.strips.for_rows(x.dtype, head_width)
     parts = heads * -(-head_width // strip.lanes)
     offsets = starts = edges = None
+    ends: Array | None
     # An `x` with no elements may still have too many rows to sort by.
     if not x.size or scatter.needs_no_sort(x, sources, len(x), targets):
         starts, ends = scatter.as_int64(sources), scatter.as_int64(targets)
