@@ -90,7 +90,11 @@ class _Stretch:
         is_dense = all(slot.part is Part.AXIS and not tensors[slot.owner]._structure for slot in axes)
         is_even = not self.dimension.shifted and all(self.seed.sizes[slot] == self.length for slot in slots)
         return (
-            is_dense and is_even and self.length > 1 and not (self.seed.case.op.random or self.dimension.counts_tensors)
+            is_dense
+            and is_even
+            and self.length > 1
+            and self.dimension.most == math.inf
+            and not self.seed.case.op.random
         )
 
     def outline(self, gap: int) -> Invocation | None:

@@ -27,6 +27,9 @@ SMALL = 32
 BEYOND_AXES = 11
 # Each tensor of a list costs as much as a whole call.
 MAX_MEMBERS = 129
+# A filter's height or width multiplies the work, though no tensor shows that.
+MAX_FILTER = 17
+FILTER_RANK = 4
 
 
 class Dimension(NamedTuple):
@@ -37,8 +40,8 @@ class Dimension(NamedTuple):
     shifted: tuple[Slot, ...] = ()
     # The axes of the inferred outputs that change with it.
     outputs: tuple[Slot, ...] = ()
-    # Whether a list among the inputs or the outputs has more tensors as it grows.
-    counts_tensors: bool = False
+    # The largest size that is worth its cost.
+    most: float = math.inf
 
     @property
     def lead(self) -> Slot:
@@ -113,14 +116,22 @@ class Resizable:
         before, after = _output_sizes(call), _output_sizes(metas)
         changed = tuple(slot for slot in before if before[slot] != after.get(slot))
         stops = {name for name, valid in metas.analysis.ranges.items() if valid != call.analysis.ranges.get(name)}
+        is_shown = any((before[slot], after.get(slot)) == (self.sizes[guess.lead], probe) for slot in changed)
         # An attribute is a size only if it is the size of something.
-        if _is_attribute(guess.lead) and not stops and not any(after.get(slot) == probe for slot in changed):
+        if _is_attribute(guess.lead) and not stops and not is_shown:
             return None
         case = resized(self.case, self.with_room(sizes))
         if case is None or not case.call.answers_if_valid(self.tested):
             return None
-        counts_tensors = before.keys() != after.keys() or any(slot.part is Part.MEMBERS for slot in guess.scaled)
-        return guess._replace(outputs=changed, counts_tensors=counts_tensors)
+        if before.keys() != after.keys() or any(slot.part is Part.MEMBERS for slot in guess.scaled):
+            return guess._replace(outputs=changed, most=MAX_MEMBERS)
+        return guess._replace(outputs=changed, most=MAX_FILTER if not is_shown and self._is_filter(guess) else math.inf)
+
+    def _is_filter(self, dimension: Dimension) -> bool:
+        """Say whether a dimension is only one axis of a weight that has many."""
+        lead, call = dimension.lead, self.case.call
+        is_alone = len(dimension.scaled) == 1 and lead.part is Part.AXIS and lead.owner != call.analysis.key_argument
+        return is_alone and call.labelled[lead.owner].ndim >= FILTER_RANK
 
     def side(self, slot: Slot) -> str:
         """Say which axis of its tensor a slot is, in words that also hold for a tensor of another rank."""
@@ -159,7 +170,7 @@ class Resizable:
         sizes: Sizes = self.sizes
         others, longest = list(self.dimensions), 1
         for dimension, size in chosen:
-            if dimension.counts_tensors and size > MAX_MEMBERS:
+            if size > dimension.most:
                 return None
             sizes, longest = dimension.at(size, sizes), max(longest, size)
             others.remove(dimension)
