@@ -4,6 +4,7 @@ from phikernels import opdefs, ops
 from phikernels import stored as _stored
 from phikernels.core.attributes import DataType, IntArray, Scalar
 from phikernels.core.devices import Place, PlaceKind
+from phikernels.core.disk_cache import DiskCache
 from phikernels.core.geometry import Geometry
 from phikernels.core.interrupts import interrupts_held
 from phikernels.core.layouts import Layout
@@ -43,6 +44,7 @@ __all__ = [
     "BackendUnavailableError",
     "Context",
     "DataType",
+    "DiskCache",
     "DuplicateKernelError",
     "FallbackWarning",
     "Geometry",

@@ -190,15 +190,15 @@ class Op:
 
 
 def hashable_unread(unread: Collection[str]) -> tuple[Any, ...]:
-    """Return what a `shape_only` rule gave as names, or for an input that some outputs read, its name and theirs."""
-    if isinstance(unread, Mapping):
-        return tuple([(name, *readers) for name, readers in unread.items()])
+    """Return what a `shape_only` rule gave as names, or for an input that some outputs read, a pair with theirs."""
+    if isinstance(unread, (dict, Mapping)):
+        return tuple(zip(unread, map(tuple, unread.values()), strict=True))
     return (unread,) if isinstance(unread, str) else tuple(unread)
 
 
 def unread_inputs(unread: tuple[Any, ...], needed: Collection[str]) -> frozenset[str]:
-    rows = [(each,) if isinstance(each, str) else each for each in unread]
-    return frozenset(name for name, *readers in rows if set(readers).isdisjoint(needed))
+    rows = [(each, ()) if isinstance(each, str) else each for each in unread]
+    return frozenset(name for name, readers in rows if set(readers).isdisjoint(needed))
 
 
 def _imported(rule: Callable[..., Any] | str | None) -> Any:

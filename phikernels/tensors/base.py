@@ -6,7 +6,7 @@ import math
 import operator
 import weakref
 from collections.abc import Callable, Hashable
-from typing import Any, TypeVar
+from typing import Any, Protocol, TypeVar
 
 import numpy as np
 from numpy import ndarray
@@ -24,6 +24,7 @@ from phikernels.tensors.forms import Form, form_of, form_of_array
 from phikernels.tensors.sites import expand_rows
 
 T = TypeVar("T")
+T_co = TypeVar("T_co", covariant=True)
 
 PICKLE_FORMAT = 1
 # The key under which a frozen tensor on a device keeps what `PlaceKind.guard` returned.
@@ -39,6 +40,15 @@ def _comparison(compare: Callable[[Any, Any], Any]) -> Callable[["Tensor", objec
         return compare(self.numpy(), other.numpy() if isinstance(other, Tensor) else other)
 
     return method
+
+
+class _Member(Protocol[T_co]):
+    def __get__(self, tensor: "Tensor", owner: type | None = None, /) -> T_co: ...
+
+
+def _of_form(path: str, doc: str) -> Any:
+    """Make a property that runs no Python code. Kernels read these many times in each call."""
+    return property(operator.attrgetter(f"_form.{path}"), doc=doc)
 
 
 class Tensor:
@@ -67,32 +77,16 @@ class Tensor:
             self._cache[GUARD]()
         return self._data
 
-    @property
-    def meta(self) -> Meta:
-        return self._form.meta
-
-    @property
-    def place(self) -> Place:
-        return self._form.place
-
-    @property
-    def dtype(self) -> DType:
-        return self._form.meta.dtype
-
-    @property
-    def layout(self) -> Layout:
-        return self._form.meta.layout
-
-    @property
-    def shape(self) -> tuple[int, ...]:
-        return self._form.meta.shape
-
-    @property
-    def ndim(self) -> int:
-        return len(self._form.meta.shape)
+    meta: _Member[Meta] = _of_form("meta", "All that is known of it without its data.")
+    place: _Member[Place] = _of_form("place", "Where its values are.")
+    dtype: _Member[DType] = _of_form("meta.dtype", "The NumPy dtype of its values.")
+    layout: _Member[Layout] = _of_form("meta.layout", "How its values are arranged.")
+    shape: _Member[tuple[int, ...]] = _of_form("meta.shape", "Its extents. A ragged tensor has those of its values.")
+    ndim: _Member[int] = _of_form("meta.ndim", "The number of its axes.")
 
     @property
     def frozen(self) -> bool:
+        """Whether it is immutable."""
         return self._cache is not None
 
     @property

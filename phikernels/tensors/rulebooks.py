@@ -5,11 +5,12 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from phikernels.core.devices import Place
+from phikernels.core.devices import CPU, Place
 from phikernels.core.geometry import Geometry
 from phikernels.core.layouts import Layout
 from phikernels.errors import InvalidArgumentError
-from phikernels.tensors.base import Tensor, as_dense, assemble, in_form, same_content, sealed, wrapped
+from phikernels.registry.places import kind_of
+from phikernels.tensors.base import Tensor, as_dense, assemble, in_form, same_content, sealed
 from phikernels.tensors.conversion import tensor
 from phikernels.tensors.forms import form_of
 
@@ -41,7 +42,7 @@ class Rulebook(Tensor):
         return super().data
 
     @property
-    def shape(self) -> tuple[int, ...]:
+    def shape(self) -> tuple[int, ...]:  # type: ignore[override]
         return tuple(self.data.shape)
 
     def as_table(self) -> Tensor:
@@ -62,15 +63,17 @@ class Rulebook(Tensor):
 
     def on_outputs(self, values: Any) -> Tensor:
         """Build the sparse tensor that has one row of `values` at each output site."""
-        stored, sites = wrapped(values), self.out_sites
-        if type(stored) is not Tensor or stored._structure:
+        sites = self.out_sites
+        place = sites._form.place
+        if kind_of(place).device_of(values) != (0 if place is CPU else place.device):
             stored = as_dense(values, "values")
-        meta, place = stored._form.meta, stored._form.place
-        if meta.shape[:1] != sites._data.shape[1:]:
-            raise InvalidArgumentError(f"values must have a row for each of {sites.shape[1]} sites, got {meta}")
+            values, place = stored.data, stored.place
+        if values.shape[:1] != sites._data.shape[1:]:
+            found = as_dense(values, "values").meta
+            raise InvalidArgumentError(f"values must have a row for each of {sites.shape[1]} sites, got {found}")
         if sites._cache is None or sites._form.place != place:
             sites = sites.freeze().to(place)
-        return assemble(stored.data, place, Layout.SPARSE_COO, (sites,), self.geometry.out_grid)
+        return assemble(values, place, Layout.SPARSE_COO, (sites,), self.geometry.out_grid)
 
     @staticmethod
     def for_gradient(

@@ -17,6 +17,7 @@ from phikernels.registry.discovery import find_op
 from phikernels.registry.namespaces import Namespace
 from phikernels.registry.schema import REQUIRED, Attrs, Op
 from phikernels.registry.tables import registry
+from phikernels.tensors.rulebooks import Rulebook
 from phikernels.torch import autocast, internals
 from phikernels.torch.grad import autograd, mutation
 from phikernels.torch.grad.steps import Step
@@ -27,6 +28,8 @@ from phikernels.torch.operators import library, schemas
 
 # More ops than this would lose nothing but the identity of their functions.
 MAX_OPS = 8192
+# Outputs of these types are returned as they are.
+PRESENTABLE = (torch.Tensor, type(None), Rulebook)
 
 
 @cache(MAX_OPS)
@@ -81,7 +84,7 @@ def _call(op: Op, arguments: Sequence[Any], attrs: Attrs, keeps_frozen: bool) ->
     for at, name in enumerate(op.outputs):
         if name in op.mutates:
             outputs[at] = arguments[op.inputs.index(name)]
-        elif outputs[at] is not None and type(outputs[at]) is not torch.Tensor:
+        elif type(outputs[at]) not in PRESENTABLE:
             outputs[at] = present(outputs[at], arguments, inputs, keeps_frozen)
     return outputs[0] if len(outputs) == 1 else tuple(outputs)
 

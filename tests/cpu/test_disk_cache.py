@@ -8,7 +8,7 @@ import pytest
 from cpu.workload import RELU
 
 import phikernels_cpu
-from phikernels_cpu.runtime import cache
+from phikernels.core import disk_cache as cache
 
 # Permissions do not stop root, so this refuses the writes with which each folder is tried.
 READ_ONLY = """
@@ -110,7 +110,7 @@ def test_a_truncated_or_altered_file_is_not_loaded(tmp_path, damage):
 def test_a_write_that_fails_halfway_leaves_no_file(python, tmp_path):
     script = """
 import os, pathlib, resource
-from phikernels_cpu.runtime.cache import DiskCache
+from phikernels import DiskCache
 resource.setrlimit(resource.RLIMIT_FSIZE, (100, 100))
 disk = DiskCache([pathlib.Path("cache")])
 disk.save("loop", os.urandom(1000))

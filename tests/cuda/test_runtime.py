@@ -1,6 +1,5 @@
 """Devices, streams, memory and DLPack, and what is said when there is no GPU."""
 
-import os
 import subprocess
 import sys
 from importlib import metadata
@@ -157,10 +156,10 @@ def test_the_shim_leaves_nothing_behind():
 @pytest.mark.parametrize("bytes_left", [None, 0, 100])
 def test_a_kernel_is_compiled_once_and_once_more_if_its_file_is_damaged(machine, monkeypatch, tmp_path, bytes_left):
     source, compiled, build = next(programs.Program("elementwise", ["float32"]).sources()), [], builds.build_kernels
-    monkeypatch.setattr(compiler, "_cache_folder", lambda: tmp_path / "new")
+    monkeypatch.setenv("CUPY_CACHE_DIR", str(tmp_path / "new"))
     monkeypatch.setattr(builds, "build_kernels", lambda source: compiled.append(source) or build(source))
     assert compiler.load(source)("relu")
-    (file,) = (tmp_path / "new").iterdir()
+    (file,) = (tmp_path / "new" / "phikernels").iterdir()
     file.write_bytes(file.read_bytes()[:bytes_left])
     assert compiler.load(source)("relu") and compiler.load(source)("relu")
     assert len(compiled) == (1 if bytes_left is None else 2)
@@ -206,12 +205,3 @@ def test_arrays_come_and_go_by_dlpack_with_no_copy_unless_one_is_asked_for(cupy,
     assert phi.tensor(x.data).data is x.data
     assert (shared.place, shared.dtype, flat(shared), flat(copied)) == ("gpu:0", dtype, [1, 2], [1, 2])
     assert runtime.address(shared.data) == runtime.address(x.data) != runtime.address(copied.data)
-
-
-def test_stored_binaries_are_bounded_and_cupys_own_files_are_left(tmp_path, monkeypatch):
-    monkeypatch.setattr(compiler, "MAX_STORED_BYTES", 2500)
-    (tmp_path / "cupy.cubin").write_bytes(bytes(5000))
-    for age in range(4):
-        compiler._store(tmp_path / f"phikernels-{age}.kernels", bytes(1000))
-        os.utime(tmp_path / f"phikernels-{age}.kernels", (age, age))
-    assert sorted(path.stem for path in tmp_path.iterdir()) == ["cupy", "phikernels-2", "phikernels-3"]

@@ -81,7 +81,7 @@ def _run(
         for at, output in enumerate(outputs):
             if type(output) is Tensor and output._cache is None and not output._structure:
                 outputs[at] = crossing.to_torch(output)
-            elif output is not None:
+            elif output is not None and type(output) is not Rulebook:
                 outputs[at] = _as_operand(output, operands)
         return outputs, plan.analysis.attrs
     except InvalidArgumentError as error:

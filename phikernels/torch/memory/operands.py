@@ -166,11 +166,12 @@ def _parse_torch_sparse(name: str, matrix: torch.Tensor) -> Structured:
 
 
 def _parse_sparse(name: str, sparse: Sparse) -> Structured:
-    sites, values = as_part(f"{name}.indices", sparse.indices), as_part(f"{name}.values", sparse.values)
+    sites = sparse.indices if type(sparse.indices) is FrozenIndex else as_part(f"{name}.indices", sparse.indices)
+    values = as_part(f"{name}.values", sparse.values)
     if not isinstance(sparse.shape, (list, tuple)):
         raise InvalidArgumentError(f"{name}.shape must be a tuple of integers, got {sparse.shape!r}")
     shape = tuple(sparse.shape)
-    table = sites.shape
+    table = (sites._tensor if isinstance(sites, FrozenIndex) else sites).shape
     if len(table) != 2 or shape[table[0] :] != tuple(values.shape[1:]) or table[0] > len(shape):
         raise InvalidArgumentError(
             f"{name} must have indices [sparse dims, nnz] and values [nnz, *the other dims] for its shape {shape}, "

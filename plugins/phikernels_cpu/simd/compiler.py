@@ -17,7 +17,7 @@ from numba.core.registry import cpu_target
 from numba.misc.appdirs import AppDirs
 from numpy import ndarray
 
-from phikernels_cpu.runtime.cache import DiskCache
+from phikernels import DiskCache
 from phikernels_cpu.runtime.compiling import announcing, compiling
 from phikernels_cpu.simd.fingerprints import fingerprint
 from phikernels_cpu.simd.kinds import Pointer, Strip, element_type

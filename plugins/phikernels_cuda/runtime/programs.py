@@ -97,17 +97,13 @@ def _launcher(program: Program, device: int, dtype: np.dtype[Any], constants: tu
             if isinstance(value, int):
                 passed[position] = np.int64(value)
             elif isinstance(value, tuple):
-                passed[position] = _struct(value)
+                words = _words(value, [])
+                passed[position] = np.array(words, np.int64).view(_bytes_dtype(8 * len(words)))
         # CuPy would turn a grid of no blocks into one block.
         if blocks:
             kernel_named(name)((blocks,), (block,), tuple(passed))
 
     return launch
-
-
-def _struct(members: tuple[Any, ...]) -> Any:
-    words = _words(members, [])
-    return np.array(words, np.int64).view(_bytes_dtype(8 * len(words)))
 
 
 @functools.cache

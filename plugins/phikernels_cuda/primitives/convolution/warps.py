@@ -1,5 +1,7 @@
 """The default method: each warp keeps a tile in its registers, and reads its operands from global memory."""
 
+import functools
+
 from phikernels import Context
 from phikernels_cuda import runtime
 from phikernels_cuda.primitives.common import FLOATS, kept
@@ -21,6 +23,7 @@ def _suits_tiles(channels: Channels) -> bool:
     return channels.groups == 1 or channels.depth * channels.width >= 64
 
 
+@functools.lru_cache(maxsize=1024)
 def _tiling(channels: Channels) -> tuple[int, int]:
     """Return the columns of a tile, and how many tiles cover the columns of all groups."""
     columns = next((each for each in TILE_COLUMNS if each >= channels.width), TILE_COLUMNS[-1])

@@ -1,8 +1,4 @@
-"""Keeps compiled loops on disk, one file each.
-
-A file's name is a digest of everything that its code depends on, so a file never goes out of date, and any number of
-processes, installations and users can share a folder.
-"""
+"""Keeps a backend's compiled code on disk, one file for each piece."""
 
 import contextlib
 import os
@@ -16,7 +12,11 @@ MAX_BYTES = 256 * 2**20
 
 
 class DiskCache:
-    """Writes to the first of `folders` that accepts files. Reads from that one, and from those that are read-only."""
+    """Keeps a backend's compiled code on disk, within 256 MiB. Any number of processes can share a folder.
+
+    It writes to the first of `folders` that accepts files, and reads from that one and from those that are read-only.
+    Name each piece of code by a digest of everything that it depends on, so that no file goes out of date.
+    """
 
     def __init__(self, folders: list[Path]) -> None:
         self.writable = next(filter(_accepts_files, folders), None)
