@@ -38,7 +38,7 @@ def installed():
     with pytest.MonkeyPatch.context() as patch:
         patch.setitem(sys.modules, "cupy", fake_cupy.module)
         patch.setattr(probe, "DRIVER", builds.scheduler_path())
-        patch.setattr(compiler, "_cache_folder", lambda: Path(os.devnull))
+        patch.setenv("CUPY_CACHE_DIR", os.devnull)
         patch.setattr(programs, "_launcher", _launcher)
         patch.setattr(programs, "_struct", structs.remembering_tuples(programs._struct))
         patch.setattr(fake_cupy, "machine", fake_cupy.Machine())

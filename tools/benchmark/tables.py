@@ -5,7 +5,18 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any, NamedTuple
 
-from tools.benchmark import backbones, gpu_models, graphs, modes, overhead, sequences, small_calls, sparse, training
+from tools.benchmark import (
+    backbones,
+    gpu_models,
+    graphs,
+    modes,
+    neighbours,
+    overhead,
+    sequences,
+    small_calls,
+    sparse,
+    training,
+)
 from tools.benchmark.inputs import Inputs, power_law_graph
 from tools.benchmark.races import Race
 
@@ -41,6 +52,10 @@ def main(with_paddle: bool) -> Iterator[Row]:
     yield _row("Sequence SUM", sequences.race, None, 1, 1.3, reduce="sum")
     yield _row("Sequence MAX", sequences.race, None, 7, 8, reduce="max")
     yield from _modes(8, None, 1)
+    yield _row("Neighbours within 0.2 m", neighbours.radius, 2)
+    yield _row("16 nearest neighbours", neighbours.nearest, 1.5)
+    yield _row("Radius graph of 128 molecules", neighbours.molecules, 2)
+    yield _row("2,048 farthest points", neighbours.farthest, 5)
     yield _row("Empty kernel", overhead.race, None, 2)
     yield _row("A plugin's op from PyTorch", small_calls.plugin_op, None, 1, step=1)
     yield _row("Small scatter, 100 x 16", small_calls.scatter_sum, step=0.6, shape=(100, 16), rows=40)

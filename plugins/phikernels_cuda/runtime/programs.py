@@ -97,8 +97,7 @@ def _launcher(program: Program, device: int, dtype: np.dtype[Any], constants: tu
             if isinstance(value, int):
                 passed[position] = np.int64(value)
             elif isinstance(value, tuple):
-                words = _words(value, [])
-                passed[position] = np.array(words, np.int64).view(_bytes_dtype(8 * len(words)))
+                passed[position] = _struct(value)
         # CuPy would turn a grid of no blocks into one block.
         if blocks:
             kernel_named(name)((blocks,), (block,), tuple(passed))
@@ -111,18 +110,19 @@ def _bytes_dtype(size: int) -> np.dtype[Any]:
     return np.dtype((np.void, size))
 
 
-def _words(members: tuple[Any, ...], words: list[int]) -> list[int]:
-    """Append a struct's members, each of 8 bytes. A tuple among them is an inner struct or an array."""
-    for member in members:
-        if isinstance(member, int):
+def _struct(members: tuple[Any, ...]) -> Any:
+    """Pack a struct whose members have 8 bytes each. A tuple among them is an inner struct or an array."""
+    words, waiting = [], list(members[::-1])
+    while waiting:
+        if isinstance(member := waiting.pop(), int):
             words.append(member)
         elif isinstance(member, tuple):
-            _words(member, words)
+            waiting += member[::-1]
         elif isinstance(member, float):
             words.append(int(np.float64(member).view(np.int64)))
         else:
             words.append(0 if member is None else member.data.ptr)
-    return words
+    return np.array(words, np.int64).view(_bytes_dtype(8 * len(words)))
 
 
 def divide_up(count: int, step: int) -> int:
