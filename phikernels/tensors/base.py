@@ -131,7 +131,7 @@ class Tensor:
 
     def to(self, place: Any) -> "Tensor":
         """Return this tensor on `place`. A frozen tensor is copied to each place only once."""
-        target = as_place(place)
+        target = place if place is self.place else as_place(place)
         if target == self.place:
             return self
         if self._cache is None:

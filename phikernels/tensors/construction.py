@@ -97,7 +97,11 @@ def _common_place(values: Tensor, structure: Sequence[Tensor], name: str) -> Pla
 def _extents(given: Any) -> tuple[int, ...]:
     if not np.iterable(given):
         raise InvalidArgumentError(f"shape must be a sequence of integers, got {given!r}")
-    return tuple(attributes.integer("an extent of shape", extent, 0, MAX_EXTENT) for extent in given)
+    extents = []
+    for extent in given:
+        is_right = type(extent) is int and 0 <= extent <= MAX_EXTENT
+        extents.append(extent if is_right else attributes.integer("an extent of shape", extent, 0, MAX_EXTENT))
+    return tuple(extents)
 
 
 def _sparse_shape(given: Any, sites: Tensor, values: Tensor) -> tuple[int, ...]:

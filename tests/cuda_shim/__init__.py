@@ -6,13 +6,12 @@ import functools
 import os
 import shutil
 import sys
-from pathlib import Path
 
 import pytest
 
 from cuda_shim import builds, fake_cupy, structs
 from phikernels.registry.tables import registry
-from phikernels_cuda.runtime import blas, compiler, devices, probe, programs, readback, scopes, streams
+from phikernels_cuda.runtime import blas, devices, probe, programs, readback, scopes, streams
 
 # Loaded kernels outlive a test, but must not be found by a later one that uses a real GPU.
 _launcher = functools.cache(programs._launcher.__wrapped__)
