@@ -22,7 +22,8 @@ from phikernels.torch import autocast, internals
 from phikernels.torch.grad import autograd, mutation
 from phikernels.torch.grad.steps import Step
 from phikernels.torch.memory import devices, kernel_calls
-from phikernels.torch.memory.operands import leaves_of, parse, present
+from phikernels.torch.memory.operands import leaves_of, parse
+from phikernels.torch.memory.results import present
 from phikernels.torch.modes import ORDINARY, RECORDED, constant, mode_of
 from phikernels.torch.operators import library, schemas
 

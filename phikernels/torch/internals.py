@@ -99,7 +99,7 @@ def unregister(library: torch.library.Library) -> None:
 def has_hooks(module: torch.nn.Module) -> bool:
     """Say whether a hook would see a call of the module, or its gradients. Nothing public lists them."""
     own = module._forward_hooks or module._forward_pre_hooks or module._backward_hooks or module._backward_pre_hooks
-    return bool(own or torch.nn.modules.module._has_any_global_hook())  # type: ignore[no-untyped-call]
+    return bool(own or torch.nn.modules.module._has_any_global_hook())
 
 
 # The public `torch.export.register_dataclass` would make a leaf of every size, and check what it rebuilds.

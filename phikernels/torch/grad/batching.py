@@ -11,7 +11,7 @@ from phikernels.tensors.rulebooks import Rulebook
 from phikernels.torch.grad import mutation
 from phikernels.torch.grad.steps import Step, by_leaf
 from phikernels.torch.memory.indexes import FrozenIndex
-from phikernels.torch.memory.operands import as_torch_leaf
+from phikernels.torch.memory.results import as_torch_leaf
 
 # Takes the leaves of a step's inputs, and returns those of its results.
 Apply: TypeAlias = Callable[[Sequence[Any]], Sequence[Any]]

@@ -23,6 +23,8 @@ Arrangement: TypeAlias = list[Operand] | None
 # Runs a step through torch's dispatcher, below autograd.
 Record: TypeAlias = Callable[["Step", Sequence[Operand]], list[Operand]]
 
+# What is kept of an operand: it has the operand's arrangement, with SAVED or a Blank in place of a torch tensor.
+Kept: TypeAlias = Any
 # Stands for a tensor that torch has saved.
 SAVED = object()
 
@@ -70,7 +72,7 @@ def arrangement_of(operands: Sequence[Operand]) -> Arrangement:
     return arranged(list(operands), itertools.repeat(None))
 
 
-def arranged(arrangement: Arrangement, leaves: Iterable[Any], *, only_values: bool = False) -> list[Operand]:
+def arranged(arrangement: Arrangement, leaves: Iterable[Any], *, only_values: bool = False) -> list[Any]:
     """Put leaves in the places of an arrangement's. With `only_values`, drop those that belong to a structure."""
     if arrangement is None:
         return list(leaves)
@@ -80,8 +82,8 @@ def arranged(arrangement: Arrangement, leaves: Iterable[Any], *, only_values: bo
             values, *structure = itertools.islice(remaining, 1 + len(operand.structure))
             operands.append(values if only_values else Structured(values, tuple(structure), operand.grid))
         else:
-            is_list = type(operand) is list
-            operands.append(arranged(operand, remaining, only_values=only_values) if is_list else next(remaining))
+            inner = arranged(operand, remaining, only_values=only_values) if type(operand) is list else None
+            operands.append(next(remaining) if inner is None else inner)
     return operands
 
 
@@ -124,7 +126,7 @@ class Unread(Blank):
         return super().zeros() if is_host else torch.empty(self.shape, dtype=self.dtype, device=self.device)
 
 
-def set_aside(tensors: list[torch.Tensor], operand: Operand, keep: Keep) -> Operand:
+def set_aside(tensors: list[torch.Tensor], operand: Operand, keep: Keep) -> Kept:
     """Keep an operand for `BackwardPlan.kept`. The torch tensors whose values are kept move to `tensors`."""
     if type(operand) is Structured:
         values, structure = set_aside(tensors, operand.values, keep), []
@@ -143,7 +145,7 @@ def set_aside(tensors: list[torch.Tensor], operand: Operand, keep: Keep) -> Oper
     return Blank(operand) if keep is GRADIENT else Unread(operand)
 
 
-def restored(kept: Sequence[Operand], saved: Iterator[torch.Tensor]) -> list[Operand]:
+def restored(kept: Sequence[Kept], saved: Iterator[torch.Tensor]) -> list[Any]:
     """Put back the tensors that `set_aside` moved."""
     operands = []
     for each in kept:
@@ -154,7 +156,7 @@ def restored(kept: Sequence[Operand], saved: Iterator[torch.Tensor]) -> list[Ope
     return operands
 
 
-def zeros(blank: Operand) -> Operand:
+def zeros(blank: Kept) -> Any:
     """Make zeros of what `set_aside` kept, for `BackwardPlan.arguments`."""
     if type(blank) is list:
         return list(map(zeros, blank))

@@ -28,7 +28,7 @@ from phikernels.torch.memory.operands import (
     sites_dtype,
     values_of,
 )
-from phikernels.torch.modes import ORDINARY, uncompiled
+from phikernels.torch.modes import uncompiled
 
 
 def run(
@@ -66,7 +66,7 @@ def _run(
     try:
         tensors = []
         for name, operand in zip(op.inputs, operands, strict=True):
-            if type(operand) in ORDINARY:
+            if isinstance(operand, torch.Tensor):
                 operand = crossing.to_phi(operand, name)
             elif operand is not None and type(operand) is not Tensor:
                 operand = for_kernel(name, operand, name in op.rulebooks)
@@ -98,7 +98,7 @@ def _freeze_indexes(
     has_changed = False
     for at in _index_positions(registry.revision, op, *ranges):
         index, tensor = operands[at], tensors[at]
-        if type(index) not in ORDINARY or tensor._form.meta.dtype.kind not in "iu":
+        if not isinstance(index, torch.Tensor) or tensor._form.meta.dtype.kind not in "iu":
             continue
         if is_worth_caching(index):
             tensors[at] = frozen_tensor(index)
@@ -117,9 +117,9 @@ def _index_positions(revision: int, op: Op, *bounded: str) -> list[int]:
     return [op.inputs.index(name) for name in bounded if name not in computed and name not in op.mutates]
 
 
-def _as_operand(output: Any, inputs: Sequence[Operand], base: Any = None) -> Operand:
+def _as_operand(output: Tensor | list[Any] | None, inputs: Sequence[Operand], base: Any = None) -> Operand:
     """`base` is the torch tensor of which the output may be a view."""
-    if type(output) is list:
+    if isinstance(output, list):
         bases = base if type(base) is list and len(base) == len(output) else [base] * len(output)
         return [_as_operand(member, inputs, each) for member, each in zip(output, bases, strict=True)]
     if output is None or type(output) is Rulebook:

@@ -4,8 +4,8 @@ An operand is a leaf, a `Structured` of leaves, or a list of either. A leaf is a
 a Tensor that a kernel returned and that has not been given to torch: a Rulebook, or frozen integers.
 """
 
-from collections.abc import Callable, Iterable, Sequence
-from typing import Any, NamedTuple, TypeAlias
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple, TypeAlias, final
 
 import numpy as np
 import torch
@@ -16,12 +16,10 @@ from phikernels.tensors import construction
 from phikernels.tensors.base import Tensor, as_tensor, in_form
 from phikernels.tensors.forms import form_of
 from phikernels.tensors.rulebooks import Rulebook
-from phikernels.torch.memory.crossing import to_phi, to_torch, torch_dtype
-from phikernels.torch.memory.devices import HOST, device_at, torch_stream
-from phikernels.torch.memory.indexes import FrozenIndex, Index, frozen_tensor, look_up, unwrap, wrap
+from phikernels.torch.memory.crossing import to_phi, to_torch
+from phikernels.torch.memory.devices import HOST, torch_stream
+from phikernels.torch.memory.indexes import FrozenIndex, Index, frozen_tensor, look_up, unwrap
 from phikernels.torch.modes import uncompiled
-
-Operand: TypeAlias = Any
 
 SPARSE_LAYOUTS = (torch.sparse_coo, torch.sparse_csr)
 COO = Layout.SPARSE_COO
@@ -49,13 +47,19 @@ class Ragged(NamedTuple):
         return as_phi_tensor("the ragged tensor", self)
 
 
+Leaf: TypeAlias = torch.Tensor | FrozenIndex | Tensor | None
+
+
+@final
 class Structured(NamedTuple):
     """Values with `(sites,)` or `(crows, cols)` in a `grid`, or with the levels of a ragged tensor and no grid."""
 
-    values: Any
-    structure: tuple[Any, ...]
+    values: Leaf
+    structure: tuple[Index, ...]
     grid: tuple[int, ...] | None = None
 
+
+Operand: TypeAlias = Leaf | Structured | list["Operand"]
 
 # The types of operand that hold several leaves.
 NESTED = frozenset({Structured, list})
@@ -67,7 +71,7 @@ def members_of(operands: Iterable[Operand]) -> list[Operand]:
 
 
 def leaves_of(operands: Iterable[Operand]) -> list[Any]:
-    leaves = []
+    leaves: list[Any] = []
     for operand in operands:
         if type(operand) is Structured:
             leaves += [operand.values, *operand.structure]
@@ -101,21 +105,23 @@ def map_values(change: Callable[[torch.Tensor], Any], operand: Operand) -> Opera
     if type(operand) is list:
         return [map_values(change, member) for member in operand]
     if type(operand) is Structured:
-        return Structured(map_values(change, operand.values), operand.structure, operand.grid)
+        values = change(operand.values) if isinstance(operand.values, torch.Tensor) else operand.values
+        return Structured(values, operand.structure, operand.grid)
     return change(operand) if isinstance(operand, torch.Tensor) else operand
 
 
 def device_of(operands: Iterable[Operand]) -> torch.device:
     """Return the device among the operands, else the CPU."""
     for operand in operands:
-        kind = type(operand)
-        if kind is Structured or kind is list:
-            if (device := device_of(operand if kind is list else (operand.values, *operand.structure))) is not HOST:
-                return device
-        elif operand is not None and kind is not Tensor and kind is not Rulebook:
-            tensor: torch.Tensor = operand._tensor if kind is FrozenIndex else operand
-            if not tensor.is_cpu:
-                return tensor.device
+        tensor = operand._tensor if type(operand) is FrozenIndex else operand
+        if type(tensor) is Structured:
+            device = device_of((tensor.values, *tensor.structure))
+        elif type(tensor) is list:
+            device = device_of(tensor)
+        else:
+            device = tensor.device if isinstance(tensor, torch.Tensor) and not tensor.is_cpu else HOST
+        if device is not HOST:
+            return device
     return HOST
 
 
@@ -204,10 +210,11 @@ def with_frozen_structure(operands: Iterable[Operand]) -> list[Operand]:
     """Replace all sites and offsets by what they hold now."""
     frozen: list[Operand] = []
     for operand in operands:
-        for part in operand.structure if type(operand) is Structured else ():
-            if type(part) is not FrozenIndex or part._frozen is None:
-                operand = Structured(operand.values, tuple(map(look_up, operand.structure)), operand.grid)
-                break
+        if type(operand) is Structured:
+            parts = []
+            for part in operand.structure:
+                parts.append(part if type(part) is FrozenIndex and part._frozen is not None else look_up(part))
+            operand = Structured(operand.values, tuple(parts), operand.grid)
         frozen.append(with_frozen_structure(operand) if type(operand) is list else operand)
     return frozen
 
@@ -254,49 +261,4 @@ def as_phi_tensor(name: str, argument: Sparse | Ragged) -> Tensor:
     operand = parse(name, argument)
     with torch_stream(device_of([operand])):
         tensor: Tensor = for_kernel(name, operand)
-    return tensor
-
-
-def present(output: Operand, arguments: Sequence[Any], inputs: Sequence[Operand], keeps_frozen: bool) -> Any:
-    """Return an output in the form that the arguments came in."""
-    if type(output) is list:
-        return [present(member, arguments, inputs, keeps_frozen) for member in output]
-    if type(output) is not Structured:
-        return _for_torch(output, keeps_frozen) if type(output) is Tensor else output
-    values, structure, grid = output
-    if grid is not None and len(structure) == 2:
-        crows, cols = [_thawed(part) for part in structure]
-        return torch.sparse_csr_tensor(crows, cols, values, (*grid, *values.shape[1:]), check_invariants=False)
-    is_frozen = is_torch_sparse = False
-    for argument, operand in zip(arguments, inputs, strict=True):
-        for given, each in zip(argument, operand, strict=True) if type(operand) is list else [(argument, operand)]:
-            for part in each.structure if type(each) is Structured else ():
-                is_frozen = is_frozen or isinstance(part, FrozenIndex)
-                is_torch_sparse = is_torch_sparse or isinstance(given, torch.Tensor)
-    parts = []
-    for part in structure:
-        parts.append(_thawed(part) if not is_frozen else part if type(part) is FrozenIndex else FrozenIndex(part, None))
-    if grid is None:
-        return Ragged(values, parts[0] if len(parts) == 1 else tuple(parts))
-    shape = (*grid, *values.shape[1:])
-    if is_torch_sparse:
-        return torch.sparse_coo_tensor(unwrap(parts[0]), values, shape, check_invariants=False).coalesce()
-    return Sparse(parts[0], values, shape)
-
-
-def _thawed(part: Index) -> Any:
-    return part.thaw() if isinstance(part, FrozenIndex) else part
-
-
-@uncompiled
-def _for_torch(frozen: Tensor, keeps_frozen: bool = False) -> Any:
-    with torch_stream(device_at(frozen.place)):
-        return wrap(frozen, torch_dtype(frozen.dtype)) if keeps_frozen else to_torch(frozen)
-
-
-def as_torch_leaf(leaf: Any) -> torch.Tensor | None:
-    """Return a leaf as a torch tensor, for reading only. A Rulebook becomes None, and its user finds it again."""
-    if isinstance(leaf, Tensor):
-        return None if isinstance(leaf, Rulebook) else _for_torch(leaf)
-    tensor: torch.Tensor | None = unwrap(leaf)
     return tensor

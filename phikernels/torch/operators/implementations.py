@@ -17,17 +17,17 @@ from phikernels.tensors.rulebooks import Rulebook
 from phikernels.torch import internals
 from phikernels.torch.grad import mutation
 from phikernels.torch.memory import crossing, devices, kernel_calls
-from phikernels.torch.memory.indexes import FrozenIndex, hand_out
+from phikernels.torch.memory.indexes import FrozenIndex, hand_out, unwrap
 from phikernels.torch.memory.operands import (
     Operand,
     Structured,
-    as_torch_leaf,
     for_kernel,
     leaves_of,
     map_leaves,
     map_values,
     sites_dtype,
 )
+from phikernels.torch.memory.results import as_torch_leaf
 from phikernels.torch.modes import ORDINARY, uncompiled
 from phikernels.torch.operators import options, symbolic
 from phikernels.torch.operators.schemas import DEFAULT, LISTED, Schemas
@@ -63,8 +63,8 @@ def for_torch(op: Op, inputs: Sequence[Operand], attrs: Attrs, results: Sequence
         is_table = name in op.rulebooks and results[at] is not None and type(results[at]) is not Rulebook
         if is_table and op.is_rulebook(name, symbolic.infer(op, inputs, attrs)[at]):
             results[at] = None
-        elif type(results[at]) is Rulebook and name not in op.rulebooks:
-            results[at] = crossing.to_torch(results[at])
+        elif type(result := results[at]) is Rulebook and name not in op.rulebooks:
+            results[at] = crossing.to_torch(result)
     given = leaves_of(inputs)
 
     def own(leaf: Any) -> Any:
@@ -81,7 +81,7 @@ def _with_new_structure(result: Operand, inputs: Sequence[Any]) -> Operand:
         return [_with_new_structure(member, inputs) for member in result]
     if type(result) is not Structured:
         return result
-    parts = [part.clone() if any(part is each for each in inputs) else part for part in result.structure]
+    parts = [unwrap(part).clone() if any(part is each for each in inputs) else part for part in result.structure]
     return result._replace(structure=tuple(parts))
 
 

@@ -28,7 +28,9 @@ from phikernels.registry.discovery import find_op
 from phikernels.registry.schema import REQUIRED, Attrs, Op
 from phikernels.torch.grad import mutation
 from phikernels.torch.memory.crossing import phi_dtype
-from phikernels.torch.memory.operands import Operand, Structured, as_torch_leaf, map_leaves, members_of, values_of
+from phikernels.torch.memory.indexes import unwrap
+from phikernels.torch.memory.operands import Operand, Structured, map_leaves, members_of, values_of
+from phikernels.torch.memory.results import as_torch_leaf
 from phikernels.torch.modes import constant
 from phikernels.torch.operators import attribute_types
 
@@ -132,7 +134,7 @@ def _structure_of(operands: Sequence[Operand]) -> list[torch.Tensor]:
         members = members[:-1]
     for member in members:
         structure, grid = (member.structure, member.grid) if type(member) is Structured else ((), None)
-        tensors += [*structure, values_of(member).new_empty((*(grid or ()), 0), dtype=torch.bool)]
+        tensors += [*map(unwrap, structure), values_of(member).new_empty((*(grid or ()), 0), dtype=torch.bool)]
     return tensors
 
 

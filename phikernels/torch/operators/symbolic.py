@@ -98,11 +98,11 @@ def as_size(value: Any) -> Any:
     return value.size if isinstance(value, Extent) else value
 
 
-def meta_of(operand: Operand) -> Any:
+def meta_of(operand: Operand | Meta) -> Any:
     """Return an operand's Meta, the list of its members' Metas, or None. A Meta may stand for an operand."""
     if type(operand) is list:
         return [meta_of(member) for member in operand]
-    if type(operand) is Meta:
+    if isinstance(operand, Meta):
         return operand
     values = unwrap(values_of(operand))
     if values is None or isinstance(values, Tensor):
