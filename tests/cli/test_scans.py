@@ -103,6 +103,16 @@ def test_rows_of_another_length_are_never_cut_as_kitti_or_nuscenes(read, rows, n
     assert np.array_equal(read(name, stored.tobytes(), columns=stored.shape[1]), stored)
 
 
+@pytest.mark.parametrize(
+    "stored",
+    [np.c_[FOUR, 0 * FOUR, 0 * FOUR], np.c_[FOUR, FOUR + np.float32([0.05, 0, 0, 0])], FOUR.astype(np.float16)],
+    ids=["padded to 12", "two returns", "float16"],
+)
+def test_rows_that_look_like_kittis_in_part_are_refused(read, stored):
+    with pytest.raises(phi.InvalidArgumentError, match="--columns"):
+        read("scan.bin", stored.tobytes())
+
+
 def test_a_raw_file_that_is_not_whole_rows_is_refused_with_its_likely_width(read):
     with pytest.raises(phi.InvalidArgumentError, match=r"give --columns 3 \(in Python, columns=3\)"):
         read("scan.bin", SCAN[:-1, :3].tobytes())
@@ -152,6 +162,9 @@ def test_columns_settles_an_ambiguous_shape(read):
     for doubtful in (FOUR[:10].T, FOUR[:6].T, batch, np.tile(FOUR, 5).T, FOUR[:, :2].T, FOUR.T.reshape(4, 100, 12)):
         with pytest.raises(phi.InvalidArgumentError, match=r"not clear which axis .* --columns"):
             read("doubtful.npy", npy(doubtful))
+    for shape in ((4, 9, 100), (200, 64)):
+        with pytest.raises(phi.InvalidArgumentError, match="not clear which axis"):
+            read("doubtful.npy", npy(np.ones(shape)))
 
 
 @pytest.mark.parametrize(

@@ -39,11 +39,12 @@ def _stated_axis(shape: tuple[int, ...], columns: int, stored: list[int]) -> int
 
 def _evident_axis(shape: tuple[int, ...], stored: list[int]) -> int:
     """Find the axis that holds a point's values: the last, unless only the first is short enough."""
-    if len(shape) == 2 and (3 <= shape[1] <= shape[0] or (shape[0] < 3 and shape[1] in USUAL_WIDTHS)):
+    if len(shape) == 2 and shape[1] in (WIDTHS if shape[1] <= shape[0] else USUAL_WIDTHS if shape[0] < 3 else ()):
         return -1
     if len(shape) > 2 and shape[-1] in WIDTHS and (shape[-1] in USUAL_WIDTHS or shape[0] not in USUAL_WIDTHS):
         return -1
-    if shape and shape[0] in WIDTHS and shape[-1] > WIDTHS[-1] and not set(shape[1:]) & set(USUAL_WIDTHS):
+    # A range image may have 16 beams.
+    if shape and shape[0] in WIDTHS and shape[-1] > WIDTHS[-1] and not set(shape[1:]) & set(WIDTHS[:-1]):
         return 0
     raise ValueError(
         f"it is not clear which axis holds x, y, z and any other values of a point; got {stored}. "

@@ -27,6 +27,8 @@ DISTANCE, CHANCE = 0.3, 1.7
 # A difference that leads to accepting a file must be farther from chance than one that leads to refusing it.
 SURE = 2.5
 SAMPLE_ROWS = 20_000
+# In fewer rows, two distributions may look alike by chance.
+MANY_ROWS = 500
 
 
 def element_type(dtype: DTypeLike) -> np.dtype[Any]:
@@ -81,7 +83,7 @@ def _are_coordinates(points: NDArray[Any]) -> bool:
         strays = np.isfinite(sizes) & ((sizes > LARGEST) | ((sizes > 0) & (sizes < SMALLEST)))
     # In rows of odd length the halves change places from row to row. Later columns may be padding.
     are_halves = _are_halves(points[:SAMPLE_ROWS, : None if points.shape[1] % 2 else 4].ravel())
-    return int(strays.sum()) <= STRAY_SHARE * sizes.size and not are_halves
+    return int(strays.sum()) <= STRAY_SHARE * sizes.size and not are_halves and not _are_packed(points)
 
 
 def _are_halves(values: NDArray[Any]) -> bool:
@@ -108,16 +110,33 @@ def _has_its_width(points: NDArray[Any]) -> bool:
     return (has_mark or has_own_column) and not _has_period(points)
 
 
+def _are_packed(points: NDArray[Any]) -> bool:
+    """Say whether the columns repeat after two, as they do where two float16 numbers were read as one float32."""
+    if points.shape[1] < 4 or points.shape[1] % 2 or len(points) < MANY_ROWS or points.itemsize != 4:
+        return False
+    x, y, z, fourth = points[:SAMPLE_ROWS, :4].T
+    return _differ(x, y) and not _differ(x, z) and not _differ(y, fourth)
+
+
+def _comes_in_pairs(points: NDArray[Any]) -> bool:
+    """Say whether every other step from a point to the next is unlike the rest, as where a row has two returns."""
+    rows = _returns(points)
+    rows = rows[:-1][np.diff(rows) == 1]
+    with np.errstate(all="ignore"):
+        steps = np.linalg.norm(points[rows + 1, :3].astype(np.float64) - points[rows, :3], axis=1)
+    return len(points) % 2 == 0 and len(rows) >= MANY_ROWS and _differ(steps[rows % 2 == 0], steps[rows % 2 == 1], SURE)
+
+
 def _has_period(points: NDArray[Any]) -> bool:
     """Say whether x or y depends on a row's number modulo some period. z may, since a scanner's beams take turns."""
     rows = _returns(points)
     for period in (each for each in PERIODS if len(points) % each == 0):
         for is_chosen in (rows % period == phase for phase in range(period)):
             chosen, others = points[rows[is_chosen]], points[rows[~is_chosen]]
-            is_padding = period == 2 and len(chosen) == 0 < len(others)
+            is_padding = len(others) == 0 < len(chosen) and period * points.shape[1] in WIDTHS
             if is_padding or any(_differ(chosen[:, axis], others[:, axis]) for axis in (0, 1)):
                 return True
-    return False
+    return _comes_in_pairs(points)
 
 
 def _returns(points: NDArray[Any]) -> NDArray[np.intp]:
