@@ -36,6 +36,9 @@ is_transformed = torch._C._functorch.is_functorch_wrapped_tensor
 # Makes TorchScript compile each call of a Python function as one torch op, which nothing public does.
 register_script_builtin = _register_builtin
 
+# In a backward pass, says whether `retain_graph` was given, so that what torch did not save can be freed with the rest.
+keeps_graph = torch._C._autograd._get_current_graph_task_keep_graph
+
 # Under `is_grads_batched` gradients look ordinary and have no memory. torch can loop over them only in a torch op.
 is_batched_gradient = torch._C._functorch.is_legacy_batchedtensor
 

@@ -1,6 +1,8 @@
 """Checkpoints whose weights have their axes in the order of spconv 1 or 2.1."""
 
+import gc
 import itertools
+import weakref
 
 import pytest
 import torch
@@ -49,6 +51,25 @@ def test_a_layout_that_nothing_tells_is_refused_with_advice_that_works(layout):
     assert torch.equal(model[0].weight, before)
     model.load_state_dict(sparse_nn.convert_checkpoint(model, saved_as(source, layout), layout.lower()))
     assert torch.equal(model[0].weight, source[0].weight)
+
+
+@pytest.mark.parametrize("order", list(itertools.permutations(range(3))))
+def test_a_weight_that_fits_two_layouts_of_its_checkpoint_is_refused_in_any_order(order):
+    channels, layouts = ([each[at] for at in order] for each in ([SQUARE, PLAIN, PLAIN], ["RSCK", "RSCK", "RSKC"]))
+    with pytest.raises(RuntimeError, match="fits the layouts RSCK and RSKC"):
+        network(*channels).load_state_dict(saved_as(network(*channels), *layouts))
+
+
+def test_an_assigned_weight_has_the_checkpoints_dtype_and_no_layer_outlives_its_load():
+    model = network(SQUARE, PLAIN).to("meta")
+    model.load_state_dict(saved_as(network(SQUARE, PLAIN).half(), "RSCK"), assign=True)
+    assert [layer.weight.dtype for layer in model] == [torch.float16] * 2
+    model = network(CUBE)
+    model.load_state_dict(model.state_dict())
+    alive = weakref.ref(model[0])
+    del model
+    gc.collect()
+    assert alive() is None
 
 
 def test_a_shape_that_fits_every_layout_is_ours_unless_it_is_converted():

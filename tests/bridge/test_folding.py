@@ -137,6 +137,17 @@ def test_the_folded_model_follows_what_is_done_to_it_after_a_call(change):
         assert_same(model, folded, x)
 
 
+def test_a_convolution_with_a_call_of_its_own_is_called():
+    class Negated(sparse.SubMConv3d):
+        def __call__(self, x):
+            out = super().__call__(x)
+            return out.replace_feature(-out.features)
+
+    x = voxels()
+    model = sparse.SparseSequential(Negated(x.features.shape[1], 2, 3), nn.ReLU()).eval()
+    assert_close(fold(model)(x).features, model(x).features)
+
+
 def test_a_copy_of_a_folded_model_is_folded_and_has_its_own_weights():
     model, x = unit(), voxels()
     folded, kept = fold(model), copy.deepcopy(model)

@@ -1,13 +1,15 @@
 """Sorted indexes and rulebooks are built once, are never stale, and do not pile up."""
 
+import contextlib
 import gc
 import pickle
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 import torch
-from bridge.support import attention, graph, sparse_tensor, strided_network, voxels, with_gradients
+from bridge.support import RecordOps, attention, graph, sparse_tensor, strided_network, voxels, with_gradients
 from torch.testing import assert_close
 
 import phikernels as phi
@@ -273,3 +275,27 @@ def test_what_the_bridge_derives_from_an_index_is_bounded():
     for size in range(200):
         assert shifted(index, size).thaw()[0] == size
     assert bytes_of(index._frozen) < 40 * 80_000
+
+
+@pytest.mark.parametrize("watcher", [contextlib.nullcontext, RecordOps])
+def test_a_pullback_and_a_recorded_call_use_the_index_that_the_forward_saw(host_only, watcher):
+    index, x = torch.tensor([0, 1, 0, 1]), torch.ones(4, requires_grad=True)
+    with watcher():
+        _, pullback = torch.func.vjp(lambda x: pt.scatter(x, index, dim_size=2), torch.ones(4))
+        out = pt.scatter(x, index, dim_size=2)
+    index.numpy()[1] = 0
+    upstream = torch.tensor([1.0, 2])
+    assert pullback(upstream)[0].tolist() == torch.autograd.grad(out, x, upstream)[0].tolist() == [1, 2, 1, 2]
+
+
+def test_a_backward_pass_frees_the_indexes_unless_it_retains_the_graph():
+    x, edges = graph()
+    frozen = [pt.freeze(index) for index in edges]
+    loss, alive = pt.graph_send_recv(x, *frozen)[0].sum(), weakref.ref(frozen[0]._frozen)
+    del frozen
+    loss.backward(retain_graph=True)
+    assert alive() is not None
+    loss.backward()
+    assert alive() is None
+    with pytest.raises(RuntimeError, match=r"a second time.*retain_graph=True"):
+        loss.backward()

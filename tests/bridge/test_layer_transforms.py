@@ -161,3 +161,14 @@ def test_a_traced_submanifold_layer_takes_another_number_of_sites(layers):
 
     other = voxels(30)
     assert_close(torch.jit.trace(run, voxels(20))(*other), run(*other))
+
+
+def test_a_subclass_may_be_a_dataclass_and_a_pytree_keeps_other_attributes():
+    @dataclasses.dataclass(init=False)
+    class Labelled(sparse_nn.SparseConvTensor):
+        stride: int = 1
+
+    x = Labelled(torch.ones(1, 1), torch.tensor([[0, 0]]), [2], 1)
+    x.stride, x.loss = 2, torch.ones(())
+    doubled = tree_map(lambda leaf: leaf * 2 if isinstance(leaf, torch.Tensor) else leaf, x)
+    assert (type(doubled), doubled.stride, doubled.loss.item()) == (Labelled, 2, 2)

@@ -18,9 +18,10 @@ from phikernels.tensors.rulebooks import Rulebook
 from phikernels.torch import internals
 from phikernels.torch.grad import batching, mutation, steps, tangents
 from phikernels.torch.grad.steps import Step, arranged, arrangement_of, by_leaf
+from phikernels.torch.memory.crossing import is_integral
 from phikernels.torch.memory.indexes import FrozenIndex
 from phikernels.torch.memory.operands import NESTED, Operand, leaves_of, map_values, values_of, with_frozen_structure
-from phikernels.torch.modes import DUAL, RECORDED, TRACKED, TRANSFORMED, mode_of
+from phikernels.torch.modes import DUAL, ORDINARY, RECORDED, TRACKED, TRANSFORMED, mode_of
 
 
 def call(step: Step, operands: Sequence[Operand]) -> list[Operand]:
@@ -83,6 +84,9 @@ class _Op(torch.autograd.Function):
             plan = ctx.plan = backward_plan(op, step.canonical, None if step.mode & DUAL else tuple(needs))
             differentiable, tensors = plan.differentiable, list[torch.Tensor]()
             ctx.kept = plan.kept(inputs, results, functools.partial(steps.set_aside, tensors))
+            if step.mode >= TRANSFORMED:
+                # No index was held here, and torch does not notice every edit. A traced graph has no memory to edit.
+                tensors = [each.clone() if type(each) in ORDINARY and is_integral(each) else each for each in tensors]
             # Tensors go through torch, which checks for edits, frees them after use and applies any saving hooks.
             if tensors:
                 ctx.save_for_backward(*tensors)
@@ -106,6 +110,11 @@ class _Op(torch.autograd.Function):
             return (None,) * len(needs)
         if ctx.plan is None:
             raise _no_gradient(step)
+        if ctx.kept is None:
+            raise RuntimeError(
+                f"{step.op.name}: trying to backward through the graph a second time, after what it saved has been "
+                "freed; pass retain_graph=True to the first backward pass"
+            )
         given = out_grads if step.results is None else arranged(step.results, out_grads, only_values=True)
         if tracing.opened_on:
             # On a device, autograd runs this on a thread of its own.
@@ -113,6 +122,9 @@ class _Op(torch.autograd.Function):
                 found = _pull(ctx, ctx.saved_tensors, given)
         else:
             found = _pull(ctx, ctx.saved_tensors, given)
+        if not internals.keeps_graph():
+            # Indexes and rulebooks are large, and a program may hold on to its loss.
+            ctx.kept = None
         gradients = [None, *(found if step.inputs is None else by_leaf(step.inputs, found))]
         for at, is_needed in enumerate(needs):
             if not is_needed:

@@ -1,6 +1,7 @@
 """Loads convolution weights that were saved with their axes in another order, as spconv 1 and 2.1 saved them."""
 
 import threading
+import weakref
 from typing import Any
 
 import torch
@@ -39,8 +40,11 @@ class _Loading(threading.local):
     errors: list[str] | None = None
     # The layouts of the weights that fit only one. A checkpoint of spconv 2.1 can have two.
     seen: set[str]
-    # The weights that fit several, none of which has been seen.
-    waiting: list[tuple[Any, str, torch.Tensor, list[str]]]
+    # The weights that fit several, none of which has been seen. This outlives the load, so it holds a layer weakly,
+    # and a saved weight only if the layer could not take it as it is.
+    waiting: list[tuple[weakref.ref[Any], str, torch.Tensor | None, list[str]]]
+    # The weights that were converted by another's layout: the layouts that they fit, and the error if a second comes.
+    inferred: list[tuple[list[str], str]]
 
 
 _loading = _Loading()
@@ -53,7 +57,7 @@ def adapt_weight(layer: Any, state_dict: dict[str, Any], key: str, errors: list[
     that fits, and otherwise an error.
     """
     if _loading.errors is not errors:
-        _loading.errors, _loading.seen, _loading.waiting = errors, set(), []
+        _loading.errors, _loading.seen, _loading.waiting, _loading.inferred = errors, set(), [], []
     saved, own = state_dict.get(key), layer._dialect.layout
     fits = [layout for layout in LAYOUTS if getattr(saved, "shape", None) == weight_shape(layer, layout)]
     if saved is None or not fits:
@@ -66,22 +70,28 @@ def adapt_weight(layer: Any, state_dict: dict[str, Any], key: str, errors: list[
         return
     if len(seen) == 1 or is_same_in_all:
         state_dict[key] = converted(layer, key, saved, (seen or fits)[0])
+        _loading.inferred += [] if is_same_in_all else [(fits, _doubt(key, saved, fits))]
         return
-    _loading.waiting.append((layer, key, saved, fits))
-    # A copy, since with `assign=True` this becomes the weight, which `_settle` may write.
+    _loading.waiting.append((weakref.ref(layer), key, None if own in fits else saved, fits))
+    # With `assign=True` this becomes the weight, which `_settle` may write.
     if own in fits:
         state_dict[key] = saved.clone()
     else:
         errors.append(_doubt(key, saved, fits))
-        state_dict[key] = torch.zeros_like(layer.weight, device=saved.device) if layer.weight.is_meta else layer.weight
+        state_dict[key] = saved.new_zeros(layer.weight.shape) if layer.weight.is_meta else layer.weight
 
 
 def _settle(layout: str, errors: list[str]) -> None:
+    if layout not in _loading.seen:
+        errors += [doubt for fits, doubt in _loading.inferred if layout in fits and doubt not in errors]
     _loading.seen.add(layout)
     waiting, _loading.waiting = _loading.waiting, [each for each in _loading.waiting if layout not in each[3]]
-    for layer, key, saved, fits in waiting:
+    for reference, key, kept, fits in waiting:
+        layer: Any = reference()
         if layout in fits and layout != layer._dialect.layout:
+            saved = layer.weight.detach().clone() if kept is None else kept
             errors[:] = [each for each in errors if each != _doubt(key, saved, fits)]
+            _loading.inferred.append((fits, _doubt(key, saved, fits)))
             with torch.no_grad():
                 layer.weight.copy_(converted(layer, key, saved, layout))
 

@@ -63,4 +63,5 @@ def fused(modules: Iterable[torch.nn.Module]) -> list[Any]:
 
 def _is_unwatched(module: torch.nn.Module) -> bool:
     """Tell whether nobody would notice that the module is not called."""
-    return "forward" not in module.__dict__ and not internals.has_hooks(module)
+    is_called_as_usual = "forward" not in module.__dict__ and type(module).__call__ is torch.nn.Module.__call__
+    return is_called_as_usual and not internals.has_hooks(module)

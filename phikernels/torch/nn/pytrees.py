@@ -13,6 +13,10 @@ from phikernels.torch.memory.indexes import unwrap
 from phikernels.torch.nn.sites import Sites
 from phikernels.torch.nn.windows import Step, Windows, step_of
 
+OWN = ("_features", "_sites", "indice_dict", "batch_size", "spatial_shape")
+# `dataclasses` reads this from each base class that has fields.
+DATACLASS_PARAMS = vars(dataclasses.make_dataclass("Fields", ()))["__dataclass_params__"]
+
 
 def dataclass_fields(*names: str) -> Any:
     """Return the `__dataclass_fields__` of a class whose constructor takes the attributes of these names."""
@@ -20,7 +24,7 @@ def dataclass_fields(*names: str) -> Any:
 
 
 def register(kind: Any) -> None:
-    """Make a class a pytree of its features, its indices, and the two sets of sites of each entry of `indice_dict`."""
+    """Make a class a pytree of its features, its indices, the sites in `indice_dict`, and any other attributes."""
     internals.register_pytree_node(
         kind,
         _flatten,
@@ -42,7 +46,13 @@ def _flatten(x: Any) -> tuple[list[Any], Any]:
         else:
             leaves += [unwrap(step.sites), unwrap(step.out_sites)]
             entries.append((key, step.grid, tuple(step.windows), step.may_repeat))
-    return leaves, (x._grid(), tuple(entries))
+    others = {name: value for name, value in vars(x).items() if name not in OWN and not _is_default(x, name, value)}
+    return [*leaves, *others.values()], (x._grid(), tuple(entries), tuple(others))
+
+
+def _is_default(x: Any, name: str, value: Any) -> bool:
+    default = getattr(type(x), name, OWN)
+    return value is default or (type(value) is dict and not value and default == {})
 
 
 def _flatten_with_keys(x: Any) -> tuple[list[tuple[Any, Any]], Any]:
@@ -52,14 +62,17 @@ def _flatten_with_keys(x: Any) -> tuple[list[tuple[Any, Any]], Any]:
 
 def _unflatten(kind: Any, leaves: Any, context: Any) -> Any:
     """Check nothing, since torch also puts placeholders and descriptions in the place of tensors."""
-    (features, rows, *sites), (grid, entries), indice_dict = leaves, context, {}
+    (features, rows, *rest), (grid, entries, others), indice_dict = leaves, context, {}
     for key, *held in entries:
         if len(held) == 1:
             indice_dict[key] = held[0]
         else:
-            step = Step(sites.pop(0), held[0], Windows(*held[1]), sites.pop(0), held[2])
+            step = Step(rest.pop(0), held[0], Windows(*held[1]), rest.pop(0), held[2])
             indice_dict[key] = step if kind._dialect.entry is None else kind._dialect.entry(step, kind._dialect.algo)
-    return kind._of(features, Sites(None, rows), grid, indice_dict)
+    x = kind._of(features, Sites(None, rows), grid, indice_dict)
+    for name, value in zip(others, rest, strict=True):
+        setattr(x, name, value)
+    return x
 
 
 def _as_tuples(value: Any) -> Any:

@@ -32,6 +32,7 @@ class SparseConvTensor:
 
     _dialect = Dialect()
     __dataclass_fields__ = pytrees.dataclass_fields("features", "indices", "spatial_shape", "batch_size", "indice_dict")
+    __dataclass_params__ = pytrees.DATACLASS_PARAMS
 
     def __init_subclass__(cls, **keywords: Any) -> None:
         super().__init_subclass__(**keywords)

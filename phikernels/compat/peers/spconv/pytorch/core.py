@@ -40,7 +40,7 @@ class SparseConvTensor(nn.SparseConvTensor):
     _dialect = SPCONV
     __dataclass_fields__ = dataclass_fields(*nn.SparseConvTensor.__dataclass_fields__, "grid", "voxel_num", "benchmark")
     # For a tensor that torch has rebuilt as a pytree.
-    grid: Any = None
+    grid: Any = torch.empty(0)
     voxel_num = force_algo = thrust_allocator = int8_scale = None
     benchmark, benchmark_record, _timer = False, cast(dict[str, Any], {}), CUDAKernelTimer()
 
@@ -61,7 +61,7 @@ class SparseConvTensor(nn.SparseConvTensor):
         super().__init__(features, indices, spatial_shape, batch_size, indice_dict=indice_dict)
         if features.is_quantized:
             refusing("spconv.pytorch.SparseConvTensor with quantised features", QUANTISATION)()
-        self.grid = torch.empty(0) if grid is None else grid
+        self.grid = SparseConvTensor.grid if grid is None else grid
         self.voxel_num, self.benchmark, self.force_algo, self.benchmark_record = voxel_num, benchmark, force_algo, {}
 
     def _with(
