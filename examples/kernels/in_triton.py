@@ -10,6 +10,7 @@ from typing import Any
 import torch
 import triton
 import triton.language as tl
+from torch.utils.dlpack import from_dlpack
 
 import phikernels as phi
 import phikernels.testing
@@ -35,7 +36,7 @@ def relu(ctx: phi.Context, x: phi.Tensor) -> Any:
     # Triton takes torch's tensors, and launches on torch's current stream.
     with contextlib.nullcontext() if ON_HOST else torch.cuda.stream(torch.cuda.ExternalStream(ctx.stream.ptr)):
         if out.size:
-            relu_blocks[(triton.cdiv(out.size, BLOCK),)](torch.from_dlpack(x), torch.from_dlpack(out), out.size, BLOCK)
+            relu_blocks[(triton.cdiv(out.size, BLOCK),)](from_dlpack(x), from_dlpack(out), out.size, BLOCK)
     return out
 
 

@@ -40,9 +40,9 @@ def _gradient_case(case: Case, answers: Answers | None) -> Case | None:
     if answers is None:
         return None
     case = with_upstream(case, answers.results)
-    call = backward_call(case, answers.results)
-    flags = {"differentiable": case.differentiable, "generated": case.generated}
-    return call and Case(call.op, call.tensors, call.attrs, origin=case, **flags)  # type: ignore[arg-type]
+    if (call := backward_call(case, answers.results)) is None:
+        return None
+    return Case(call.op, call.tensors, call.attrs, {}, case.differentiable, generated=case.generated, origin=case)
 
 
 def rebuilt(case: Case, root: Case, tested: Target) -> Case | None:

@@ -1,6 +1,7 @@
 """Decides which cases one kernel gets, and in what order: the samples, larger ones if it declines, and variations."""
 
 import itertools
+import math
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 
@@ -20,7 +21,7 @@ from phikernels.testing.varying import Depth, Varying
 
 # How many larger cases a kernel gets, if it declined any sample.
 LARGER_CASES = 4
-# How many of the first samples that it passes are followed by other calls in the same memory.
+# At an effort of 1, how many of its first samples are followed by other calls in the same memory.
 STATEFUL_SAMPLES = 4
 
 
@@ -37,7 +38,9 @@ def sample_trials(key: KernelKey, variant: str | None, depth: Depth, coverage: C
     varyings = []
     for source, cases, is_backward in sources:
         seeds = []
-        for trial in _Samples(key, target, is_backward, depth.effort > 0).trials(source, cases):
+        for trial in _Samples(key, target, is_backward, math.ceil(STATEFUL_SAMPLES * depth.effort)).trials(
+            source, cases
+        ):
             coverage.samples += trial.status is Status.PASSED
             seeds += [trial.case] if trial.case and trial.status is Status.PASSED and trial.is_compared else []
             yield trial
@@ -66,7 +69,8 @@ class _Samples:
     key: KernelKey
     target: Target
     is_backward: bool
-    with_state: bool
+    # How many of the first samples get the checks of state.
+    stateful: int
     passes: int = 0
 
     def trials(self, op: Op, cases: Iterable[Case]) -> Iterator[Trial]:
@@ -99,7 +103,7 @@ class _Samples:
                     break
 
     def _attempt(self, case: Case, target: Target) -> Trial:
-        rigor = Rigor.STATEFUL if self.with_state and self.passes < STATEFUL_SAMPLES else Rigor.THOROUGH
+        rigor = Rigor.STATEFUL if self.passes < self.stateful else Rigor.THOROUGH
         trial = Attempt(case, target, is_backward=self.is_backward, rigor=rigor).make()
         return with_shrinking(trial, target, self.is_backward)
 

@@ -5,7 +5,6 @@ are put between its halves. If the oracle gives the same first and last rows wit
 must give them too with millions. On the host the zeros take no memory until they are written.
 """
 
-import itertools
 import math
 import os
 from collections.abc import Iterable, Iterator
@@ -44,10 +43,7 @@ def free_memory() -> int:
 
 
 def huge_trials(questions: Iterable[Question], target: Target, coverage: Coverage) -> Iterator[Trial]:
-    seeds = (
-        Resizable(Case(x.call.op, x.call.tensors, x.call.attrs), target)
-        for x in itertools.islice(questions, MAX_SAMPLES)
-    )
+    seeds = (Resizable(Case(x.call.op, x.call.tensors, x.call.attrs), target) for x in questions)
     stretches = (_Stretch(seed, dimension) for seed in seeds for dimension in seed.dimensions)
     plans = filter(None, (each.plan() for each in stretches if each.is_possible))
     by_noun = {each.stretch.noun: each for each in sorted(plans, key=lambda each: -each.bytes)}

@@ -19,7 +19,7 @@ from phikernels.testing.variations import inputs, patterns, plan
 from phikernels.testing.variations.dimensions import Dimension, Resizable
 from phikernels.testing.variations.patterns import Pattern
 from phikernels.testing.variations.resizing import resized
-from phikernels.testing.variations.values import Style
+from phikernels.testing.variations.values import Array, Style
 
 # Shrinking stops after this much work, of which a try is one unit and one more for each so many elements.
 WORK = 2000
@@ -201,7 +201,7 @@ def _filled_with(value: float) -> Style:
     return Style("equal values", lambda shape, rng: np.full(shape, value))
 
 
-def _special(values: patterns.Array, is_float: bool) -> str | None:
+def _special(values: Array, is_float: bool) -> str | None:
     sizes = np.abs(values)
     if not np.isfinite(sizes).all():
         return "NaN or infinity"

@@ -3,7 +3,7 @@
 import math
 import time
 import zlib
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Generator, Hashable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -13,17 +13,16 @@ from phikernels.core import attributes
 from phikernels.dispatcher.verification import by_label
 from phikernels.errors import InvalidArgumentError
 from phikernels.tensors.comparison import is_inexact
-from phikernels.testing import isolation
+from phikernels.testing import huge, isolation
 from phikernels.testing.backward import rebuilt, with_upstream
 from phikernels.testing.calls import Target
 from phikernels.testing.cases import Case
 from phikernels.testing.coverage import Coverage
-from phikernels.testing.huge import huge_trials
 from phikernels.testing.inspection import Rigor
 from phikernels.testing.questions import Question, posed
 from phikernels.testing.trials import Attempt, Status, Trial
 from phikernels.testing.variations import inputs, plan
-from phikernels.testing.variations.dimensions import Resizable, resizable
+from phikernels.testing.variations.dimensions import Dimension, Resizable, resizable
 from phikernels.testing.variations.plan import Variation
 from phikernels.testing.variations.search import at_random
 
@@ -32,8 +31,11 @@ from phikernels.testing.variations.search import at_random
 SAMPLES = 64
 WORK = 7000
 ELEMENTS_PER_UNIT = 8000
-# The samples of an op whose results outgrow its inputs are not taken to larger sizes once a result has this many.
-MAX_RESULT = 2**21
+# A dimension is tried at these sizes before any larger one. If the last step takes this long, and this many times as
+# long as the one before, its work is about quadratic, and 70,000 would take hours. Linear work grows 4 times.
+PROBES = (256, 1024, 4096)
+NOTICEABLE_SECONDS, STEEP = 0.02, 8
+MOST_IF_STEEP = 1025
 MAX_DEPTH = 10**7
 
 
@@ -62,7 +64,7 @@ class Varying:
         ordered = plan.spread([each for each in roots if _has_elements(each)])
         self.seeds = [resizable(self.derived[id(root)], target, is_backward) for root in ordered]
         self.work = 0.0
-        self.ceilings: dict[str, int] = {}
+        self.is_steep: dict[Hashable, bool] = {}
 
     def planned(self, effort: float) -> Iterator[Trial]:
         seeds, count = self.seeds, math.ceil(SAMPLES * effort)
@@ -88,7 +90,14 @@ class Varying:
 
     def searched(self, seconds: float, seed: int) -> Iterator[Trial]:
         """Try offsets past 2^31, and then random variations until the time is up."""
-        yield from huge_trials(self._questions(self.seeds), self.target, self.coverage)
+        first = self.seeds[: huge.MAX_SAMPLES]
+        for resizable_case in first:
+            for dimension in resizable_case.dimensions:
+                yield from self._probed(resizable_case, dimension)
+        if any(self.is_steep.values()):
+            self.coverage.lack(huge.SUBJECT, "the op's work grows too fast")
+        else:
+            yield from huge.huge_trials(self._questions(first), self.target, self.coverage)
         deadline, finite = time.monotonic() + seconds, [each for each in self.seeds if each.case.is_finite]
         before, number = self.coverage.variations, 0
         while finite and time.monotonic() < deadline:
@@ -116,31 +125,59 @@ class Varying:
         return posed(case, target, is_backward=self.is_backward)
 
     def _tried(self, variation: Variation, rng: np.random.Generator) -> Iterator[Trial]:
+        for dimension in (each for each, size in variation.sizes if size > MOST_IF_STEEP):
+            if (yield from self._probed(variation.seed, dimension)):
+                what = f"more than {MOST_IF_STEEP:,} {variation.seed.noun(dimension.lead)}"
+                self.coverage.lack(what, "the work of the kernel or of its oracle grows faster than that number")
+                return
+        yield from self._run(variation, rng)
+
+    def _probed(self, seed: Resizable, dimension: Dimension) -> Generator[Trial, None, bool]:
+        """Find out, once, whether the work is quadratic in a dimension, as it is in a search among pairs of rows."""
+        key = plan.settings_of(seed.case), seed.noun(dimension.lead), bool(dimension.outputs)
+        if key not in self.is_steep:
+            self.is_steep[key], before = False, math.inf
+            for size in PROBES:
+                seconds = math.inf
+                # A first run may have had to compile.
+                for _ in range(3):
+                    start = time.process_time()
+                    yield from self._run(
+                        Variation(seed, ((dimension, size),), 2 * size), np.random.default_rng(0), False
+                    )
+                    seconds = min(seconds, time.process_time() - start)
+                    if seconds < NOTICEABLE_SECONDS:
+                        break
+                if seconds > max(NOTICEABLE_SECONDS, STEEP * before):
+                    self.is_steep[key] = True
+                    break
+                before = seconds
+        return self.is_steep[key]
+
+    def _run(self, variation: Variation, rng: np.random.Generator, counts: bool = True) -> Iterator[Trial]:
+        """Without `counts`, the case leaves no trace unless it fails, since timing decides how often it runs."""
         isolation.still_running()
-        sizes = {variation.seed.noun(dimension.lead): size for dimension, size in variation.sizes}
-        if any(size >= self.ceilings.get(noun, math.inf) for noun, size in sizes.items()):
-            return
+        work = self.work
         with np.errstate(all="ignore"):
             question = self._posed(variation, rng)
             if question is None or (variation.style and variation.style.is_extreme and not _only_picks(question)):
                 return
             elements = sum(math.prod(each.data.shape) for each in by_label(question.memo[True].results).values())
             self.work += elements / ELEMENTS_PER_UNIT / 2
-            if elements > max(MAX_RESULT, 4 * question.case.size) and len(sizes) == 1:
-                self.ceilings |= sizes
             trial = Attempt(
                 question.case, self.target, is_backward=self.is_backward, rigor=variation.rigor, memo=question.memo
             ).make()
-        if trial.status is Status.PASSED:
-            self._count(variation, sizes)
-        if trial.status in (Status.PASSED, Status.FAILED):
+        self.work = self.work if counts else work
+        if trial.status is Status.PASSED and counts:
+            self._count(variation)
+        if trial.status is Status.FAILED or (trial.status is Status.PASSED and counts):
             yield trial
 
-    def _count(self, variation: Variation, sizes: dict[str, int]) -> None:
+    def _count(self, variation: Variation) -> None:
         coverage = self.coverage
         coverage.variations += 1
-        for noun, size in sizes.items():
-            coverage.sizes[noun].add(size)
+        for dimension, size in variation.sizes:
+            coverage.sizes[variation.seed.noun(dimension.lead)].add(size)
         if variation.style:
             coverage.note("values", variation.style.name)
         if variation.pattern:

@@ -61,5 +61,5 @@ def test_every_half_value_widens_and_rounds_exactly(python, processor):
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="compiles for x86")
 def test_128_bit_vectors_give_the_right_results(python):
-    arguments = ["-m", "phikernels", "check", "--backend", "cpu", "--op", "sparse_conv3d"]
+    arguments = ["-m", "phikernels", "check", "--backend", "cpu", "--op", "sparse_conv3d", "--effort", "0"]
     assert "4 passed" in python(*arguments, NUMBA_CPU_NAME="generic").stdout

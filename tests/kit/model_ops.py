@@ -122,7 +122,12 @@ OPS = {
     "scatter": (add_rows, IDS, rows_and([0, 1, 1, 4, 5]), added_rows),
     "sorted": (add_rows, IDS | {"validate": require_sorted}, rows_and([0, 1, 1, 4, 5]), added_rows),
     "distinct": (add_rows, IDS | {"validate": require_distinct}, rows_and([3, 0, 6, 4]), added_rows),
-    "unbounded": (add_rows, {}, rows_and([0, 1, 1, 4, 5]), added_rows),
+    "unbounded": (
+        add_rows,
+        {"bounds": lambda x, ids, *, count: {"ids": range(-(2**63), 2**63)}},
+        rows_and([0, 1, 1, 4, 5]),
+        added_rows,
+    ),
     "spmv": (spmv, {}, csr, product),
 }
 

@@ -1,7 +1,5 @@
 """The one run of the kit on the built-in host backends. tests/cuda runs it on `cuda`."""
 
-import os
-
 import pytest
 
 import phikernels as phi
@@ -13,14 +11,14 @@ CHECKS = [*testing.checks("reference"), *testing.checks("cpu")]
 CHECKS += [check for op in sorted(COMPOSITES) for check in testing.checks("composite", op)]
 
 
-# Each key gets another share of the variations. All of them take several minutes, with PHIKERNELS_EFFORT=1.
-EFFORT = float(os.environ.get("PHIKERNELS_EFFORT", 0.003))
+# A small share of the variations, in one dtype. `phikernels check --backend cpu` runs them all.
+EFFORTS = {("cpu", "float32"): 0.005}
 
 
 @pytest.mark.usefixtures("full_effort")
 @pytest.mark.parametrize("check", CHECKS, ids=str)
 def test_kernel_conforms_and_declines_nothing(check, tmp_path):
-    result = check.run(tmp_path, effort=EFFORT if check.key.backend == "cpu" or EFFORT >= 1 else 0)
+    result = check.run(tmp_path, effort=EFFORTS.get((check.key.backend, check.key.dtype.name), 0))
     assert (result.status, result.declined) == ("passed", 0), result.reason
 
 

@@ -36,7 +36,7 @@ def test_a_kernel_for_large_or_round_inputs_is_really_run(op, layout, accepts, i
             (outputs[0] if isinstance(outputs, tuple) else outputs).data[...] = 0
         return outputs
 
-    result = testing.checks("acme")[0].run()
+    result = testing.checks("acme")[0].run(effort=0)
     assert (result.status, "expected" in result.reason) == ("passed" if is_right else "failed", not is_right)
 
 

@@ -182,6 +182,23 @@ def test_a_fault_that_the_sample_misses_is_found_and_repeats(op, dtype, arithmet
     assert replay.run().status == "passed"
 
 
+def test_a_kernel_for_round_widths_gets_long_inputs_of_such_a_width(acme):
+    model_ops.define("sums", "float32")
+    acme("m.sums", supports=lambda x: "too narrow" * (x.shape[-1] % 8 > 0) or None)(in_precision(None, grid_is_16_bits))
+    assert "m.sums(x: float32[65536, 8])" in testing.checks("acme")[0].run().reason
+
+
+def test_a_kernel_whose_work_is_quadratic_is_spared_long_inputs(acme):
+    def by_pairs(x):
+        assert x.shape[-1] < 5000
+        return np.stack([np.where(np.tri(len(row), dtype=bool), row, -np.inf).max() for row in x])
+
+    model_ops.define("peaks", "float32")
+    acme("m.peaks", supports=lambda x: "too many" * (x.shape[0] > 8) or None)(in_precision(None, by_pairs))
+    result = testing.checks("acme")[0].run()
+    assert (result.status, "more than 1,025 columns of x" in "".join(result.uncovered)) == ("passed", True), result
+
+
 def in_order(x):
     return x.cumsum(-1)[..., -1]
 

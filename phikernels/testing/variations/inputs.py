@@ -47,7 +47,7 @@ def content_of(call: Invocation, name: str, value: Tensor) -> Content:
         extents = {extent for each in call.labelled.values() if each is not value for extent in each.meta.values.shape}
         if data[-1] in extents and (valid is None or valid.stop == data[-1] + 1):
             return Content.OFFSETS
-    return Content.INDEX if valid is not None and len(valid) <= WIDEST_RANGE else Content.UNKNOWN
+    return Content.INDEX if valid is not None and valid.stop - valid.start <= WIDEST_RANGE else Content.UNKNOWN
 
 
 def free_inputs(case: Case) -> list[str]:
