@@ -26,7 +26,14 @@ from phikernels.errors import (
     VerificationError,
 )
 from phikernels.gradients import vjp
-from phikernels.registration import define_op, register_backend, register_kernel, register_place, unregister_kernel
+from phikernels.registration import (
+    define_op,
+    register_backend,
+    register_kernel,
+    register_namespace,
+    register_place,
+    unregister_kernel,
+)
 from phikernels.registry.entries import API_VERSION, Arg, Backend, Kernel, KernelKey
 from phikernels.registry.hooks import hookimpl
 from phikernels.registry.listing import kernels
@@ -78,6 +85,7 @@ __all__ = [
     "ragged",
     "register_backend",
     "register_kernel",
+    "register_namespace",
     "register_place",
     "sparse_coo",
     "sparse_csr",
@@ -95,3 +103,4 @@ for _name in __all__:
 
 _stored.install()
 opdefs.define_all()
+register_namespace("aten", "phikernels.torch.aten.definitions:define")

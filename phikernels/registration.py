@@ -19,7 +19,7 @@ from phikernels.registry import annotations, discovery
 from phikernels.registry.entries import Arg, Backend, Kernel, KernelKey, qualified_name
 from phikernels.registry.schema import BUILT_IN_PREFIX, Op, Samples, Workloads
 from phikernels.registry.signatures import check_definition, check_kernel
-from phikernels.registry.tables import registry
+from phikernels.registry.tables import Definer, registry
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -92,8 +92,8 @@ def define_op(
     flops: `(*tensors, **attrs)` to the floating-point operations of a call, for PyTorch's FlopCounterMode. A dict
         gives them for each output, so that an output which is not needed is not counted.
     """
-    is_valid = isinstance(name, str) and name.count(".") <= 1 and all(map(str.isidentifier, name.split(".")))
-    if not is_valid or name.startswith(BUILT_IN_PREFIX):
+    is_valid = isinstance(name, str) and all(map(str.isidentifier, name.split(".")))
+    if not is_valid or name.startswith(BUILT_IN_PREFIX) or (name.count(".") > 1 and not registry.definer_of(name)):
         raise InvalidArgumentError(
             f"define_op: name must be an identifier, or a namespace other than phi, a dot and an identifier; "
             f"got {name!r}"
@@ -135,6 +135,7 @@ def define_op(
             random=attributes.flag(f"{name}: random", random),
             flops=flops,
             plugin=discovery.running_plugin(),
+            is_on_demand=registry.definer_of(name) is not None,
         )
         check_definition(op)
         with registry.lock:
@@ -159,7 +160,10 @@ def _tolerances(name: str, given: Any) -> dict[DType | None, float]:
 
 
 def _admit_waiting_kernels(op: Op) -> None:
-    """A kernel that does not fit is dropped with a warning, since the op's author is not to blame."""
+    """A kernel that does not fit is dropped with a warning, since the op's author is not to blame.
+
+    If it waited only because its op is defined on demand, its plugin fails as it would have at the registration.
+    """
     ready = [each for each in registry.waiting if each[0].key.op == op.name]
     registry.waiting[:] = [each for each in registry.waiting if each not in ready]
     for kernel, override in ready:
@@ -167,7 +171,29 @@ def _admit_waiting_kernels(op: Op) -> None:
             check_kernel(op, kernel)
             registry.add_kernels([kernel], override)
         except PhiError as error:
+            if op.is_on_demand and kernel.plugin:
+                registry.waiting += ready[ready.index((kernel, override)) + 1 :]
+                discovery.fail(kernel.plugin, error)
+                return _admit_waiting_kernels(op)
             warnings.warn(f"the kernel {kernel} is not used: {error}", PluginWarning, stacklevel=1)
+
+
+def register_namespace(name: str, define: Callable[[str], object] | str) -> None:
+    """Add a namespace whose ops are defined when they are first named, as those of `aten` are.
+
+    `define` is a function or its "module:name". It gets an op's full name, which may have more dots, and passes it to
+    `define_op`, or raises UnknownOpError. An ImportError means that the ops' library is not installed. A plugin's
+    kernels for such ops wait until they are needed, so that loading the plugin does not import that library.
+    """
+    if not isinstance(name, str) or not name.isidentifier() or f"{name}." == BUILT_IN_PREFIX:
+        raise InvalidArgumentError(f"register_namespace: name must be an identifier other than phi, got {name!r}")
+    if not isinstance(define, str) and not callable(define):
+        raise InvalidArgumentError(f"register_namespace: define must be a function or 'module:name', got {define!r}")
+    with registry.lock:
+        if name in registry.definers or any(each.partition(".")[0] == name for each in registry.ops):
+            raise InvalidArgumentError(f"register_namespace: the name {name} is taken")
+        registry.definers[name] = Definer(define, discovery.running_plugin())
+        registry.changed()
 
 
 def register_backend(backend: Backend) -> Backend:
@@ -237,10 +263,15 @@ def register_kernel(
 
 def _op_for_kernel(name: str) -> Op | None:
     """Return None for an op that may be installed later. In a script, an unknown name with no namespace is a typo."""
+    is_on_demand = isinstance(name, str) and registry.definer_of(name)
+    if is_on_demand and discovery.running_plugin():
+        return registry.ops.get(name)
     try:
         return discovery.find_op(name)
+    except discovery.MissingLibraryError:
+        return None
     except UnknownOpError:
-        if isinstance(name, str) and ("." in name or not discovery.is_settled()):
+        if isinstance(name, str) and not is_on_demand and ("." in name or not discovery.is_settled()):
             return None
         raise
 

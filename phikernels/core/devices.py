@@ -85,6 +85,14 @@ class PlaceKind(abc.ABC):
             )
         array[...] = source
 
+    def view(self, array: Any, shape: tuple[int, ...], strides: tuple[int, ...], offset: int) -> Any:
+        """Return an array over part of a packed one, for PyTorch's views. `strides` and `offset` count elements.
+
+        A kind that has this must take such arrays in `download`, `copy`, `assign`, `is_packed` and `shares_memory`.
+        Without it, the values of a view reach a kernel by way of the host.
+        """
+        raise NotImplementedError
+
     def is_packed(self, array: Any) -> bool:
         """Say whether kernels can read `array` as it is: C-contiguous, and aligned to its elements."""
         return True

@@ -18,17 +18,17 @@ def announced(plan: Plan) -> Plan:
     decision, key = plan.decision, plan.kernel.key
     for loser in decision.rejected:
         if loser.cause is UNAVAILABLE:
-            _warn_once((loser.backend, loser.reason), PluginWarning(f"{key.backend} serves {key.op} because {loser}"))
+            warn_once((loser.backend, loser.reason), PluginWarning(f"{key.backend} serves {key.op} because {loser}"))
     if decision.absent_choice and (tuned := plan.settings.tuned):
         message = f"{tuned.path} chooses {decision.absent_choice} for {key.op}, but that kernel is not installed"
-        _warn_once((tuned.path, decision.absent_choice), PluginWarning(f"{message}, so the choice is passed over"))
+        warn_once((tuned.path, decision.absent_choice), PluginWarning(f"{message}, so the choice is passed over"))
     if decision.fallback and plan.settings.fallback == "warn":
         message = f"{key.op} has no kernel for {decision.asked}, so it is copied to the host and runs on {key.backend}"
-        _warn_once((key.op, decision.asked), FallbackWarning(message))
+        warn_once((key.op, decision.asked), FallbackWarning(message))
     return plan
 
 
-def _warn_once(subject: Hashable, warning: Warning) -> None:
+def warn_once(subject: Hashable, warning: Warning) -> None:
     if subject not in _given:
         warnings.warn(warning, stacklevel=_depth_of_caller())
         # Not before, so that a warning turned into an error is raised by every call.

@@ -3,10 +3,11 @@
 import contextlib
 import functools
 import os
+import pkgutil
 import re
 import sys
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from importlib import metadata
 
@@ -22,9 +23,9 @@ from phikernels.errors import (
     suggest,
 )
 from phikernels.registry import hooks
-from phikernels.registry.entries import Backend
+from phikernels.registry.entries import Backend, KernelKey
 from phikernels.registry.schema import Op
-from phikernels.registry.tables import registry
+from phikernels.registry.tables import Definer, registry
 
 
 @dataclass(eq=False)
@@ -44,6 +45,12 @@ class Plugin:
 _running: list[Plugin] = []
 _loading: set[str] = set()
 _unannounced: list[Plugin] = []
+# Who owns what is registered now, innermost last: each running plugin, and the plugin of each running definer.
+_owners: list[str | None] = []
+
+
+class MissingLibraryError(UnknownOpError):
+    """The op's namespace needs a library that is not installed."""
 
 
 def entry_points() -> list[metadata.EntryPoint]:
@@ -89,14 +96,24 @@ def missing_entry_points() -> str | None:
 def running_plugin() -> str | None:
     """The plugin that is loading on this thread, which owns whatever is registered now."""
     with registry.lock:
-        return _running[-1].name if _running else None
+        return _owners[-1] if _owners else None
+
+
+@contextlib.contextmanager
+def _owned_by(plugin: str | None) -> Iterator[None]:
+    _owners.append(plugin)
+    try:
+        yield
+    finally:
+        _owners.pop()
 
 
 @contextlib.contextmanager
 def _transaction(plugin: Plugin) -> Iterator[None]:
     _running.append(plugin)
     try:
-        yield
+        with _owned_by(plugin.name):
+            yield
     except (Exception, SystemExit) as error:
         plugin.failure = plugin.failure or cause_of(error)
         _unannounced.append(plugin)
@@ -108,6 +125,12 @@ def _transaction(plugin: Plugin) -> Iterator[None]:
     while _unannounced and not _running:
         failed = _unannounced.pop(0)
         warnings.warn(f"the plugin {failed.name} failed to load: {failed.failure}", PluginWarning, stacklevel=1)
+
+
+def fail(name: str, error: Exception) -> None:
+    """Remove a loaded plugin, as if it had raised this error while it was loading."""
+    with _transaction(next(plugin for plugin in _installed() if plugin.name == name)):
+        raise error
 
 
 def _is_half_imported(plugin: Plugin) -> bool:
@@ -195,9 +218,35 @@ def find_op(name: str) -> Op:
         if op is None:
             plugins()
             op = registry.op_named(name)
+        if op is None and (definer := registry.definer_of(name)):
+            _define(name, definer)
+            op = registry.op_named(name)
         if op is None:
             raise UnknownOpError(f"unknown op {name!r}; {_advice_on_op(name)}")
         return op
+
+
+def _define(name: str, definer: Definer) -> None:
+    with interrupts_held(), _owned_by(definer.plugin):
+        try:
+            (pkgutil.resolve_name(definer.define) if isinstance(definer.define, str) else definer.define)(name)
+        except ImportError as error:
+            raise MissingLibraryError(f"the op {name} cannot be defined here: {error}") from error
+
+
+def define_awaited(is_wanted: Callable[[KernelKey], bool]) -> None:
+    """Define the on-demand ops that wanted kernels wait for. Without the ops' library, the kernels go on waiting."""
+    with registry.lock:
+        awaited = {kernel.key.op: kernel for kernel, _ in registry.waiting if is_wanted(kernel.key)}
+        for name in filter(registry.definer_of, awaited):
+            try:
+                find_op(name)
+            except MissingLibraryError:
+                pass
+            except UnknownOpError as error:
+                # Another release of the library may have the op, so the plugin keeps its other kernels.
+                registry.waiting[:] = [each for each in registry.waiting if each[0].key.op != name]
+                warnings.warn(f"the kernel {awaited[name]} is not used: {error}", PluginWarning, stacklevel=1)
 
 
 def _advice_on_op(name: str) -> str:

@@ -16,7 +16,9 @@ class _NoSuchOp(UnknownOpError, AttributeError):
 
 @cache(64)
 def _is_namespace(name: str, revision: int) -> bool:
-    return any(each.startswith(f"{name}.") for each in (BUILT_IN_PREFIX, *registry.ops))
+    """A deeper name such as `aten.add` is not one, or it would change its meaning once `aten.add.Tensor` is defined."""
+    is_used = "." not in name and any(each.startswith(f"{name}.") for each in (BUILT_IN_PREFIX, *registry.ops))
+    return is_used or name in registry.definers
 
 
 class Namespace:
@@ -41,7 +43,7 @@ class Namespace:
     def __dir__(self) -> list[str]:
         discovery.plugins()
         inside = (name.removeprefix(self._prefix) for name in list(registry.ops) if name.startswith(self._prefix))
-        return sorted({name.partition(".")[0] for name in inside})
+        return sorted({name.partition(".")[0] for name in inside if not self._prefix or "." not in name})
 
     def __repr__(self) -> str:
         return f"<the ops {self._prefix}*>"

@@ -77,6 +77,8 @@ class Op:
     flops: Callable[..., int | dict[str, int]] | None
     plugin: str | None = field(repr=False)
     is_built_in: bool = False
+    # Whether it is in a namespace of `register_namespace`, and so was defined when it was first named.
+    is_on_demand: bool = False
 
     @cached_property
     def signature(self) -> inspect.Signature:

@@ -108,6 +108,8 @@ def _check_parameters(op: Op, function: Callable[..., Any]) -> None:
         problems.append(str(error))
     if problems:
         wanted = ", ".join(["ctx", *op.inputs, *(["*", *op.defaults] if op.defaults else [])])
+        # The author cannot read such an op's definition in any file.
+        origin = f"\n{inspect.getdoc(op.body)}" if op.is_on_demand and op.body.__doc__ else ""
         raise InvalidArgumentError(
-            f"{op.name}: the signature of {qualified_name(function)} must be ({wanted}), but {problems[0]}"
+            f"{op.name}: the signature of {qualified_name(function)} must be ({wanted}), but {problems[0]}{origin}"
         )

@@ -1,8 +1,10 @@
 """The one registry of ops, backends, kinds of place and kernels. It only stores; `discovery` fills it from plugins."""
 
+import itertools
 import os
 import threading
 from collections.abc import Callable, Iterable
+from typing import NamedTuple
 
 from phikernels.core.devices import PlaceKind
 from phikernels.core.interrupts import interrupts_held
@@ -18,6 +20,16 @@ from phikernels.registry.entries import (
 )
 from phikernels.registry.schema import BUILT_IN_PREFIX, Op
 
+# Each is told of the key of every kernel that is added.
+KEY_LISTENERS: list[Callable[[KernelKey], None]] = []
+
+
+class Definer(NamedTuple):
+    """What defines the ops of a namespace on demand: a function of an op's name, or its "module:name"."""
+
+    define: Callable[[str], object] | str
+    plugin: str | None
+
 
 class Registry:
     def __init__(self) -> None:
@@ -28,6 +40,7 @@ class Registry:
         self.place_kinds: dict[str, PlaceKind] = {}
         # Oldest first. A kernel overrides the earlier ones of its variant.
         self.kernel_stacks: dict[KernelKey, tuple[Kernel, ...]] = {}
+        self.definers: dict[str, Definer] = {}
         # Kernels for ops that are not defined yet, each with its `override`.
         self.waiting: list[tuple[Kernel, bool]] = []
         # The plugin that brought each backend and each kind of place.
@@ -48,6 +61,10 @@ class Registry:
             op = self.ops.get(name.removeprefix(BUILT_IN_PREFIX))
             return op if op and op.is_built_in else None
         return op
+
+    def definer_of(self, name: str) -> Definer | None:
+        namespace, dot, _ = name.partition(".")
+        return self.definers.get(namespace) if dot else None
 
     def add_op(self, op: Op) -> None:
         with self.lock:
@@ -93,8 +110,11 @@ class Registry:
     def add_kernels(self, kernels: Iterable[Kernel], override: bool) -> None:
         """Add all of `kernels`, or none."""
         with self.lock:
-            self.kernel_stacks.update({kernel.key: self._stack_with(kernel, override) for kernel in kernels})
+            stacks = {kernel.key: self._stack_with(kernel, override) for kernel in kernels}
+            self.kernel_stacks.update(stacks)
             self.changed()
+            for listen, key in itertools.product(KEY_LISTENERS, stacks):
+                listen(key)
 
     def _stack_with(self, kernel: Kernel, override: bool) -> tuple[Kernel, ...]:
         stack = self.kernel_stacks.get(kernel.key, ())
@@ -138,6 +158,7 @@ class Registry:
                 del self.ops[name]
             for name in lost_backends:
                 del self.backends[name], self.backend_plugins[name]
+            self.definers = {name: each for name, each in self.definers.items() if each.plugin != plugin}
             self.backends.setdefault(COMPOSITE.name, COMPOSITE)
             for name in [name for name, owner in self.place_plugins.items() if owner == plugin]:
                 del self.place_kinds[name], self.place_plugins[name]

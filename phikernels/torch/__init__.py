@@ -11,13 +11,15 @@ from phikernels.registry.tables import registry as _registry
 from phikernels.torch import functions as _functions
 from phikernels.torch import nn as nn
 from phikernels.torch import reductions as _reductions
+from phikernels.torch.aten.device import use_device
+from phikernels.torch.aten.enabling import enable
 from phikernels.torch.functions import dispatch
 from phikernels.torch.memory.index_cache import clear_cache
 from phikernels.torch.memory.indexes import FrozenIndex, freeze
 from phikernels.torch.memory.operands import Ragged, Sparse
 from phikernels.torch.reductions import *  # noqa: F403
 
-__all__ = ["FrozenIndex", "Ragged", "Sparse", "clear_cache", "dispatch", "freeze"]
+__all__ = ["FrozenIndex", "Ragged", "Sparse", "clear_cache", "dispatch", "enable", "freeze", "use_device"]
 __all__ += _reductions.__all__
 
 

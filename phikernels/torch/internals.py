@@ -4,11 +4,17 @@ tests/bridge/test_internals.py checks each of them, so that a torch release whic
 """
 
 import contextlib
+import contextvars
 import functools
+import importlib.util
+import operator
+import sys
+import types
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, TypeAlias, TypeVar
 
 import torch
+from torch import _decomp, _prims_common, _tensor_str
 from torch._C._dynamo import eval_frame
 from torch._inductor import config as inductor_config
 from torch.autograd import forward_ad
@@ -108,3 +114,147 @@ def has_hooks(module: torch.nn.Module) -> bool:
 # The public `torch.export.register_dataclass` would make a leaf of every size, and check what it rebuilds.
 register_pytree_node = torch.utils._pytree.register_pytree_node
 SequenceKey = torch.utils._pytree.SequenceKey
+
+
+# What follows serves `aten`. tests/aten/test_internals.py checks it.
+
+# torch's operators have no public class, and no public way to list them or to read their schemas.
+Overload: TypeAlias = Any
+
+
+def aten_overloads() -> dict[str, Overload]:
+    """Return each operator of torch's dispatcher in the namespace aten, by its printed name less `.default`."""
+    names = [name.replace("::", ".") for name in torch._C._dispatch_get_all_op_names() if name.startswith("aten::")]
+    parts = {name: (*name.split("."), "default") for name in names}
+    return {name: getattr(getattr(torch.ops.aten, each[1]), each[2]) for name, each in parts.items()}
+
+
+def schema_of(overload: Overload) -> Any:
+    return overload._schema
+
+
+def has_kernel(overload: Overload, key: str) -> bool:
+    """Say whether a kernel is registered under this very dispatch key."""
+    return bool(torch._C._dispatch_has_kernel_for_dispatch_key(overload.name(), key))
+
+
+def kernel_of(overload: Overload, key: str) -> Callable[..., Any]:
+    """Return an operator's kernel for a dispatch key. The public `get_kernel` refuses a number for a tensor."""
+    return functools.partial(overload._op_dk, torch._C._parse_dispatch_key(key))
+
+
+def takes_numbers(overload: Overload) -> bool:
+    """Say whether Python may pass a number for a tensor. torch's own C++ may do so for any operator."""
+    return bool(torch._C._should_allow_numbers_as_tensors(overload.overloadpacket.__name__))
+
+
+def key_set(*names: str) -> Any:
+    """Return a set of dispatch keys. `torch.DispatchKey` does not have all their names."""
+    sets = [torch.DispatchKeySet(torch._C._parse_dispatch_key(name)) for name in names]
+    return functools.reduce(operator.or_, sets)
+
+
+def has_fallback(key: str) -> bool:
+    return bool(torch._C._dispatch_has_backend_fallback(torch._C._parse_dispatch_key(key)))
+
+
+def with_key(name: str) -> contextlib.AbstractContextManager[Any]:
+    """Turn a dispatch key on for this thread and its backward passes. A dispatch mode would put every op in Python."""
+    return torch._C._IncludeDispatchKeyGuard(torch._C._parse_dispatch_key(name))
+
+
+# Turns a set of dispatch keys off for this thread.
+without_keys = torch._C._ExcludeDispatchKeyGuard
+
+
+def backward_context() -> contextvars.Context | None:
+    """Return the context of the call that started this backward pass. Autograd's threads have empty ones."""
+    return torch._C._get_obj_in_tls("context") if torch._C._is_key_in_tls("context") else None
+
+
+def common_dtype(*operands: Any) -> torch.dtype:
+    """Apply torch's type promotion to tensors and numbers. The public `result_type` takes only two."""
+    kind = _prims_common.ELEMENTWISE_TYPE_PROMOTION_KIND.DEFAULT
+    return _prims_common.elementwise_dtypes(*operands, type_promotion_kind=kind)[1]
+
+
+def decomposition_of(overload: Overload) -> Callable[..., Any] | None:
+    """Return torch's Python decomposition. The public table in `torch.export` has only those outside its core set."""
+    return _decomp.decomposition_table.get(overload)
+
+
+def op_infos() -> list[Any]:
+    """Return torch's descriptions of its operators, with their sample inputs. Importing them takes seconds."""
+    is_absent = importlib.util.find_spec("expecttest") is None
+    if is_absent:
+        # They name it as the base of a test class that we never use, and torch does not install it.
+        sys.modules["expecttest"] = types.ModuleType("expecttest")
+        vars(sys.modules["expecttest"])["TestCase"] = importlib.import_module("unittest").TestCase
+    # The import would forbid the program to set flags such as `torch.backends.mkldnn.enabled`.
+    allowed = vars(torch.backends)["m"].__allow_nonbracketed_mutation_flag
+    try:
+        infos: list[Any] = importlib.import_module("torch.testing._internal.common_methods_invocations").op_db
+        return infos
+    finally:
+        vars(torch.backends)["m"].__allow_nonbracketed_mutation_flag = allowed
+        if is_absent:
+            del sys.modules["expecttest"]
+
+
+def next_node_number() -> int:
+    """Return the number that this thread's next node in the autograd graph will get."""
+    return int(torch.autograd._get_sequence_nr())
+
+
+def running_node_number() -> int | None:
+    """Return the number of the node whose backward is running, if one is."""
+    node = torch._C._current_autograd_node()
+    return None if node is None else int(node._sequence_nr())
+
+
+def can_add_device() -> bool:
+    """Say whether this torch has all that a device in Python needs. The public way is a C++ extension."""
+    has_setup = hasattr(torch.utils.backend_registration, "_setup_privateuseone_for_python_backend")
+    return has_setup and hasattr(torch.UntypedStorage, "_swap_data_ptr_")
+
+
+def extra_device_name() -> str | None:
+    """Return the name of torch's one extra device, if some library has taken it."""
+    name = torch._C._get_privateuse1_backend_name()
+    return None if name == "privateuseone" else name
+
+
+def add_device(name: str, module: object) -> None:
+    """Name torch's extra device, and give it the hooks that torch's C++ asks for."""
+    torch.utils.backend_registration._setup_privateuseone_for_python_backend(name, module)
+
+
+def blank_device_tensor(dtype: torch.dtype) -> torch.Tensor:
+    """Return an empty tensor on the extra device, which has no allocator."""
+    return torch._C._acc.create_empty_tensor((0,), dtype)
+
+
+def storage_at(address: int, device: torch.device, nbytes: int) -> torch.UntypedStorage:
+    """Return a storage that owns no memory."""
+    storage: torch.UntypedStorage = torch._C._construct_storage_from_data_pointer(address, device, nbytes)
+    return storage
+
+
+def set_storage_size(storage: torch.UntypedStorage, nbytes: int) -> None:
+    """Resize a storage of `storage_at`, for all its tensors. torch swaps only if one of the two is empty."""
+    address = storage.data_ptr()
+    for size in (0, nbytes):
+        storage._swap_data_ptr_(storage_at(address, storage.device, size))  # type: ignore[attr-defined]
+
+
+def with_lazy_flags(tensor: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
+    """Make a tensor lazily conjugated or negated if another is."""
+    torch._C._set_conj(tensor, like.is_conj())
+    torch._C._set_neg(tensor, like.is_neg())
+    return tensor
+
+
+def print_through(change: Callable[[torch.Tensor], torch.Tensor]) -> None:
+    """Have torch format the values of `change(tensor)`. It moves tensors to the host only for a few devices."""
+    format_values = _tensor_str._tensor_str
+    _tensor_str._tensor_str = lambda tensor, indent: format_values(change(tensor), indent)  # type: ignore[assignment]
