@@ -19,5 +19,5 @@ def phikernels_backends() -> list[phi.Backend]:
 @phi.hookimpl
 def phikernels_load_kernels(backend: str) -> None:
     if backend == "opencl":
-        for family in ("graph", "sequence"):
+        for family in ("aten", "graph", "sequence"):
             importlib.import_module(f"{__name__}.{family}")

@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 import phikernels as phi
+from phikernels_opencl import strided
 
 _opening = threading.Lock()
 
@@ -99,8 +100,24 @@ class OpenCL(phi.PlaceKind):
     def download(self, array: Any) -> NDArray[Any]:
         return np.asarray(_mirror(array)[1], order="C") if array.size else np.empty(array.shape, array.dtype)
 
+    def view(self, array: Any, shape: tuple[int, ...], strides: tuple[int, ...], offset: int) -> Any:
+        size = array.dtype.itemsize
+        placing = {"data": array.base_data, "offset": offset * size, "strides": [each * size for each in strides]}
+        return type(array)(array.queue, shape, array.dtype, **placing)
+
+    def copy(self, array: Any, dtype: np.dtype[Any], axes: tuple[int, ...] | None, device: int) -> Any:
+        source = array if axes is None else array.transpose(axes)
+        out = self.empty(source.shape, dtype, device)
+        return (
+            strided.fill(out, "x", x=source)
+            if strided.can_fill(source, out)
+            else super().copy(array, dtype, axes, device)
+        )
+
     def assign(self, array: Any, source: Any) -> None:
-        if array.size:
+        if strided.can_fill(array) and array.base_data != source.base_data:
+            strided.fill(array, "x", x=source)
+        elif array.size:
             memory, view = _mirror(array)
             view[...] = self.download(source)
             _copy(array.queue, array.base_data, memory)

@@ -1,4 +1,4 @@
-"""Builds the `.cl` files, once for each device and dtype, and launches their kernels."""
+"""Builds programs, once for each device, and launches their kernels."""
 
 import functools
 import math
@@ -26,36 +26,42 @@ _launching = threading.Lock()
 
 
 @functools.cache
-def _kernels(context: Any, family: str, dtype: str, pool_types: tuple[str, ...]) -> dict[str, Any]:
+def source(family: str, dtype: str, declarations: str = "") -> str:
+    """Return a `.cl` file after sums.cl, with `T` for the dtype."""
+    value, total = C_TYPES[dtype]
+    texts = [(resources.files(__package__) / f"{name}.cl").read_text(encoding="utf-8") for name in ("sums", family)]
+    return "\n#line 1\n".join([f"typedef {value} T;\ntypedef {total} Total;\n{declarations}", *texts])
+
+
+@functools.cache
+def _kernels(context: Any, text: str) -> dict[str, Any]:
     import pyopencl
 
-    value, total = C_TYPES[dtype]
-    prelude = f"typedef {value} T;\ntypedef {total} Total;\nenum {{ {', '.join(pool_types)} }};"
-    sources = [(resources.files(__package__) / f"{name}.cl").read_text(encoding="utf-8") for name in ("sums", family)]
-    program = pyopencl.Program(context, "\n#line 1\n".join([prelude, *sources])).build()
-    return {kernel.function_name: kernel for kernel in program.all_kernels()}
+    return {kernel.function_name: kernel for kernel in pyopencl.Program(context, text).build().all_kernels()}
+
+
+def launch(queue: Any, text: str, name: str, items: int, *arguments: Any) -> None:
+    """Run a kernel of the program `text`. It takes the number of work items, and then the arguments."""
+    if items:
+        with _launching:
+            kernel, padded = _kernels(queue.context, text)[name], -(-items // GROUP_SIZE) * GROUP_SIZE
+            kernel(queue, (padded,), (GROUP_SIZE,), np.int64(items), *map(_argument, arguments))
 
 
 class Program:
-    """One `.cl` file. Its kernels first take the number of work items, the width of a row and the pool type."""
+    """A `.cl` file of pooling kernels, which next take the width of a row and the pool type."""
 
     def __init__(self, family: str, pool_types: Sequence[str]) -> None:
         self.family, self.pool_types = family, tuple(pool_types)
 
     def launch(self, ctx: phi.Context, name: str, rows: int, x: phi.Tensor, pool_type: str, *arguments: Any) -> None:
         """Run a work item for each column of `x`, in each of `rows` rows."""
-        width = math.prod(x.shape[1:])
-        if not (items := rows * width):
-            return
-        leading = np.int64(items), np.int64(width), np.int32(self.pool_types.index(pool_type))
-        with _launching:
-            kernel = _kernels(ctx.stream.context, self.family, x.dtype.name, self.pool_types)[name]
-            padded = -(-items // GROUP_SIZE) * GROUP_SIZE
-            kernel(ctx.stream, (padded,), (GROUP_SIZE,), *leading, *map(_argument, arguments))
+        width, pool = math.prod(x.shape[1:]), np.int32(self.pool_types.index(pool_type))
+        text = source(self.family, x.dtype.name, f"enum {{ {', '.join(self.pool_types)} }};")
+        launch(ctx.stream, text, name, rows * width, np.int64(width), pool, *arguments)
 
 
 def _argument(value: Any) -> Any:
-    """Return an array's buffer, which is null if it is empty or absent, or a scalar as it is."""
-    if value is None or isinstance(value, np.generic):
-        return value
-    return (value.data if isinstance(value, phi.Tensor) else value).data
+    """Return an array's buffer, which is null if it is empty or absent. Anything else is passed as it is."""
+    value = value.data if isinstance(value, phi.Tensor) else value
+    return value.data if hasattr(value, "base_data") else value

@@ -1,7 +1,9 @@
+import importlib.util
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from importlib import metadata
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -17,16 +19,23 @@ from phikernels_opencl.devices import OpenCL
 
 PLACE = "opencl:0"
 SRC, DST = [0, 1, 2], [1, 1, 0]
+CHECKS = testing.checks("opencl")
 
 
 def features(dtype="float32"):
     return phi.tensor([1, 2, 4], dtype=dtype, place=PLACE)
 
 
-@pytest.mark.parametrize("check", testing.checks("opencl"), ids=str)
+@pytest.mark.parametrize("check", [each for each in CHECKS if "." not in each.key.op], ids=str)
 def test_kernel_conforms(check, tmp_path):
     result = check.run(tmp_path, effort=0.03)
     assert (result.status, result.declined) == ("passed", 0), result.reason
+
+
+@pytest.mark.parametrize("check", [each for each in CHECKS if "." in each.key.op], ids=str)
+def test_aten_kernel_conforms(check, tmp_path):
+    result = check.run(tmp_path, effort=0)
+    assert result.status == "passed", result.reason
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16", "float64", "bool", "uint8"])
@@ -133,8 +142,32 @@ def python(code):
 
 
 def test_listing_kernels_and_host_calls_do_not_import_pyopencl():
-    host_work = "import sys, phikernels as phi; phi.ops.relu([1.0]); count = len(phi.kernels(backend='opencl'))"
-    assert python(f"{host_work}; print(count, 'pyopencl' in sys.modules)") == "12 False\n"
+    host_work = "import sys, phikernels as phi; phi.ops.relu([1.0]); count = len(phi.kernels('[gs]*', 'opencl'))"
+    assert python(f"{host_work}; print(count, {{'pyopencl', 'torch'}} & sys.modules.keys())") == "12 set()\n"
+
+
+GPT2 = """
+import torch, transformers, phikernels.torch as pt
+from tools.real_models import forward_without_fallback
+model = transformers.GPT2LMHeadModel(transformers.GPT2Config(n_layer=1, n_embd=16, n_head=2))
+print(forward_without_fallback(model, torch.tensor([[3, 7, 9]]), pt.use_device("opencl").type)["aten.addmm"])
+"""
+
+
+def test_gpt2_runs_with_no_fallback(monkeypatch):
+    if not all(map(importlib.util.find_spec, ["torch", "transformers"])):
+        pytest.skip("torch or transformers is not installed")
+    monkeypatch.chdir(Path(__file__).parents[3])
+    assert python(GPT2) == "4\n"
+
+
+def test_a_cpu_model_borrows_the_kernels():
+    torch, pt = map(pytest.importorskip, ["torch", "phikernels.torch"])
+    x = torch.arange(6.0).reshape(2, 3).t()
+    with pt.enable("opencl"), phi.trace() as calls:
+        found = x.tanh()
+    torch.testing.assert_close(found, x.tanh(), check_stride=True)
+    assert [call.key.backend for call in calls] == ["opencl"]
 
 
 def test_without_pyopencl_the_backend_is_unavailable_with_its_cause():
