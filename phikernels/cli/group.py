@@ -15,7 +15,8 @@ from phikernels.dispatcher import settings
 from phikernels.errors import suggest
 
 # In the order of the help page. A module is imported only when its command is needed, so that `list` stays quick.
-COMMANDS = ("list", "show", "explain", "backends", "demo", "check", "bench", "record", "tune", "compile", "new-backend")
+COMMANDS: tuple[str, ...] = ("list", "show", "explain", "backends", "demo", "check", "bench", "run", "record", "tune")
+COMMANDS += ("compile", "new-backend")
 INTERRUPTED = 128 + signal.SIGINT
 
 

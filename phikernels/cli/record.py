@@ -2,15 +2,14 @@
 
 import math
 import statistics
-import sys
 import tempfile
-import traceback
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import click
 
+from phikernels.cli import scripts
 from phikernels.cli.output import counted, print_table, say
 from phikernels.core.programs import Program
 from phikernels.dispatcher import settings
@@ -23,10 +22,14 @@ MEGABYTE = 10**6
 @click.command(context_settings={"allow_interspersed_args": False})
 @click.option("-o", "--output", "folder", metavar="DIR", type=Path, required=True, help="Where the case files go.")
 @click.option("--limit", metavar="MB", type=float, default=1000, help="The most to save in all.  [default: 1000]")
-@click.option("-m", "is_module", is_flag=True, help="SCRIPT is the name of a module, as for `python -m`.")
+@click.option("--aten", is_flag=True, help="Also save the calls of torch's own operators on CPU tensors.")
+@scripts.device
+@scripts.is_module
 @click.argument("script")
 @click.argument("args", nargs=-1, type=click.UNPROCESSED)
-def command(folder: Path, limit: float, is_module: bool, script: str, args: Sequence[str]) -> None:
+def command(
+    folder: Path, limit: float, aten: bool, device: str | None, is_module: bool, script: str, args: Sequence[str]
+) -> None:
     """Run a Python script, and save its calls as case files.
 
     For each distinct op, dtypes, attributes and order of size, saves the first call, the first that is not finite, and
@@ -42,8 +45,8 @@ def command(folder: Path, limit: float, is_module: bool, script: str, args: Sequ
     # The script may set PHIKERNELS_ variables before its first call.
     settings._from_environment.cache_clear()
     try:
-        with watching(recorder):
-            status = _run(program)
+        with scripts.torch_on(None, device, shows_host=aten), watching(recorder):
+            status = scripts.status_of(program)
     finally:
         recorder.finish()
         _report(recorder, folder)
@@ -58,24 +61,6 @@ def _require_writable(folder: Path) -> None:
         tempfile.TemporaryFile(dir=folder).close()
     except OSError as error:
         raise click.UsageError(f"--output: cannot write in {folder}: {error.strerror}") from None
-
-
-def _run(program: Program) -> int:
-    """Run the program, and return the exit status that Python would."""
-    try:
-        program.run()
-    except SystemExit as ending:
-        if isinstance(ending.code, int | None):
-            return ending.code or 0
-        print(ending.code, file=sys.stderr)
-        return 1
-    except Exception as error:
-        frames = error.__traceback__
-        while frames and frames.tb_frame.f_globals.get("__name__") in (__name__, Program.__module__, "runpy"):
-            frames = frames.tb_next
-        traceback.print_exception(error.with_traceback(frames))
-        return 1
-    return 0
 
 
 def _report(recorder: Recorder, folder: Path) -> None:

@@ -7,12 +7,15 @@ from typing import Any
 from phikernels.dispatcher.execution import execute
 from phikernels.dispatcher.planning import Plan
 from phikernels.dispatcher.tracing import TraceRecord, open_traces, watchers
-from phikernels.dispatcher.verification import verifier
+from phikernels.dispatcher.verification import verified
 from phikernels.registry.places import kind_of
 
 
 def execute_observed(plan: Plan, tensors: Sequence[Any]) -> Any:
-    verify = verifier(plan, tensors) if plan.settings.verify else None
+    return verified(plan, tensors, lambda: _watched(plan, tensors)) if plan.settings.verify else _watched(plan, tensors)
+
+
+def _watched(plan: Plan, tensors: Sequence[Any]) -> Any:
     # A watcher sees the arguments before an in-place kernel changes them.
     listeners = [*(records.append for records in open_traces.get()), *(watch(plan, tensors) for watch in watchers)]
     decision = plan.decision
@@ -27,6 +30,4 @@ def execute_observed(plan: Plan, tensors: Sequence[Any]) -> Any:
         record = TraceRecord(plan.kernel.key, seconds, decision.transforms, decision.fallback, plan.kernel.variant)
         for listen in listeners:
             listen(record)
-    if verify:
-        verify(outputs)
     return outputs

@@ -18,6 +18,9 @@ from phikernels.tensors.base import Tensor
 from phikernels.tensors.comparison import TOLERANCES, Stated, changed_bits, disagreement, host_copy, tolerance_for
 from phikernels.tensors.rulebooks import Rulebook
 
+# Each is told of a call that fails, with its tensors as they were before it, on any thread.
+on_failure: list[Callable[[Plan, Sequence[Any], VerificationError], None]] = []
+
 
 def results_of(op: Op, tensors: Sequence[Any], returned: Any) -> dict[str, Any]:
     """Return by name all that a call produced: its outputs, and any other argument that it wrote in place."""
@@ -30,17 +33,20 @@ def by_label(named: Mapping[str, Any]) -> dict[str, Tensor]:
     return {label: member for _, label, member in lists.labelled(named, named.values())}
 
 
-def verifier(plan: Plan, tensors: Sequence[Any]) -> Callable[[Any], None]:
-    """Prepare, before the kernel runs, the function that checks what it did."""
+def verified(plan: Plan, tensors: Sequence[Any], run: Callable[[], Any]) -> Any:
+    """Return `run()`, which carries out the plan on these tensors, after checking what its kernel did."""
     op, originals = plan.analysis.op, _each(_preserved, tensors)
-
-    def verify(outputs: Any) -> None:
+    try:
+        outputs = run()
         if write := _undeclared_write(op, originals, tensors):
             raise VerificationError(f"the kernel {plan.kernel} changed an input that is not in `mutates`: {write}")
         if plan.kernel.key.backend != REFERENCE and not op.random:
             _compare(plan, originals, by_label(results_of(op, tensors, outputs)))
-
-    return verify
+    except VerificationError as error:
+        for report in on_failure:
+            report(plan, originals, error)
+        raise
+    return outputs
 
 
 def _each(change: Callable[[Tensor], Tensor], tensors: Sequence[Any]) -> list[Any]:

@@ -18,6 +18,7 @@ from typing import Any
 import numpy as np
 
 from phikernels.core.devices import CPU
+from phikernels.dispatcher.analysis import Analysis
 from phikernels.dispatcher.planning import Plan
 from phikernels.dispatcher.tracing import TraceRecord
 from phikernels.dispatcher.tuning import SIZE_FACTOR, Profile
@@ -92,7 +93,7 @@ class Recorder:
         # A forked child has a copy of this object, whose counts nobody would read.
         if os.getpid() != self._process:
             return lambda record: None
-        op, profile = plan.analysis.op, Profile.of(plan.analysis, _is_size)
+        op, profile = plan.analysis.op, profile_of(plan.analysis)
         mask = {UNNEEDED: plan.analysis.unneeded} if plan.analysis.unneeded else {}
         call, profile = (
             Invocation(op, tuple(tensors), plan.analysis.attrs | mask),
@@ -194,6 +195,10 @@ class Recorder:
                         set_calls(path, signature.calls)
             except OSError as error:
                 self.write_error = error
+
+
+def profile_of(analysis: Analysis) -> Profile:
+    return Profile.of(analysis, _is_size)
 
 
 def _is_size(label: str, shape: tuple[int, ...], axis: int) -> bool:
