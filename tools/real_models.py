@@ -9,6 +9,7 @@ It needs `transformers`, and downloads distilbert/distilgpt2 and microsoft/resne
 import argparse
 import collections
 import copy
+import os
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
@@ -88,6 +89,8 @@ def forward_without_fallback(model: Any, tokens: torch.Tensor, device: str) -> c
 
 
 def main() -> None:
+    # transformers would replace layers with kernels from its hub, whose loader refuses a device that it does not know.
+    os.environ["USE_HUB_KERNELS"] = "NO"
     import transformers
 
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)

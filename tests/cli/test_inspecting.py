@@ -30,7 +30,7 @@ def test_version_is_the_packages(cli):
 
 def test_help_names_every_command(cli):
     listed = " ".join(line.split()[0] for line in cli("--help").stdout.partition("Commands:\n")[2].splitlines())
-    assert listed == "list show explain backends demo check bench record tune compile new-backend"
+    assert listed == "list show explain backends demo check bench run record tune compile new-backend"
 
 
 def test_list_json_has_one_record_for_each_kernel(cli):
