@@ -28,12 +28,15 @@ def _run_search(ctx: Context, task: int, forest: Forest, queries: Queries, offse
     total = MAX_PAIRS if is_counting else int(offsets[-1])
     pairs = np.empty(0, np.int64) if is_counting else ctx.empty((2, total), np.int64)
     room = 2 * (LANES + int((offsets[1:] - offsets[:-1]).max(initial=0)))
+    # Later jobs get only what is left of the limit, so a result that is too large is refused early.
+    counted: list[int] = []
 
     def job(first: int, last: int) -> None:
         candidates = np.empty(2 * room, dtype), np.empty(2 * room, np.int32), room, np.empty(LANES, np.int32)
         path = np.empty(MAX_DEPTH, np.int64), np.empty(MAX_DEPTH, np.int64), np.empty(MAX_DEPTH * LANES, dtype)
         scratch, strip = Scratch(*candidates, *path), loops.forests.strip_for(dtype)
-        loops.searches.search(task, forest, queries, offsets, pairs, total, scratch, strip, first, last)
+        left = total - sum(counted)
+        counted.append(loops.searches.search(task, forest, queries, offsets, pairs, left, scratch, strip, first, last))
 
     run_range(ctx, job, len(queries.points), work + STEP_COST * pairs.shape[-1])
     return pairs
@@ -91,7 +94,7 @@ def radius_pairs(
     limit: int | None,
     loops: bool,
 ) -> Array:
-    return _pairs(ctx, x, y, x_batch, y_batch, radius, NO_ROW if limit is None else limit, loops)
+    return _pairs(ctx, x, y, x_batch, y_batch, radius, MAX_PAIRS if limit is None else limit, loops)
 
 
 @kernel("nearest_pairs")

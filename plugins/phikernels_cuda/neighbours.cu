@@ -2,6 +2,8 @@
 #include "primitives/trees.cuh"
 
 constexpr int NO_ROW = 2147483647;
+constexpr int MAX_PAIRS = 2147483647;
+constexpr int LOT = 4096;
 
 struct Queries {
   const T* points;
@@ -58,14 +60,17 @@ DEVICE void visit(const Trees& trees, const Queries& queries, i64 query, Take ta
   }
 }
 
-KERNEL count_pairs(Trees trees, Queries queries, int* counts) {
+// Every thread adds its full lots of pairs to `lots`, so that all stop early once the result is too large.
+KERNEL count_pairs(Trees trees, Queries queries, int* lots, int* counts) {
   if (thread_number() >= queries.rows) return;
   i64 query = queries.order ? queries.order[thread_number()] : thread_number(), found = 0;
   if ((Acc)queries.reach == highest(Acc())) {
     Sample sample = sample_with(trees, queries.batch, query);
     found = sample.size - (!queries.loops && query >= sample.first && query < sample.first + sample.size);
   } else {
-    visit(trees, queries, query, [&](Candidate, Candidate&) { return ++found < queries.limit; });
+    visit(trees, queries, query, [&](Candidate, Candidate&) {
+      return ++found < queries.limit && (found % LOT || atomicAdd(lots, 1) <= MAX_PAIRS / LOT);
+    });
   }
   counts[query] = min(found, queries.limit);
 }

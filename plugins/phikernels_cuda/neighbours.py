@@ -15,7 +15,7 @@ from phikernels_cuda.runtime import Array
 from phikernels_cuda.runtime.programs import Program, constant
 
 PROGRAM = Program("neighbours", FLOATS)
-MAX_PAIRS = NO_ROW = constant("neighbours.cu", "NO_ROW")
+MAX_PAIRS = constant("neighbours.cu", "MAX_PAIRS")
 # Up to these sizes of sample, comparing with every point should cost less than the sorts that build a tree.
 PLAIN_SEARCH, PLAIN_PICKING = 512, 4096
 
@@ -57,7 +57,7 @@ def _pairs(
     else:
         queries = Queries(y.data, y.shape[0], _int64(y_batch), None, *rule)
     counts = runtime.empty(queries.rows, np.int32)
-    launch("count_pairs", queries.rows, built, queries, counts)
+    launch("count_pairs", queries.rows, built, queries, runtime.zeros(1, np.int32), counts)
     ends, total = runtime.running_sum(counts)
     if total > MAX_PAIRS:
         remedy = "lower k" if radius is None else "lower radius or limit"
@@ -79,7 +79,7 @@ def radius_pairs(
     limit: int | None,
     loops: bool,
 ) -> Array:
-    return _pairs(ctx, x, y, x_batch, y_batch, radius, NO_ROW if limit is None else limit, loops)
+    return _pairs(ctx, x, y, x_batch, y_batch, radius, MAX_PAIRS if limit is None else limit, loops)
 
 
 @kernel("nearest_pairs")

@@ -6,6 +6,7 @@ import pytest
 import phikernels as phi
 from phikernels.core.devices import CPU
 from phikernels.dispatcher.context import Context
+from phikernels_cpu import loops, neighbours
 from phikernels_cpu.primitives import forests
 from phikernels_cuda.place import GPU
 from phikernels_cuda.primitives import trees
@@ -51,3 +52,12 @@ def test_points_and_batches_are_checked_on_the_device(cupy, monkeypatch):
     phi.ops.farthest_points(x, [2], batch)
     phi.ops.grid_clusters(x, phi.tensor(np.ones(2), place="gpu"))
     assert sizes == [2]
+
+
+def test_counting_stops_once_the_pairs_are_too_many(monkeypatch):
+    counts, search = [], loops.searches.search
+    monkeypatch.setattr(neighbours, "MAX_PAIRS", 100_000)
+    monkeypatch.setattr(loops.searches, "search", lambda *given: counts.append(search(*given)) or counts[-1])
+    with phi.options(backends=["cpu"], threads=2), pytest.raises(phi.InvalidArgumentError, match="lower radius"):
+        phi.ops.radius_pairs(np.zeros((COUNT, 3), np.float32), radius=1)
+    assert len(counts) > 2 and 100_000 < sum(counts) < 250_000

@@ -89,8 +89,8 @@ def search(
     strip: Strip,
     first: int,
     last: int,
-) -> None:
-    """COUNT writes each query's number of pairs after its offset, and stops once they pass `total`.
+) -> int:
+    """COUNT writes each query's number of pairs after its offset, and returns their sum. It stops past `total`.
 
     The other tasks need the finished offsets, and write the `[2, total]` pairs.
     """
@@ -152,10 +152,11 @@ def search(
             offsets[query + 1] = min(found, wanted)
             counted += offsets[query + 1]
             if counted > total:
-                return
+                break
             continue
         if task == LIST_BY_ROW and is_shuffled:
             base = _sort(None, scratch, base, wanted, lanes)
         start = offsets[query]
         for at in range(wanted):
             pairs[start + at], pairs[total + start + at] = query, scratch.rows[base + at]
+    return counted
