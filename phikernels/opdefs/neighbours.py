@@ -166,7 +166,7 @@ def nearest_pairs(
 
 
 def _sampling_ranges(x: Meta, counts: Meta, batch: Meta | None, starts: Meta | None) -> dict[str, range]:
-    ranges = {"counts": range(MAX_ROWS + 1)}
+    ranges = {"counts": NATURAL}
     if batch is not None:
         ranges["batch"] = range(counts.shape[0])
     return ranges if starts is None else ranges | {"starts": NATURAL}
@@ -175,7 +175,7 @@ def _sampling_ranges(x: Meta, counts: Meta, batch: Meta | None, starts: Meta | N
 def _validate_sampling(x: Tensor, counts: Tensor, batch: Tensor | None, starts: Tensor | None) -> None:
     _validate_points("x", x)
     _require_sorted("batch", batch)
-    require_within("the sum of counts", int(counts.numpy().sum()), MAX_ROWS)
+    require_within("the sum of counts", sum(counts.numpy().tolist()), MAX_ROWS)
 
 
 @define_op(
@@ -204,7 +204,7 @@ def farthest_points(x: Meta, counts: Meta, batch: Meta | None = None, starts: Me
 
 
 def _validate_grid(x: Tensor, size: Tensor, start: Tensor | None, end: Tensor | None) -> None:
-    dtype = np.float64 if x.dtype == np.float64 else np.float32
+    dtype: Any = np.float64 if x.dtype == np.float64 else np.float32
     if not ((sizes := _finite("size", size).astype(dtype)) > 0).all():
         raise InvalidArgumentError(f"size must be positive, got {sizes.tolist()}")
     if not x.shape[0]:

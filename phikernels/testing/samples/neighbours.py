@@ -55,10 +55,10 @@ def _search_at_random(draws: RandomDraws) -> tuple[Array | None, ...]:
 
 
 def _large_clouds(dtype: DType, scale: float) -> Iterator[tuple[str, Array, Array | None]]:
-    scan = street_scan(scale / 6)[0][:, :3].astype(dtype)
+    scan = street_scan(0.3 * scale)[0][:, :3].astype(dtype)
     yield f"a scan of {len(scan):,} points", scan, None
     draws = Draws(dtype)
-    batch = _batch(draws, draws.rng.integers(9, 30, scaled(1024, scale)))
+    batch = _batch(draws, draws.rng.integers(9, 30, scaled(1800, scale)))
     yield f"{batch[-1] + 1:,} molecules", (draws.values(len(batch), 3) / 3).astype(dtype), batch
 
 

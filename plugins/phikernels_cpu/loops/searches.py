@@ -74,7 +74,8 @@ def _sort(distances: Array | None, scratch: Scratch, source: int, count: int, la
 
 @inlined
 def _ahead_of(distances: Any, rows: Any, bound: Any, bound_rows: Any) -> int:
-    return bits_of(distances < bound) | bits_of(distances == bound) & bits_of(rows < bound_rows)
+    bits: int = bits_of(distances < bound) | bits_of(distances == bound) & bits_of(rows < bound_rows)
+    return bits
 
 
 @Loop

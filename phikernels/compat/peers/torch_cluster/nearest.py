@@ -30,7 +30,7 @@ def nearest(x: Tensor, y: Tensor, batch_x: Tensor | None = None, batch_y: Tensor
     """Return, for each point of `x`, the row of the nearest point of `y` in the same sample."""
     x, y = as_alike_points(x, y)
     batch_x, batch_y = both_batches(x, y, batch_x, batch_y, None)
-    if torch.jit.is_scripting() or torch.compiler.is_compiling():
+    if torch.jit.is_scripting() or torch.compiler.is_compiling():  # type: ignore[attr-defined]
         # A graph cannot branch on the size of the result, but this fails if that is wrong.
         return _search(x, y, batch_x, batch_y).view(x.size(0))
     rows = _search_with_own_names(x, y, batch_x, batch_y)
