@@ -143,7 +143,7 @@ FAULTS = [
     ("softmax", "float32", masks_with_a_billion, "only with large values"),
     ("peaks", "float32", lambda x: x.max(-1, initial=-1e30), "only with large values"),
     ("peaks", "float64", lambda x: x.max(-1) * (abs(x.max(-1)) > 1e-30), "only with small values"),
-    ("norm", "float32", variance_in_one_pass, "only with large values"),
+    ("norm", "float32", variance_in_one_pass, r"float32\[1, 2\]"),
     ("argmax", "float32", last_tie_wins, r"\[1, 2\].*only with ties in x"),
     ("scatter", "float32", assumes_sorted, r"x: float32\[\d, 1\].*only while ids is not sorted"),
     ("sums", "float32", needs_16_bytes, r"\[1, 4\].*only with inputs that are aligned only to their elements"),
