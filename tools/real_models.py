@@ -9,7 +9,6 @@ It needs `transformers`, and downloads distilbert/distilgpt2 and microsoft/resne
 import argparse
 import collections
 import copy
-import os
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
@@ -89,22 +88,21 @@ def forward_without_fallback(model: Any, tokens: torch.Tensor, device: str) -> c
 
 
 def main() -> None:
-    # transformers would replace layers with kernels from its hub, whose loader refuses a device that it does not know.
-    os.environ["USE_HUB_KERNELS"] = "NO"
     import transformers
 
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--opencl", action="store_true")
     on_opencl = parser.parse_args().opencl
+    if not on_opencl:
+        scaffolded("chip")
+    pt.use_device("opencl" if on_opencl else "chip")
     tokenizer = transformers.AutoTokenizer.from_pretrained("distilbert/distilgpt2")
     gpt = transformers.AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2")
     tokens = tokenizer("A backend with four methods can", return_tensors="pt").input_ids
     if on_opencl:
-        calls = forward_without_fallback(gpt, tokens, pt.use_device("opencl").type)
+        calls = forward_without_fallback(gpt, tokens, "opencl")
         print(f"distilgpt2 gives the CPU's logits and tokens, in {calls.total()} calls of {len(calls)} ops: {calls}")
         return
-    scaffolded("chip")
-    pt.use_device("chip")
     with phi.options(fallback="allow"):
         print("distilgpt2 generates as on the CPU:", [tokenizer.decode(t[0]) for t in generation(gpt, tokens, "chip")])
         print("distilgpt2 trains as on the CPU, with the losses", language_training(gpt, tokens, "chip"))

@@ -1,6 +1,7 @@
 """`use_device`: a plugin's place as a device of torch."""
 
 import contextlib
+import os
 import re
 import threading
 
@@ -25,6 +26,8 @@ def use_device(place: str) -> torch.device:
     After `use_device("chip")`, `model.to("chip")` works, and each of torch's operators runs by a kernel of the place's
     backends, else by torch's decomposition if they have its parts, else on the host under the option `fallback`.
     torch has room for one such device, with the index 0. After `use_device("chip:1")`, that is the place `chip:1`.
+
+    This thread's backward passes then run on this thread. The variable USE_HUB_KERNELS of transformers defaults to NO.
     """
     found = as_place(place)
     kind = kind_of(found)
@@ -44,6 +47,8 @@ def use_device(place: str) -> torch.device:
         _servers.append(server)
         server.register()
         manners.adopt(memory, server.library, server.others)
+    # transformers loads kernels from its hub by default, and their loader raises on a device that is not on its list.
+    os.environ.setdefault("USE_HUB_KERNELS", "NO")
     # Autograd counts its threads at the first backward pass, which may have come before this device.
     torch.autograd.set_multithreading_enabled(False)
     return memory.device
