@@ -1,11 +1,13 @@
 """Tensors on a plugin's device behave as on the CPU. test_device.py runs this file, with the place named in CHIP."""
 
+import contextvars
 import copy
 import gc
 import io
 import os
 import pickle
 import threading
+import warnings
 import weakref
 
 import numpy as np
@@ -247,6 +249,26 @@ def test_a_decomposition_serves_only_if_the_backend_has_all_its_parts():
     assert ops() == [("aten.silu", True)]
     give_kernels("sigmoid")
     assert ops() == [("aten.sigmoid", False), ("aten.mul.Tensor", False)]
+
+
+def test_a_backward_pass_with_no_options_decomposes_only_what_it_can():
+    def run():
+        with warnings.catch_warnings(record=True) as given:
+            torch.autograd.grad(loss, x)
+        return [str(each.message).split()[0] for each in given]
+
+    give_kernels("mul.Tensor")
+    x = grid("chip").requires_grad_()
+    loss = F.softplus(x).sum()
+    assert contextvars.Context().run(run) == ["aten.softplus_backward"]
+
+
+def test_the_default_device_may_be_the_chip(alike):
+    def run(device):
+        with torch.device(device):
+            return nn.Linear(3, 2)(torch.rand(4, 3) + 1).tanh()
+
+    alike(run)
 
 
 def test_a_composite_kernel_serves_inference_and_leaves_training_to_autograd():

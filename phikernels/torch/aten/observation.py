@@ -3,6 +3,7 @@
 import contextlib
 import time
 from collections.abc import Callable
+from contextvars import ContextVar
 from typing import Any, TypeVar
 
 import torch
@@ -19,6 +20,9 @@ from phikernels.torch.aten.schemas import Named, Operator
 from phikernels.torch.memory.crossing import phi_dtype
 
 T = TypeVar("T")
+
+# Set in the caller's context once it is entered, so that a call made within another keeps what that one has set.
+_is_adopted = ContextVar("phikernels_in_callers_context", default=False)
 
 
 def in_torch(operator: Operator, named: Named, memory: routes.Memory, run: Callable[[], T]) -> T:
@@ -56,7 +60,9 @@ def _copies(operator: Operator, named: Named, place: Place) -> tuple[Transform, 
 
 def as_the_caller(function: Callable[..., T], *arguments: Any) -> T:
     """Call a function with the options and traces of whoever started the backward pass that this thread runs."""
-    is_blank = settings.chosen.get() is None and not open_traces.get()
-    if is_blank and (context := internals.backward_context()) is not None:
-        return context.copy().run(function, *arguments)
-    return function(*arguments)
+    is_blank = settings.chosen.get() is None and not open_traces.get() and not _is_adopted.get()
+    if not is_blank or (context := internals.backward_context()) is None:
+        return function(*arguments)
+    context = context.copy()
+    context.run(_is_adopted.set, True)
+    return context.run(function, *arguments)

@@ -80,8 +80,9 @@ class Operator:
         self.inputs = [each for each in self.arguments if each.kind == "Tensor"]
         self.attributes = [each for each in self.arguments if each.kind != "Tensor"]
         self.declared_writes = tuple(each.name for each in self.inputs if each.is_written)
-        is_norm = not self.declared_writes and "backward" not in self.base and "functional" not in self.base
-        self.writes = self.declared_writes + tuple(name for name in STATISTICS if is_norm and name in self.names)
+        is_reader = any(word in self.base for word in ("backward", "functional", "no_training", "no_update"))
+        updated = (name for name in STATISTICS if name in self.names and not is_reader)
+        self.writes = tuple(dict.fromkeys([*self.declared_writes, *updated]))
         self.key = next((each.name for each in self.inputs if each.name not in CHOOSERS), None)
         self.is_random = "nondeterministic_seeded" in self.tags
         # For each result, the argument that it returns after writing it, or None.
