@@ -62,7 +62,10 @@ def mirror(name: str, backend: str) -> None:
             for target, values in zip(leaves(tensors[at]), leaves(copies[at]), strict=True):
                 if target is not None:
                     target.data.memory[...] = values.data
-        return moved(results, ctx.place)
+        outputs = zip(op.outputs, results if isinstance(results, tuple) else [results], strict=True)
+        given = dict(zip(op.inputs, tensors, strict=True))
+        found = tuple(given[name] if name in op.mutates else moved(each, ctx.place) for name, each in outputs)
+        return found if len(found) > 1 else found[0]
 
     phi.register_kernel(name, backend=backend, dtypes=map(str, operands.DTYPES))(kernel)
 

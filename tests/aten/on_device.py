@@ -195,6 +195,24 @@ def test_an_optimizer_made_before_the_move_trains_tied_weights(alike, how):
     alike(train)
 
 
+def test_the_registrys_own_ops_take_the_devices_tensors(alike):
+    def run(device):
+        x, index = grid(device).requires_grad_(), torch.tensor([0, 2, 2, 1], device=device)
+        sums = [pt.graph_send_recv(x.t()[:4], index, index.flip(0))[0] for _ in range(2)]
+        peaks = pt.scatter_max(x, index, dim=0)
+        written = grid(device).tanh()
+        # The host can write to a place only if that has `assign`.
+        if IS_SCAFFOLD:
+            pt.dispatch("add_", written[1:, ::2], x.detach()[1:, :3])
+        sites = torch.tensor([[0, 1, 1, 1], [0, 1, 1, 2], [0, 3, 0, 0], [0, 2, 1, 1]], dtype=torch.int32)
+        layer = pt.nn.SubMConv3d(6, 2, 3).to(device)
+        features = layer(pt.nn.SparseConvTensor(x, sites.to(device), [4, 4, 4], 1)).features
+        loss = sums[0].square().sum() + peaks[0].sum() + features.sum()
+        return sums, peaks, written, features, torch.autograd.grad(loss, [x, layer.weight])
+
+    alike(run, check_stride=False)
+
+
 def test_printing_and_reading_need_no_kernel():
     with phi.options(fallback="error"):
         x = torch.tensor([1.5, 2], device="chip", requires_grad=True)

@@ -9,6 +9,7 @@ from tools.benchmark import (
     backbones,
     gpu_models,
     graphs,
+    language,
     modes,
     neighbours,
     overhead,
@@ -65,6 +66,7 @@ def main(with_paddle: bool) -> Iterator[Row]:
     yield _row("Narrow scatter, 12,000 x 3", narrow, step=1, shape=(12_000, 3), rows=3000)
     yield _row("Scatter under vmap, 256 x 100 x 16", small_calls.batched_scatter, None, 0.5)
     yield _row("Training step, GCN on molecules", small_calls.molecules, step=1.4)
+    yield _row("distilgpt2 with one kernel", language.one_kernel, step=0.9)
     yield _row("Training step, sparse U-Net", training.unet)
     yield _row("Training step, GCN", training.gcn)
 

@@ -16,7 +16,7 @@ from phikernels.registry.tables import registry
 from phikernels.tensors.base import Tensor, as_tensor, in_form
 from phikernels.tensors.forms import form_of
 from phikernels.torch import internals
-from phikernels.torch.memory.devices import Lent, joined
+from phikernels.torch.memory.devices import EXTRA, Lent, extra_at, joined
 from phikernels.torch.memory.devices import torch_dtype as torch_dtype
 
 DENSE = Layout.DENSE
@@ -75,6 +75,9 @@ def to_phi(tensor: torch.Tensor, name: str) -> Tensor:
 
 
 def _on_device(tensor: torch.Tensor, name: str) -> Tensor:
+    if extra := EXTRA.get(tensor.device):
+        values: Tensor = extra.lend(tensor)
+        return values
     if device := joined(registry.revision, tensor.device):
         try:
             shape, dtype = tuple(tensor.shape), phi_dtype(tensor.dtype)
@@ -101,6 +104,9 @@ def shared(values: Tensor) -> torch.Tensor:
     """Return a tensor over the memory of packed values, frozen or not."""
     data, form = values.data, values._form
     dtype = torch_dtype(form.meta.dtype)
+    if EXTRA and (extra := extra_at(form.place)):
+        tensor: torch.Tensor = extra.over(values)
+        return tensor
     address, owner = (form.place is not CPU and kind_of(form.place).unwrap(data)) or (0, None)
     if type(owner) is Lent:
         lent, owner = owner, owner.tensor
@@ -121,6 +127,8 @@ def shared(values: Tensor) -> torch.Tensor:
 
 def to_view(values: Tensor, base: torch.Tensor) -> torch.Tensor:
     """Return `values` as one of torch's own views if it lies in `base`, so that autograd sees a write to either."""
+    if base.device in EXTRA:
+        return to_torch(values._copied(values.dtype))
     if values.frozen or any(step < 0 for step in getattr(values.data, "strides", ())):
         return to_torch(values)
     view = from_dlpack(values)

@@ -16,6 +16,8 @@ from phikernels.registry.tables import registry
 from phikernels.torch import internals
 
 HOST = torch.device("cpu")
+# The memory behind the device of `use_device`, once there is one. Its tensors have no address that could be shared.
+EXTRA: dict[torch.device, Any] = {}
 
 
 class Lent:
@@ -67,7 +69,7 @@ def torch_dtype(dtype: DType) -> torch.dtype:
 @cache(64)
 def joined(revision: int, device: torch.device) -> Device | None:
     """Find the kind of place that has this device's DLPack type. The host and `meta` have none."""
-    if device.type in ("cpu", "meta"):
+    if device.type in ("cpu", "meta") or device in EXTRA:
         return None
     discovery.plugins()
     kinds = (kind for kind in registry.place_kinds.values() if _dlpack_code(device) in kind.dlpack_devices)
@@ -78,9 +80,15 @@ def _dlpack_code(device: torch.device) -> int:
     return torch.empty(0, device=device).__dlpack_device__()[0]
 
 
+def extra_at(place: Place) -> Any:
+    return next((memory for memory in EXTRA.values() if memory.place == place), None)
+
+
 def device_at(place: Place) -> torch.device:
     if place is CPU:
         return HOST
+    if extra := extra_at(place):
+        return torch.device(extra.device)
     kind = kind_of(place)
     for name in (*kind.aliases, kind.name):
         with contextlib.suppress(RuntimeError):

@@ -164,6 +164,9 @@ def _equal_on_device(candidates: list[FrozenIndex], tensor: torch.Tensor) -> Fro
     if not candidates:
         return None
     contents = [wrap(frozen_tensor(kept), tensor.dtype)._tensor for kept in candidates]
+    if tensor.device in devices.EXTRA:
+        # Its backend may have no kernel to compare them with.
+        tensor, contents = tensor.cpu(), [each.cpu() for each in contents]
     verdicts = torch.stack([(each == tensor).all() for each in contents]).tolist()
     return candidates[verdicts.index(True)] if True in verdicts else None
 

@@ -158,8 +158,8 @@ def _sharing_outputs(
 
 
 def _note_write(target: torch.Tensor, written: Tensor) -> None:
-    if target.is_neg() or target.is_conj():
-        # The kernel got a copy.
+    if target.is_neg() or target.is_conj() or target.device in devices.EXTRA:
+        # The kernel got a copy, or may have.
         target.detach().copy_(crossing.to_torch(written))
     else:
         torch.autograd.graph.increment_version(target)

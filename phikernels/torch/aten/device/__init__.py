@@ -12,6 +12,7 @@ from phikernels.errors import BackendUnavailableError, InvalidArgumentError
 from phikernels.registry.places import as_place, kind_of
 from phikernels.torch import internals
 from phikernels.torch.aten.device import blocks, manners, serving
+from phikernels.torch.memory import devices
 
 # torch knows these types of device, but has no code for them, and lets the extra device take their names.
 UNUSED_NAMES = ("opencl", "opengl")
@@ -43,6 +44,7 @@ def use_device(place: str) -> torch.device:
         kind.empty((0,), np.dtype(np.float32), found.device)
         memory = blocks.DeviceMemory(torch.device("privateuseone", 0), found)
         internals.add_device(name, manners.DeviceModule(memory))
+        devices.EXTRA[memory.device] = memory
         server = serving.Server(memory)
         _servers.append(server)
         server.register()

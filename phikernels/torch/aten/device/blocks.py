@@ -18,6 +18,7 @@ from phikernels.core.dtypes import DType
 from phikernels.registry.places import kind_of
 from phikernels.tensors.base import Tensor, assemble, packed
 from phikernels.torch import internals
+from phikernels.torch.aten import keys
 from phikernels.torch.aten.inference import Spec
 from phikernels.torch.memory import crossing
 
@@ -44,7 +45,7 @@ class Block:
 
 
 class DeviceMemory:
-    """All the blocks of one device. Call its methods within `keys.plainly`."""
+    """All the blocks of one device. Call its methods, but for `lend` and `over`, within `keys.plainly`."""
 
     def __init__(self, device: torch.device, place: Place) -> None:
         self.device, self.place, self.kind = device, place, kind_of(place)
@@ -115,6 +116,17 @@ class DeviceMemory:
                 gathered = block.gathered = geometry, self.kind.upload(values, self.place.device)
             array = gathered[1]
         return assemble(array, self.place)
+
+    def lend(self, tensor: torch.Tensor) -> Tensor:
+        """Do as `read`, for the bridge's own ops."""
+        with keys.plainly():
+            return self.read(tensor)
+
+    def over(self, values: Tensor) -> torch.Tensor:
+        """Return a new tensor that keeps the array of packed values, for the bridge's own ops."""
+        tensor = self.empty(Spec(values.data.shape, None, crossing.torch_dtype(values.dtype)))
+        self.block(tensor).hold(values.data if tensor.numel() else None, None)
+        return tensor
 
     def view(self, tensor: torch.Tensor) -> Any:
         """Return an array over a tensor's own memory on the device, or None if the place cannot make one."""
