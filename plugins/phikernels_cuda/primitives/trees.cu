@@ -14,23 +14,34 @@ DEVICE Acc coordinate(const Trees& trees, i64 position, i64 axis) {
   return widen(trees.points[row_at(trees, position) * trees.axes + axis]);
 }
 
-// Sorting by these keys orders each node along its widest axis. A key's rounding can only make the boxes larger.
-KERNEL find_keys(Trees trees, i64 span, i64* keys) {
+// At the first position of each node of `span` positions, write its widest axis and the origin for its keys.
+KERNEL choose_axes(Trees trees, i64 span, i64* axes, Acc* origins) {
+  i64 begin = thread_number();
+  if (begin >= trees.rows) return;
+  Sample sample = sample_with(trees, trees.batch, begin);
+  if ((begin - sample.first) & (span - 1)) return;
+  i64 count = min(span, sample.first + sample.size - begin);
+  Acc widest = -1;
+  for (i64 axis = 0; axis < trees.axes; axis++) {
+    Acc first = coordinate(trees, begin, axis), low = first, high = first;
+    for (i64 at = begin; at < begin + count; at += divide_up(count, PROBES)) {
+      Acc value = coordinate(trees, at, axis);
+      low = min(low, value), high = max(high, value);
+    }
+    if (high - low <= widest) continue;
+    widest = high - low, axes[begin] = axis;
+    // float64 points may differ by less than float32 can tell at their size.
+    origins[begin] = widest < max(first, -first) / 1024 ? first : 0;
+  }
+}
+
+// Sorting by these keys orders each node along its axis. A key's rounding can only make the boxes larger.
+KERNEL find_keys(Trees trees, i64 span, const i64* axes, const Acc* origins, i64* keys) {
   i64 position = thread_number();
   if (position >= trees.rows) return;
   Sample sample = sample_with(trees, trees.batch, position);
   i64 begin = sample.first + ((position - sample.first) & -span);
-  i64 count = min(span, sample.first + sample.size - begin);
-  Acc widest = -1, along = 0;
-  for (i64 axis = 0; axis < trees.axes; axis++) {
-    Acc first = coordinate(trees, begin, axis), low = first, high = first;
-    for (i64 at = begin; at < begin + count; at += divide_up(count, PROBES)) {
-      low = min(low, coordinate(trees, at, axis)), high = max(high, coordinate(trees, at, axis));
-    }
-    // float64 points may differ by less than float32 can tell at their size.
-    Acc origin = sizeof(T) == 8 && high - low < max(first, -first) / 1024 ? first : 0;
-    if (high - low > widest) widest = high - low, along = coordinate(trees, position, axis) - origin;
-  }
+  Acc along = coordinate(trees, position, axes[begin]) - origins[begin];
   u32 bits = __float_as_uint((float)along);
   keys[position] = begin << 32 | (bits >> 31 ? ~bits : bits | 1u << 31);
 }

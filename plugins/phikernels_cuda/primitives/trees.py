@@ -36,15 +36,17 @@ def build(points: Array, batch: Array | None, most_without: int) -> Trees:
     if longest <= most_without:
         return trees
     spans = [LEAF << level for level in range(((longest - 1) // LEAF).bit_length())]
-    keys = runtime.empty(count, np.int64)
+    wide = accumulator(points.dtype)
+    chosen, origins, keys = (runtime.empty(count, dtype) for dtype in (np.int64, wide, np.int64))
     for half in reversed(spans):
-        launch("find_keys", count, trees, 2 * half, keys)
+        launch("choose_axes", count, trees, 2 * half, chosen, origins)
+        launch("find_keys", count, trees, 2 * half, chosen, origins, keys)
         # The sort is stable, so equal points stay in the order of their rows, and a search among them ends early.
         order = runtime.stable_order(keys)
         launch("follow_order", count, trees, order)
         trees = trees._replace(order=order)
     cuts = count // LEAF + 1
-    corners = runtime.empty((cuts, 2, 2, axes), accumulator(points.dtype))
+    corners = runtime.empty((cuts, 2, 2, axes), wide)
     trees = trees._replace(corners=corners, lowest_rows=runtime.empty((cuts, 2), np.int32))
     for span in spans:
         launch("find_boxes", count, trees, span)
