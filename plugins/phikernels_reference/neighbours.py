@@ -1,21 +1,22 @@
 """Searches among points, by comparing each with every other. These round as the ops prescribe, and not in float64."""
 
-from collections.abc import Callable
-
 import numpy as np
 
 from phikernels import Context, Tensor
 from phikernels_reference.common import Array, kernel
+
+QUERIES_AT_ONCE = 32
 
 
 def _columns(points: Tensor) -> Array:
     return np.array(points.data.T, np.float64 if points.dtype == np.float64 else np.float32, order="C")
 
 
-def _squared_distances(columns: Array, point: Array) -> Array:
-    total = np.zeros(columns.shape[1], columns.dtype)
-    for squares in np.square(columns - point[:, None]):
-        total += squares
+def _squared_distances(queries: Array, points: Array) -> Array:
+    """Return `[queries, points]`. Both arguments have a row for each axis."""
+    total = np.zeros((queries.shape[1], points.shape[1]), points.dtype)
+    for own, others in zip(queries, points, strict=True):
+        total += np.square(others - own[:, None])
     return total
 
 
@@ -23,34 +24,33 @@ def _ids(points: Tensor, batch: Tensor | None) -> Array:
     return np.zeros(points.shape[0], np.int64) if batch is None else batch.data
 
 
-def _nearest(distances: Array, count: int) -> Array:
-    """Return the positions of the `count` least, in order."""
-    # Only what may be kept is sorted.
-    farthest = np.partition(distances, count)[count] if count < len(distances) else np.inf
-    near = np.flatnonzero(distances <= farthest)
-    return near[np.argsort(distances[near], kind="stable")[:count]]
-
-
 def _pairs(
     x: Tensor,
     y: Tensor | None,
     x_batch: Tensor | None,
     y_batch: Tensor | None,
+    radius: float,
+    limit: int | None,
     loops: bool,
-    choose: Callable[[Array], Array],
 ) -> Array:
-    """Pair each point of `y` with those that `choose` picks by their squared distances."""
+    """Pair each point of `y` with its neighbours, from the nearest to the farthest."""
     if y is None:
         y, y_batch = x, x_batch
-    columns, x_ids, y_ids = _columns(x), _ids(x, x_batch), _ids(y, y_batch)
-    firsts, lasts = np.searchsorted(x_ids, y_ids, "left"), np.searchsorted(x_ids, y_ids, "right")
-    found = [np.empty((2, 0), np.int64)]
-    for query, (point, first, last) in enumerate(zip(_columns(y).T, firsts, lasts, strict=True)):
-        rows, distances = np.arange(first, last), _squared_distances(columns[:, first:last], point)
-        if not loops:
-            rows, distances = rows[rows != query], distances[rows != query]
-        chosen = rows[choose(distances)]
-        found.append(np.array([np.full_like(chosen, query), chosen]))
+    points, queries, x_ids, y_ids = _columns(x), _columns(y), _ids(x, x_batch), _ids(y, y_batch)
+    bound, found = points.dtype.type(radius * radius), [np.empty((2, 0), np.int64)]
+    for start in range(0, len(y_ids), QUERIES_AT_ONCE):
+        asked = np.arange(start, min(start + QUERIES_AT_ONCE, len(y_ids)))
+        rows = np.arange(x_ids.searchsorted(y_ids[start]), x_ids.searchsorted(y_ids[asked[-1]], "right"))
+        distances = _squared_distances(queries[:, asked], points[:, rows])
+        passes = (y_ids[asked, None] == x_ids[rows]) & ((distances < bound) | np.isinf(bound))
+        passes &= loops | (asked[:, None] != rows)
+        if limit is not None and limit < len(rows):
+            # Only what may be kept is sorted.
+            passes &= distances <= np.partition(np.where(passes, distances, np.inf), limit)[:, limit, None]
+        query, row = passes.nonzero()
+        pairs = np.array([asked[query], rows[row]])[:, np.lexsort((row, distances[query, row], query))]
+        ranks = np.arange(len(query)) - query.searchsorted(query)
+        found.append(pairs if limit is None else pairs[:, ranks < limit])
     return np.concatenate(found, axis=1)
 
 
@@ -66,19 +66,15 @@ def radius_pairs(
     limit: int | None,
     loops: bool,
 ) -> Array:
-    def choose(distances: Array) -> Array:
-        bound = distances.dtype.type(radius * radius)
-        within = np.flatnonzero((distances < bound) | np.isinf(bound))
-        return within if limit is None else np.sort(within[_nearest(distances[within], limit)])
-
-    return _pairs(x, y, x_batch, y_batch, loops, choose)
+    pairs = _pairs(x, y, x_batch, y_batch, radius, limit, loops)
+    return pairs.take(np.lexsort(pairs[::-1]), axis=1)
 
 
 @kernel("nearest_pairs")
 def nearest_pairs(
     ctx: Context, x: Tensor, y: Tensor | None, x_batch: Tensor | None, y_batch: Tensor | None, *, k: int, loops: bool
 ) -> Array:
-    return _pairs(x, y, x_batch, y_batch, loops, lambda distances: _nearest(distances, k))
+    return _pairs(x, y, x_batch, y_batch, np.inf, k, loops)
 
 
 @kernel("farthest_points")
@@ -89,7 +85,7 @@ def farthest_points(ctx: Context, x: Tensor, counts: Tensor, batch: Tensor | Non
         pick = 0 if starts is None else starts.data[sample] % size
         for _ in range(counts.data[sample]):
             rows.append(first + pick)
-            distances = np.minimum(distances, _squared_distances(own, own[:, pick]))
+            distances = np.minimum(distances, _squared_distances(own[:, pick, None], own)[0])
             distances[pick] = -1
             pick = distances.argmax()
     return np.array(rows, np.int64)
