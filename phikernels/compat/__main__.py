@@ -1,27 +1,38 @@
-"""`python -m phikernels.compat`: run an unedited program with phikernels in place of spconv and torch_scatter."""
+"""`python -m phikernels.compat`: run an unedited program with the stand-ins in place of their libraries."""
 
 import sys
 from pathlib import Path
 
 import click
 
-from phikernels.compat import install
+from phikernels.compat import FOLDER, STAND_INS, chosen, install
 from phikernels.core.programs import Program
 from phikernels.errors import InvalidArgumentError
 
 
 @click.command(context_settings={"allow_interspersed_args": False, "help_option_names": ["-h", "--help"]})
 @click.option("-m", "is_module", is_flag=True, help="PROGRAM is the name of a module, as for `python -m`.")
+@click.option(
+    "--only",
+    multiple=True,
+    metavar="NAME",
+    help=f"Use only these of {','.join(STAND_INS)}.",
+)
 @click.argument("program")
 @click.argument("args", nargs=-1, type=click.UNPROCESSED)
-def parse(is_module: bool, program: str, args: tuple[str, ...]) -> Program:
-    """Run the Python script PROGRAM with phikernels in place of spconv and torch_scatter, in its children too."""
+def parse(is_module: bool, only: tuple[str, ...], program: str, args: tuple[str, ...]) -> tuple[Program, list[str]]:
+    """Run the Python script PROGRAM with the stand-ins in place of their libraries, in its children too."""
     parsed = Program(program, args, is_module)
     try:
         parsed.enter()
     except InvalidArgumentError as error:
         raise click.BadParameter(str(error), param_hint="PROGRAM") from None
-    return parsed
+    names = [name.strip() for each in only for name in each.split(",")]
+    try:
+        chosen(names)
+    except InvalidArgumentError as error:
+        raise click.BadParameter(str(error), param_hint="--only") from None
+    return parsed, names
 
 
 def main() -> None:
@@ -33,13 +44,15 @@ def main() -> None:
         sys.exit(error.exit_code)
     if isinstance(parsed, int):
         sys.exit(parsed)
-    install()
-    peers, folder = sys.path[:2]
+    program, names = parsed
+    folder = sys.path[0]
+    install(*names)
     # Programs read their folder as `sys.path[0]`, so it stays first unless it has its own copy of a library.
-    has_own_copy = any(Path(folder, peer.name, "__init__.py").exists() for peer in Path(peers).iterdir())
-    if not sys.flags.safe_path and not has_own_copy:
-        sys.path[:2] = folder, peers
-    parsed.run()
+    libraries = [each.stem for name in chosen(names) for each in (FOLDER / name).iterdir()]
+    if not sys.flags.safe_path and not any(Path(folder, each, "__init__.py").exists() for each in libraries):
+        sys.path.remove(folder)
+        sys.path.insert(0, folder)
+    program.run()
 
 
 if __name__ == "__main__":

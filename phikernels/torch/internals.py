@@ -115,6 +115,16 @@ def has_hooks(module: torch.nn.Module) -> bool:
 register_pytree_node = torch.utils._pytree.register_pytree_node
 SequenceKey = torch.utils._pytree.SequenceKey
 
+# Makes a tensor that has a shape and no memory, whose class sees each operator. Nothing public does.
+make_wrapper_subclass = torch.Tensor._make_wrapper_subclass
+
+# Within these, a tensor of such a class is an ordinary one: to Python's calls, and to the dispatcher.
+without_torch_function = torch._C.DisableTorchFunctionSubclass
+without_torch_dispatch = torch._C._DisableTorchDispatch
+
+# These show and hide the batch of `is_grads_batched` at one level of nesting. A tensor that has none is expanded.
+show_batch, hide_batch = torch._remove_batch_dim, torch._add_batch_dim  # type: ignore[attr-defined]
+
 
 # What follows serves `aten`. tests/aten/test_internals.py checks it.
 

@@ -168,3 +168,13 @@ def test_torchscript_compiles_a_registered_function_as_its_operator():
         return negated(x)
 
     assert torch.jit.script(function)(torch.ones(1)) == -1
+
+
+def test_a_wrapper_subclass_can_be_given_memory_and_is_then_ordinary():
+    class Refuses(torch.Tensor):
+        __torch_function__ = __torch_dispatch__ = classmethod(lambda *arguments, **keywords: pytest.fail("asked"))
+
+    tensor = internals.make_wrapper_subclass(Refuses, (2,))
+    with internals.without_torch_function(), internals.without_torch_dispatch():
+        tensor.data = torch.ones(2)
+        assert (tensor + 1).tolist() == [2, 2]

@@ -30,7 +30,7 @@ def standing_in():
     paths = {"path": list(sys.path), "meta_path": list(sys.meta_path)}
     try:
         with mock.patch.dict(os.environ), mock.patch.multiple(sys, **paths):
-            phikernels.compat.install()
+            phikernels.compat.install("spconv", "torch_scatter")
             yield
     finally:
         _take_out()

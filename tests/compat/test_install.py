@@ -1,5 +1,6 @@
 """`install` and `python -m phikernels.compat`. Most tests use the stand-in for cumm, which imports no torch."""
 
+import importlib.metadata
 import importlib.util
 import os
 import subprocess
@@ -91,6 +92,39 @@ def test_it_wins_over_a_library_that_was_imported_first_and_says_so(python):
     assert done.stdout == "True\n" and "cumm was already imported" in done.stderr
 
 
+ORIGINS = """
+    import importlib.util, pathlib
+    for name in ("cumm", "torch_scatter", "torch_sparse"):
+        spec = importlib.util.find_spec(name)
+        print(bool(spec) and "peers" in pathlib.Path(spec.origin).parts)
+"""
+
+
+@pytest.mark.parametrize(
+    ("options", "is_ours"),
+    [
+        ([], "True True False"),
+        (["--only", "spconv"], "True False False"),
+        (["--only", "torch_scatter,torch_sparse"], "False True True"),
+    ],
+)
+def test_stand_ins_can_be_chosen_and_a_partial_one_leaves_the_real_library(python, tmp_path, options, is_ours):
+    (tmp_path / "site" / "torch_sparse.py").touch()
+    assert python("-m", "phikernels.compat", *options, "train.py", train=ORIGINS).stdout.split() == is_ours.split()
+
+
+def test_an_unknown_stand_in_is_named(python):
+    done = python("-m", "phikernels.compat", "--only", "spconf", "train.py", train="")
+    assert done.returncode == 2 and "no stand-in 'spconf'; choose among spconv" in done.stderr
+
+
+@pytest.mark.parametrize("name", ["spconv", "torch_scatter", "torch_cluster", "torch_sparse"])
+def test_package_metadata_has_the_version_in_the_source(name):
+    folder = phikernels.compat.FOLDER / name
+    (found,) = importlib.metadata.distributions(name=name, path=[str(folder)])
+    assert any(f'__version__ = "{found.version}"' in each.read_text() for each in (folder / name).glob("__*.py"))
+
+
 def test_asking_whether_a_module_exists_is_no_error():
     with standing_in():
         assert importlib.util.find_spec("spconv.absent") is None
@@ -100,7 +134,7 @@ def test_asking_whether_a_module_exists_is_no_error():
 def test_installing_again_changes_nothing():
     with standing_in():
         before = importlib.import_module("cumm"), list(sys.path), os.environ["PYTHONPATH"]
-        phikernels.compat.install()
+        phikernels.compat.install("spconv", "torch_scatter")
         assert (importlib.import_module("cumm"), sys.path, os.environ["PYTHONPATH"]) == before
 
 

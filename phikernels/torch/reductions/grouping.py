@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch.fx.experimental.symbolic_shapes import guard_or_false, guard_or_true
+from torch.fx.experimental.symbolic_shapes import guard_or_false, guard_or_true, statically_known_true
 
 from phikernels.core.limits import MAX_ROWS
 from phikernels.dispatcher.bounds import check_range
@@ -63,7 +63,7 @@ class Grouping:
         self.batch_axes = tuple(axis for axis in range(len(shape)) if axis != self.dim and _varies(aligned, axis))
         self.batch_shape = tuple(shape[axis] for axis in self.batch_axes)
         self.segments = math.prod(self.batch_shape) * self.size
-        if guard_or_false(self.segments > MAX_ROWS):
+        if statically_known_true(self.segments > MAX_ROWS):
             raise InvalidArgumentError(
                 f"{self.caller}: an index of shape {tuple(given.shape)} and a size of {self.size} along dim make "
                 f"{self.segments} results, and the limit is {MAX_ROWS}"

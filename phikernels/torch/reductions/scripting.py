@@ -1,4 +1,7 @@
-"""Lets TorchScript and torch's tracers record a Python function, whose body they cannot follow, as one operator."""
+"""Lets TorchScript and torch's tracers record a Python function, whose body they cannot follow, as one operator.
+
+The stand-in for torch_scatter has them record torch's own operators instead.
+"""
 
 import functools
 import inspect
@@ -7,6 +10,7 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 import torch
+from torch.fx.experimental.proxy_tensor import get_proxy_mode
 
 from phikernels.torch import internals
 from phikernels.torch.memory import indexes
@@ -33,6 +37,14 @@ def define_operator(library: torch.library.Library, name: str, function: Callabl
     library.impl(name, function, "CompositeImplicitAutograd")
 
 
+def cuda_version() -> int:
+    """Return torch's CUDA version as CUDA writes it, such as 12080 for 12.8, or -1 if torch has no CUDA."""
+    if torch.version.cuda is None:
+        return -1
+    major, minor = torch.version.cuda.split(".")[:2]
+    return 1000 * int(major) + 10 * int(minor)
+
+
 def scriptable(function: F) -> F:
     """Have `torch.jit.script`, `torch.jit.trace` and `torch.fx` record a call of `function(caller, src, ...)` whole.
 
@@ -47,13 +59,48 @@ def scriptable(function: F) -> F:
 
     @functools.wraps(function)
     def call(caller: str, src: Any, *arguments: Any, **keywords: Any) -> Any:
-        if not torch.compiler.is_dynamo_compiling() and internals.is_jit_tracing():
+        if (
+            not torch.compiler.is_dynamo_compiling()
+            and internals.is_jit_tracing()
+            and not torch.onnx.is_in_onnx_export()
+        ):
             named = signature.bind(caller, src, *arguments, **keywords).arguments
             return traced(**{key: _for_trace(key, value) for key, value in named.items()})
         return (operator if isinstance(src, torch.fx.Proxy) else function)(caller, src, *arguments, **keywords)
 
     internals.register_script_builtin(call, f"{_library.ns}::{name}")
     return typing.cast(F, call)
+
+
+def recorded_as(plain: Callable[..., Any]) -> Callable[[F], F]:
+    """Have a scripted, traced or exported program hold `plain` in place of a function. torch.compile does not."""
+
+    def decorate(function: F) -> F:
+        @functools.wraps(function)
+        def call(*arguments: Any, **keywords: Any) -> Any:
+            if not _makes_a_program():
+                return function(*arguments, **keywords)
+            return plain(*map(indexes.unwrap, arguments), **{k: indexes.unwrap(v) for k, v in keywords.items()})
+
+        # Pickle finds a function by its module and name, which would lead to the wrapped one.
+        call.__module__ = "torch_scatter"
+        return scripted_as(plain, typing.cast(F, call))
+
+    return decorate
+
+
+def scripted_as(source: Callable[..., Any], function: F) -> F:
+    """Have TorchScript compile `source` wherever it meets `function`."""
+    function.__prepare_scriptable__ = lambda: source  # type: ignore[attr-defined]
+    return function
+
+
+def _makes_a_program() -> bool:
+    if torch.compiler.is_dynamo_compiling():
+        return torch.compiler.is_exporting()
+    return internals.watchers()[0] and (
+        internals.is_jit_tracing() or torch.compiler.is_exporting() or get_proxy_mode() is not None
+    )
 
 
 def _for_trace(name: str, value: Any) -> Any:

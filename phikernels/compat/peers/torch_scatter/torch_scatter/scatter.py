@@ -3,9 +3,10 @@
 from torch import Tensor
 
 from phikernels.compat.absent import missing_names
-from phikernels.torch.reductions import scatter_add, scatter_mean, scatter_mul, scatter_sum
+from phikernels.torch import reductions
+from phikernels.torch.reductions import plain, scatter_mul
 from phikernels.torch.reductions.by_index import reduce_scatter
-from phikernels.torch.reductions.scripting import Index
+from phikernels.torch.reductions.scripting import Index, recorded_as
 
 from .utils import broadcast
 
@@ -21,7 +22,12 @@ __all__ = [
 ]
 __getattr__ = missing_names(__name__)
 
+scatter_sum = recorded_as(plain.scatter_sum)(reductions.scatter_sum)
+scatter_add = recorded_as(plain.scatter_sum)(reductions.scatter_add)
+scatter_mean = recorded_as(plain.scatter_mean)(reductions.scatter_mean)
 
+
+@recorded_as(plain.scatter)
 def scatter(
     src: Tensor,
     index: Index,

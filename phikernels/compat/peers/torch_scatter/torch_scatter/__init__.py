@@ -3,11 +3,14 @@
 Only the minima and maxima are defined here. As in torch_scatter, they pass over masked values: NaN, and the infinity
 that loses every comparison. Masked attention relies on the maximum of nothing but -inf being finite.
 
+A scripted, traced or exported program gets torch's own operators for the functions that are marked `recorded_as`.
+
 As in torch_scatter, the names `scatter`, `segment_coo` and `segment_csr` are functions, which hide the modules of
 those names.
 """
 
 from phikernels.compat.absent import explain_missing_modules, missing_names
+from phikernels.torch.reductions.scripting import cuda_version as _cuda_version
 
 from . import _operators, composite, utils
 from .composite import scatter_log_softmax, scatter_logsumexp, scatter_softmax, scatter_std
@@ -63,7 +66,7 @@ __all__ = [
     "utils",
 ]
 
-cuda_version = _operators.cuda_version()
+cuda_version = _cuda_version()
 _operators.define_all(globals())
 
 __getattr__ = missing_names(__name__)

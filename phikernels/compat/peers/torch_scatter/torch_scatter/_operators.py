@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from phikernels.torch.reductions.scripting import define_operator
+from phikernels.torch.reductions.scripting import cuda_version, define_operator
 
 NAMES = (
     *("scatter_sum", "scatter_mul", "scatter_mean", "scatter_min", "scatter_max", "gather_coo", "gather_csr"),
@@ -14,14 +14,6 @@ NAMES = (
 )
 
 _library = torch.library.Library("torch_scatter", "FRAGMENT")
-
-
-def cuda_version() -> int:
-    """Return torch's CUDA version as CUDA writes it, such as 12080 for 12.8, or -1 if torch has no CUDA."""
-    if torch.version.cuda is None:
-        return -1
-    major, minor = torch.version.cuda.split(".")[:2]
-    return 1000 * int(major) + 10 * int(minor)
 
 
 def define_all(functions: Mapping[str, Any]) -> None:

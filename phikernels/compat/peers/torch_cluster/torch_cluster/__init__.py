@@ -8,6 +8,7 @@ names `fps`, `knn`, `nearest` and `radius` are functions, which hide the modules
 """
 
 from phikernels.compat.absent import explain_missing_modules, missing_names, refusing
+from phikernels.torch.reductions.scripting import cuda_version as _cuda_version
 
 from . import _operators, typing  # noqa: F401
 from .fps import fps
@@ -37,8 +38,10 @@ __all__ = [
     "random_walk",
 ]
 
-cuda_version = _operators.cuda_version()
-_operators.define_all()
+cuda_version = _cuda_version()
+# The stand-in for PyG imports this package under its full name, and the real library may then define the operators.
+if __name__ == "torch_cluster":
+    _operators.define_all()
 
 __getattr__ = missing_names(__name__)
 explain_missing_modules(

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from phikernels.torch.reductions.scripting import define_operator
+from phikernels.torch.reductions.scripting import cuda_version, define_operator
 
 from ._arguments import batch_from
 from .fps import fps
@@ -13,14 +13,6 @@ from .nearest import nearest
 from .radius import radius
 
 _library = torch.library.Library("torch_cluster", "FRAGMENT")
-
-
-def cuda_version() -> int:
-    """Return torch's CUDA version as CUDA writes it, such as 12080 for 12.8, or -1 if torch has no CUDA."""
-    if torch.version.cuda is None:
-        return -1
-    major, minor = torch.version.cuda.split(".")[:2]
-    return 1000 * int(major) + 10 * int(minor)
 
 
 def _batch(ptr: Tensor | None, points: Tensor) -> Tensor | None:
