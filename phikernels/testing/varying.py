@@ -31,10 +31,10 @@ from phikernels.testing.variations.search import at_random
 SAMPLES = 64
 WORK = 7000
 ELEMENTS_PER_UNIT = 8000
-# A dimension is tried at these sizes before any larger one. If the last step takes this long, and this many times as
+# A dimension is tried at these sizes before any larger one. If a step takes this long, and this many times as
 # long as the one before, its work is about quadratic, and 70,000 would take hours. Linear work grows 4 times.
-PROBES = (256, 1024, 4096)
-NOTICEABLE_SECONDS, STEEP = 0.02, 8
+PROBES = (256, 1024, 4096, 16384)
+NOTICEABLE_SECONDS, STEEP = 0.05, 8
 MOST_IF_STEEP = 1025
 MAX_DEPTH = 10**7
 
@@ -64,7 +64,9 @@ class Varying:
         ordered = plan.spread([each for each in roots if _has_elements(each)])
         self.seeds = [resizable(self.derived[id(root)], target, is_backward) for root in ordered]
         self.work = 0.0
-        self.is_steep: dict[Hashable, bool] = {}
+        # For the latest case: when the oracle was done with it, and whether it took it.
+        self.answered_at, self.was_answered = 0.0, False
+        self.is_steep: dict[tuple[Hashable, str, bool], bool] = {}
 
     def planned(self, effort: float) -> Iterator[Trial]:
         seeds, count = self.seeds, math.ceil(SAMPLES * effort)
@@ -135,23 +137,25 @@ class Varying:
     def _probed(self, seed: Resizable, dimension: Dimension) -> Generator[Trial, None, bool]:
         """Find out, once, whether the work is quadratic in a dimension, as it is in a search among pairs of rows."""
         key = plan.settings_of(seed.case), seed.noun(dimension.lead), bool(dimension.outputs)
+        if any(is_steep and other[1:] == key[1:] for other, is_steep in self.is_steep.items()):
+            return True
         if key not in self.is_steep:
-            self.is_steep[key], before = False, math.inf
+            self.is_steep[key], before = False, np.full(2, math.inf)
             for size in PROBES:
-                seconds = math.inf
-                # A first run may have had to compile.
+                probe, seconds = Variation(seed, ((dimension, size),), 2 * size), np.full(2, math.inf)
+                # A first run may have had to compile, so a slow one is repeated, unless the oracle is the slow part.
                 for _ in range(3):
                     start = time.process_time()
-                    yield from self._run(
-                        Variation(seed, ((dimension, size),), 2 * size), np.random.default_rng(0), False
-                    )
-                    seconds = min(seconds, time.process_time() - start)
-                    if seconds < NOTICEABLE_SECONDS:
+                    yield from self._run(probe, np.random.default_rng(0), counts=False)
+                    # A kernel that is slow but linear would hide a quadratic oracle in their sum.
+                    seconds = np.minimum(seconds, [self.answered_at - start, time.process_time() - self.answered_at])
+                    if seconds.sum() < NOTICEABLE_SECONDS or seconds[0] > 10 * NOTICEABLE_SECONDS:
                         break
-                if seconds > max(NOTICEABLE_SECONDS, STEEP * before):
+                if (seconds > np.maximum(NOTICEABLE_SECONDS, STEEP * before)).any():
                     self.is_steep[key] = True
                     break
-                before = seconds
+                # A size that was refused says nothing about the next.
+                before = seconds if self.was_answered else np.full(2, math.inf)
         return self.is_steep[key]
 
     def _run(self, variation: Variation, rng: np.random.Generator, counts: bool = True) -> Iterator[Trial]:
@@ -160,6 +164,7 @@ class Varying:
         work = self.work
         with np.errstate(all="ignore"):
             question = self._posed(variation, rng)
+            self.answered_at, self.was_answered = time.process_time(), question is not None
             if question is None or (variation.style and variation.style.is_extreme and not _only_picks(question)):
                 return
             elements = sum(math.prod(each.data.shape) for each in by_label(question.memo[True].results).values())
