@@ -10,6 +10,7 @@ from types import ModuleType
 import click
 
 from phikernels.core.programs import Program
+from phikernels.registry.discovery import find_backend
 
 backend = click.option("--backend", metavar="B", help="Serve torch's operators with this backend's kernels.")
 device = click.option("--device", metavar="D", help="Make this place a device of torch, for `model.to(D)`.")
@@ -27,6 +28,8 @@ def bridge(module: str = "") -> ModuleType:
 @contextlib.contextmanager
 def torch_on(backend: str | None, device: str | None, *, shows_host: bool) -> Iterator[None]:
     """With `shows_host`, traces and watchers also see the calls that torch computes on CPU tensors."""
+    if backend is not None:
+        find_backend(backend)
     with contextlib.ExitStack() as stack:
         if device is not None:
             bridge().use_device(device)

@@ -136,6 +136,12 @@ def recurrent(device):
     return outputs, torch.autograd.grad(sum(each.sum() for each in outputs), x)
 
 
+@torch.no_grad()
+def padded_encoder(device):
+    encoder = nn.TransformerEncoder(nn.TransformerEncoderLayer(6, 2, 8, batch_first=True), 1).eval().to(device)
+    return encoder(grid(device).view(2, 2, 6), src_key_padding_mask=torch.tensor([[0, 1], [0, 0]], device=device) > 0)
+
+
 def under_autocast(device):
     layer, x = nn.Linear(6, 3).to(device), grid(device)
     with torch.autocast(device, torch.bfloat16):
@@ -169,7 +175,7 @@ def stored(device):
 
 
 PROGRAMS = [writes_to_views, resizes, outs, promotions, lazy_flags, channels_last, random_numbers, recurrent]
-PROGRAMS += [under_autocast, in_inference_mode, transformed, stored]
+PROGRAMS += [padded_encoder, under_autocast, in_inference_mode, transformed, stored]
 
 
 @pytest.mark.parametrize("program", PROGRAMS)
@@ -405,5 +411,6 @@ def test_the_private_names_behind_a_device_still_work():
     storage = internals.storage_at(4096, torch.device("chip:0"), 8)
     internals.set_storage_size(storage, 16)
     assert (storage.data_ptr(), storage.nbytes(), storage.device.type) == (4096, 16, "chip")
+    assert storage.new().device == storage.device
     assert internals.blank_device_tensor(torch.int8).device == torch.device("chip:0")
     assert np.array_equal(torch.UntypedStorage([1, 2], device="chip").cpu().tolist(), [1, 2])

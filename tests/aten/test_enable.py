@@ -59,7 +59,7 @@ def test_an_op_that_the_backend_lacks_never_enters_python_and_outside_none_does(
         return frames.count(interception._kernel.__code__)
 
     assert entries(pt.enable("acme"), torch.tanh) == 1
-    assert entries(pt.enable("acme"), torch.t) == 0
+    assert entries(pt.enable("acme"), torch.erfinv) == 0
     assert entries(contextlib.nullcontext(), torch.tanh) == 0
 
 

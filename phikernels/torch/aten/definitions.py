@@ -73,7 +73,8 @@ def _advice(name: str) -> str:
 
 
 def _signature(operator: Operator) -> inspect.Signature:
-    parameters, may_be_absent = [], True
+    parameters: list[inspect.Parameter] = []
+    may_be_absent = True
     for each in reversed(operator.inputs):
         may_be_absent = may_be_absent and each.is_optional
         kind, default = inspect.Parameter.POSITIONAL_OR_KEYWORD, None if may_be_absent else REQUIRED
@@ -135,9 +136,9 @@ def _infer(operator: Operator, metas: Sequence[Any], attrs: Attrs) -> Any:
     found = inference.expected(operator, inference.outline(named))
     if isinstance(found, str):
         raise InvalidArgumentError(found)
-    for name, spec in zip(operator.returned, found, strict=True):
-        if name and spec.shape != given[name].shape:
-            raise InvalidArgumentError(f"{name} takes a result of the shape {spec.shape}, but is {given[name]}")
+    for out, spec in zip(operator.returned, found, strict=True):
+        if out and spec.shape != given[out].shape:
+            raise InvalidArgumentError(f"{out} takes a result of the shape {spec.shape}, but is {given[out]}")
     outputs = [lists.mapped(lambda spec: Meta(spec.shape, crossing.phi_dtype(spec.dtype)), each) for each in found]
     return tuple(outputs) if len(outputs) > 1 else next(iter(outputs), None)
 

@@ -114,7 +114,7 @@ def _on_zeros(operator: Operator, outlined: tuple[Any, ...], describe: Callable[
         if math.prod(spec.shape) > MAX_ZEROS:
             raise ValueError(f"the shapes of its results are known only for at most {MAX_ZEROS:,} elements")
         tensor = spec.empty("cpu")
-        tensor.untyped_storage().fill_(0)
+        tensor.as_strided([tensor.untyped_storage().nbytes() // tensor.itemsize], [1]).zero_()
         return tensor
 
     state = torch.get_rng_state()

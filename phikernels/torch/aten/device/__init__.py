@@ -28,7 +28,8 @@ def use_device(place: str) -> torch.device:
     backends, else by torch's decomposition if they have its parts, else on the host under the option `fallback`.
     torch has room for one such device, with the index 0. After `use_device("chip:1")`, that is the place `chip:1`.
 
-    This thread's backward passes then run on this thread. The variable USE_HUB_KERNELS of transformers defaults to NO.
+    It also turns off three things that cannot work with such a device: autograd's threads for this thread's backward
+    passes, the fast path of `torch.backends.mha`, and the Hub kernels of transformers, unless USE_HUB_KERNELS is set.
     """
     found = as_place(place)
     kind = kind_of(found)

@@ -154,7 +154,7 @@ class DeviceMemory:
         if not tensor.numel():
             return
         block, is_lazy = self.block(tensor), tensor.is_conj() or tensor.is_neg()
-        axes = tuple(sorted(range(tensor.dim()), key=lambda axis: -tensor.stride(axis)))
+        axes = tuple(sorted(range(tensor.dim()), key=tensor.stride().__getitem__, reverse=True))
         is_whole = tensor.nbytes == block.nbytes and not is_lazy
         if is_whole and tensor.is_contiguous():
             block.hold(packed(values.to(self.place)).data, None)

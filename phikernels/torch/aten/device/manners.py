@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import re
 from typing import Any
 
 import torch
@@ -14,8 +15,7 @@ from phikernels.torch.aten.schemas import Operator
 
 # Of the operators that autocast treats on the CPU, those that compute in low precision, and those that promote their
 # operands themselves. The others compute in float32.
-LOWER = ("conv", "_convolution", "mm", "bmm", "addmm", "_addmm", "addbmm", "baddbmm", "matmul", "linear", "prelu")
-LOWER += ("scaled_dot_product_attention", "linalg_vecdot", "_native_multi_head_attention")
+LOWER = re.compile(r"conv|mm$|_addmm_|matmul|^linear$|prelu|attention|vecdot")
 PROMOTING = ("cat", "stack", "index_copy")
 
 
@@ -76,6 +76,8 @@ def adopt(memory: DeviceMemory, library: torch.library.Library, others: torch.li
         library.impl("_thnn_fused_gru_cell", _gru_cell, key)
     # The device is now torch's accelerator, which a DataLoader asks for pinned memory. It gets ordinary memory.
     library.impl("_pin_memory", lambda tensor, device=None: tensor.clone(), "CPU")
+    # In inference, a TransformerEncoder would turn a padded batch into a nested tensor, which the device cannot hold.
+    torch.backends.mha.set_fastpath_enabled(False)
     others.fallback(torch.library.fallthrough_kernel, keys.DEVICE_AUTOCAST)
     for operator in map(schemas.operator_for, schemas.overloads().values()):
         if operator.has_kernel("AutocastCPU") and operator.base not in PROMOTING:
@@ -94,7 +96,11 @@ def _allocate_storages(memory: DeviceMemory) -> None:
             return memory.storage(*args or [0])
         return memory.storage(len(args[0])).copy_(allocate(cls, *args))
 
-    torch.UntypedStorage.__new__ = staticmethod(new)  # type: ignore[assignment, method-assign]
+    def blank(storage: Any) -> Any:
+        return torch.UntypedStorage(device=storage.device)
+
+    torch.UntypedStorage.new = blank  # type: ignore[assignment, method-assign]
+    torch.UntypedStorage.__new__ = staticmethod(new)  # type: ignore[method-assign]
 
 
 def _can_share_data(tensor: torch.Tensor, other: torch.Tensor) -> bool:
@@ -102,7 +108,7 @@ def _can_share_data(tensor: torch.Tensor, other: torch.Tensor) -> bool:
 
 
 def _autocast(operator: Operator, device: torch.device, /, *args: Any, **kwargs: Any) -> Any:
-    dtype = torch.get_autocast_dtype(device.type) if operator.base.startswith(LOWER) else torch.float32
+    dtype = torch.get_autocast_dtype(device.type) if LOWER.search(operator.base) else torch.float32
 
     def cast(value: Any) -> Any:
         is_eligible = isinstance(value, torch.Tensor) and value.device == device and value.is_floating_point()

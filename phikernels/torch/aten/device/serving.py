@@ -38,8 +38,9 @@ class Server:
         for name, overload in schemas.overloads().items():
             operator = schemas.operator_for(overload)
             is_left = operator.is_composite or operator.is_structural or operator.base in LEFT_OUT
-            if kernel := own.get(name.removeprefix("aten.")) or (not is_left and self._kernel_for(operator)):
-                self.library.impl(overload, kernel, keys.DEVICE)
+            kernel = own.get(name.removeprefix("aten."))
+            if kernel or not is_left:
+                self.library.impl(overload, kernel or self._kernel_for(operator), keys.DEVICE)
         self.others.fallback(self._serve_other, keys.DEVICE)
         with registry.lock:
             self.served()
@@ -97,12 +98,12 @@ class Server:
     def _serve(self, operator: Operator, named: Named) -> Any:
         with keys.plainly():
             self._check_devices(operator, named)
+            reason = None
             try:
                 returned = self._by_kernel(operator, named)
             except Declined as refusal:
                 reason = str(refusal)
-            else:
-                reason = None
+            # Outside the handler, so that an error does not come with the refusal as its cause.
             if reason is not None:
                 returned = self._without_kernel(operator, named, reason)
         routes.count_writes(operator, named)

@@ -59,7 +59,8 @@ def _resize(memory: DeviceMemory, tensor: torch.Tensor, size: list[int], *, memo
     if list(tensor.shape) == size and memory_format is None:
         return tensor
     strides = torch.empty(size, device="meta", memory_format=memory_format).stride()
-    return _set(memory, tensor, tensor.untyped_storage(), int(tensor.storage_offset()), size, strides)
+    _set(memory, tensor, tensor.untyped_storage(), int(tensor.storage_offset()), size, strides)
+    return tensor
 
 
 def _set(memory: DeviceMemory, tensor: torch.Tensor, storage: Any, offset: int, size: Any, strides: Any = ()) -> Any:
