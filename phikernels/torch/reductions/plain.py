@@ -29,8 +29,8 @@ def _filled(src: Tensor, index: Tensor, dim: int, dim_size: int | None, value: i
         if torch.jit.is_scripting():  # type: ignore[attr-defined]
             shape[dim] = int(size)
         else:
-            # A trace follows a size only while it is a tensor.
-            shape[dim] = size if torch.jit.is_tracing() else size.item()  # type: ignore[assignment, attr-defined, no-untyped-call]
+            # A trace follows a size only while it is a tensor. TorchScript cannot parse a list of mypy's error codes.
+            shape[dim] = size if torch.jit.is_tracing() else size.item()  # type: ignore
     return src.new_full(shape, value)
 
 
