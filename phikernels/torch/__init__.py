@@ -17,9 +17,13 @@ from phikernels.torch.functions import dispatch
 from phikernels.torch.memory.index_cache import clear_cache
 from phikernels.torch.memory.indexes import FrozenIndex, freeze
 from phikernels.torch.memory.operands import Ragged, Sparse
+from phikernels.torch.plain.backend import register_plain_backend
+from phikernels.torch.plain.forms import register_plain_form
+from phikernels.torch.plain.programs import portable
 from phikernels.torch.reductions import *  # noqa: F403
 
 __all__ = ["FrozenIndex", "Ragged", "Sparse", "clear_cache", "dispatch", "enable", "freeze", "use_device"]
+__all__ += ["portable", "register_plain_backend", "register_plain_form"]
 __all__ += _reductions.__all__
 
 

@@ -26,6 +26,7 @@ from phikernels.torch.memory.operands import leaves_of, parse
 from phikernels.torch.memory.results import present
 from phikernels.torch.modes import ORDINARY, RECORDED, constant, mode_of
 from phikernels.torch.operators import library, schemas
+from phikernels.torch.plain import forms
 
 # More ops than this would lose nothing but the identity of their functions.
 MAX_OPS = 8192
@@ -77,6 +78,8 @@ def _call(op: Op, arguments: Sequence[Any], attrs: Attrs, keeps_frozen: bool) ->
     mode = mode_of(leaves_of(inputs))
     if not mode:
         outputs = kernel_calls.run(op, inputs, attrs, devices.torch_options())[0]
+    elif mode & RECORDED and forms.is_exporting_onnx():
+        outputs = mutation.write_back(op, inputs, forms.trace(op, inputs, attrs))
     elif mode & RECORDED:
         outputs = schemas.call(schemas.Schemas(op, *_definition(op.name)), inputs, attrs, may_write=True)[0]
     else:

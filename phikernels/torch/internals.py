@@ -126,6 +126,28 @@ without_torch_dispatch = torch._C._DisableTorchDispatch
 show_batch, hide_batch = torch._remove_batch_dim, torch._add_batch_dim  # type: ignore[attr-defined]
 
 
+# Tells one `torch.jit.trace` from the next.
+jit_trace = torch._C._get_tracing_state
+
+# Puts a check of a tensor's value, with a message, into a graph. `torch._check` takes only sizes.
+assert_in_graph = torch._assert_async
+
+
+def version_of(tensor: torch.Tensor) -> int:
+    """Return a number that changes with each write to the tensor."""
+    return tensor._version
+
+
+def trace_batch_norm_as(function: Callable[..., Any]) -> None:
+    """Have torch's tracers, but no eager call, run `function(torch's own, *arguments)` for `torch.batch_norm`."""
+    operator, key = torch.ops.aten.batch_norm.default, torch._C.DispatchKey.CompositeImplicitAutograd
+    operator.py_impl(key)(functools.partial(function, functools.partial(operator._op_dk, key)))
+
+
+# What `torch.batch_norm` calls in evaluation, once it has asked whether its input is empty.
+batch_norm_in_evaluation = torch.ops.aten._native_batch_norm_legit_no_training.default
+
+
 # What follows serves `aten`. tests/aten/test_internals.py checks it.
 
 # torch's operators have no public class, and no public way to list them or to read their schemas.

@@ -3,7 +3,8 @@
 A compiler drops an operator whose result is unused, so each one returns something that its caller computes with.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 
@@ -11,11 +12,19 @@ from phikernels.errors import InvalidArgumentError, OutOfRangeError
 from phikernels.torch.memory.indexes import FrozenIndex, freeze, per_index, snapshot, unwrap
 from phikernels.torch.memory.kernel_calls import check_sites
 from phikernels.torch.memory.operands import Sparse
+from phikernels.torch.plain import indexing
+from phikernels.torch.plain.forms import is_exporting_onnx, operator_forms
+from phikernels.torch.plain.windows import inside
 
 
 def find_rows(sites: torch.Tensor, wanted: torch.Tensor, grid: Sequence[int]) -> torch.Tensor:
     """Find the first row of each of the `wanted` sites among `sites`. One that is absent gets the number of `sites`."""
     cells, wanted = _cells(sites, grid), _cells(wanted, grid)
+    if torch.compiler.is_exporting() or is_exporting_onnx():
+        # ONNX has no search.
+        firsts, count = indexing.first_equal(torch.cat([cells, wanted])), cells.shape[0]
+        firsts = indexing.take(firsts, indexing.numbers(wanted.shape[0], wanted) + count)
+        return torch.minimum(firsts, indexing.full(1, count, firsts))
     ordered, order = torch.sort(torch.cat([cells, cells.new_full((1,), 2**63 - 1)]), stable=True)
     at = torch.searchsorted(ordered, wanted)
     return torch.where(ordered[at] == wanted, order[at], order[-1:])
@@ -65,7 +74,9 @@ def _row_numbers(sites: torch.Tensor) -> torch.Tensor:
 
 
 @torch.library.custom_op("phikernels_nn::first_rows", mutates_args=())
-def first_rows(sites: torch.Tensor, others: torch.Tensor | None, grid: Sequence[int], may_repeat: bool) -> torch.Tensor:
+def _first_rows(
+    sites: torch.Tensor, others: torch.Tensor | None, grid: Sequence[int], may_repeat: bool
+) -> torch.Tensor:
     """Check the sites, and return for each row of `sites`, and then of `others`, the first row with the same site.
 
     If the two are equal, each row of `others` gets its own counterpart, even at a repeated site.
@@ -81,19 +92,45 @@ def first_rows(sites: torch.Tensor, others: torch.Tensor | None, grid: Sequence[
     return find_rows(joined, joined, grid)
 
 
-@first_rows.register_fake
+@_first_rows.register_fake
 def _(sites: torch.Tensor, others: torch.Tensor | None, grid: Sequence[int], may_repeat: bool) -> torch.Tensor:
     return sites.new_empty(sites.shape[1] + (0 if others is None else others.shape[1]), dtype=torch.int64)
 
 
 @torch.library.custom_op("phikernels_nn::same_sites", mutates_args=())
-def same_sites(sites: torch.Tensor, others: torch.Tensor, message: str) -> torch.Tensor:
+def _same_sites(sites: torch.Tensor, others: torch.Tensor, message: str) -> torch.Tensor:
     """Return True if the two are equal, and otherwise raise an error with the message."""
     if not torch.equal(sites, others):
         raise InvalidArgumentError(message)
     return sites.new_ones((), dtype=torch.bool)
 
 
-@same_sites.register_fake
+@_same_sites.register_fake
 def _(sites: torch.Tensor, others: torch.Tensor, message: str) -> torch.Tensor:
     return sites.new_empty((), dtype=torch.bool)
+
+
+def _plain_first_rows(
+    sites: torch.Tensor, others: torch.Tensor | None, grid: Sequence[int], may_repeat: bool
+) -> torch.Tensor:
+    if others is None:
+        firsts = indexing.first_equal(_cells(inside(sites, grid), grid))
+        return firsts if may_repeat else indexing.checked(firsts, firsts != _row_numbers(sites), "a site is repeated")
+    joined = torch.cat([sites.long(), others.long()], dim=1)
+    rows = _row_numbers(joined)
+    counterparts = torch.where(rows < sites.shape[1], rows, rows - sites.shape[1])
+    are_equal = indexing.differences(sites, others).long().sum() == 0
+    return torch.where(are_equal, counterparts, _plain_first_rows(joined, None, grid, True))
+
+
+def _plain_same_sites(sites: torch.Tensor, others: torch.Tensor, message: str) -> torch.Tensor:
+    return indexing.checked_equal(indexing.full(1, 1, sites), sites, others, message)[0] > 0
+
+
+def _with_form(operator: Any, form: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
+    operator_forms[operator] = form
+    return lambda *arguments: (form if is_exporting_onnx() else operator)(*arguments)
+
+
+first_rows = _with_form(torch.ops.phikernels_nn.first_rows.default, _plain_first_rows)
+same_sites = _with_form(torch.ops.phikernels_nn.same_sites.default, _plain_same_sites)

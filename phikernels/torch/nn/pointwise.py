@@ -4,21 +4,17 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch.fx.experimental.symbolic_shapes import guard_or_true
 
 from phikernels.torch.memory.indexes import unwrap
 from phikernels.torch.nn.checks import same_sites
 from phikernels.torch.nn.modules import SparseModule
+from phikernels.torch.nn.statistics import promise_rows
 from phikernels.torch.nn.voxels import SparseConvTensor, require_sparse, sparse_add
 
 
 def promise_sites(module: torch.nn.Module, sites: int) -> None:
-    """Batch normalisation asks whether it has enough rows, which a compiled graph cannot tell after a strided layer."""
-    if isinstance(module, (torch.nn.BatchNorm1d, torch.nn.SyncBatchNorm)):
-        is_enough = sites > (1 if module.training else 0)
-        # Under torch.jit.trace a size is a tensor.
-        if not isinstance(is_enough, torch.Tensor) and guard_or_true(is_enough):
-            torch._check(is_enough)
+    if module.training and isinstance(module, (torch.nn.BatchNorm1d, torch.nn.SyncBatchNorm)):
+        promise_rows(sites)
 
 
 class OnFeatures(torch.nn.Module):

@@ -3,6 +3,7 @@
 Here a set of sites is a frozen `[1 + ndim, n]` index, and a grid is (batch size, *spatial shape).
 """
 
+import contextlib
 from typing import Any, NamedTuple
 
 import torch
@@ -11,6 +12,7 @@ from torch.fx.experimental.symbolic_shapes import guard_or_false
 
 from phikernels.torch import internals
 from phikernels.torch.memory.indexes import FrozenIndex, freeze, per_index, remember, snapshot, unwrap
+from phikernels.torch.memory.per_trace import kept
 from phikernels.torch.modes import is_traced
 from phikernels.torch.nn.checks import find_repeats, find_rows, first_rows
 from phikernels.torch.reductions import gather_coo, scatter
@@ -71,11 +73,21 @@ class Sites:
     def rows(self) -> torch.Tensor:
         if self._rows is None:
             assert self._frozen is not None
-            self._rows = remember(self._frozen, unwrap(self._frozen).T.clone(memory_format=torch.contiguous_format))
+            columns = unwrap(self._frozen)
+            # The rows outlive this call, and autograd refuses tensors that were made in inference mode.
+            with contextlib.nullcontext() if is_traced([columns]) else torch.inference_mode(False):
+                self._rows = remember(self._frozen, columns.T.clone(memory_format=torch.contiguous_format))
+            self._in_trace(self._rows, self._frozen)
         return self._rows
 
+    @staticmethod
+    def _in_trace(rows: torch.Tensor, known: FrozenIndex | None = None) -> FrozenIndex | None:
+        """In a graph, rows that have not been written lead to one frozen index, and so to one set of rulebooks."""
+        return kept(rows, "sites", lambda: known or freeze(columns_of(rows))) if is_traced([rows]) else None
+
     def frozen(self) -> FrozenIndex:
-        frozen = self._frozen if self._rows is None else snapshot(columns_of(self._rows))
+        rows = self._rows
+        frozen = self._frozen if rows is None else self._in_trace(rows) or snapshot(columns_of(rows))
         assert frozen is not None
         return frozen
 
@@ -103,9 +115,15 @@ def place(sites: FrozenIndex, grid: Grid, may_repeat: bool) -> Placed:
     columns = unwrap(sites)
     if not is_traced([columns]):
         return Placed(sites, grid, None if find_repeats(sites, grid, may_repeat) is None else _repeats(sites, grid))
+    placed: Placed = _place_in_graph(sites, grid, may_repeat)
+    return placed
+
+
+@per_index
+def _place_in_graph(columns: torch.Tensor, grid: Grid, may_repeat: bool) -> Placed:
     firsts = first_rows(columns, None, grid, may_repeat)
     if columns.is_meta or (has_data(firsts) and is_all(firsts == torch.arange(len(firsts), device=firsts.device))):
-        return Placed(sites, grid)
+        return Placed(FrozenIndex(columns, None), grid)
     # These are the same sites, but a graph cannot use them without running the check.
     return Placed(freeze(columns[:, firsts]), grid, Repeats.of(columns, firsts) if may_repeat else None)
 

@@ -178,7 +178,7 @@ class SparseConvTensor:
         if is_traced([features]):
             # Under vmap, the assignment below would mix the samples, and could not take a batch of sites.
             dense = features.new_zeros((*grid, channels)).index_put(where, features)
-            return dense.movedim(-1, 1).contiguous() if channels_first else dense
+            return dense.movedim(len(grid), 1).contiguous() if channels_first else dense
         if not channels_first:
             return features.new_zeros((*grid, channels)).index_put_(where, features)
         dense = features.new_zeros((grid[0], channels, *grid[1:]))

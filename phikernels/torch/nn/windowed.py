@@ -11,6 +11,7 @@ from phikernels.torch.memory.indexes import FrozenIndex
 from phikernels.torch.nn.dialects import Dialect
 from phikernels.torch.nn.modules import SparseModule
 from phikernels.torch.nn.sites import Placed, Sites
+from phikernels.torch.nn.statistics import promise_rows
 from phikernels.torch.nn.voxels import SparseConvTensor, require_sparse
 from phikernels.torch.nn.windows import DIMENSIONS, Step, Windows, step_of
 
@@ -88,6 +89,9 @@ class Windowed(SparseModule):
     ) -> SparseConvTensor:
         """Make the result of sliding `windows` over the `placed` sites of `input`."""
         out = placed if windows.subm else Placed(sites, windows.out_grid(placed.grid))
+        if self.training and not windows.subm and torch.compiler.is_exporting():
+            # The block may call a BatchNorm of its own, and an export cannot fall back on Python to ask.
+            promise_rows(features.shape[0])
         steps = {**input.indice_dict}
         if self.indice_key is not None:
             self._record(steps, Step(placed.sites, placed.grid, windows, out.sites, placed.repeats is not None))

@@ -55,6 +55,11 @@ def define(op: Op) -> Schemas:
         return found
 
 
+def defined() -> list[Schemas]:
+    with registry.lock:
+        return [found for found, _ in _defined.values()]
+
+
 def _define_overload(library: torch.library.Library, found: Schemas, overload: str) -> None:
     name = found.name if overload == DEFAULT else f"{found.name}.{overload}"
     # A call looks its indexes up by their content, which waits for the device.

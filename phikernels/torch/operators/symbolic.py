@@ -16,6 +16,7 @@ from phikernels.dispatcher.analysis import analyse
 from phikernels.registry.schema import Attrs, Metas, Op
 from phikernels.tensors.base import Tensor
 from phikernels.tensors.forms import form_of
+from phikernels.torch import internals
 from phikernels.torch.memory.crossing import phi_dtype
 from phikernels.torch.memory.indexes import unwrap
 from phikernels.torch.memory.operands import Operand, Structured, values_of
@@ -23,9 +24,11 @@ from phikernels.torch.modes import ORDINARY
 
 # What a size that depends on the data is taken for: neither degenerate nor past any limit.
 TYPICAL_SIZE = 2**14
-# The same for a real attribute, such as a learning rate that is kept in a tensor.
+# A size is compared with a number this large only to enforce a limit.
+LEAST_LIMIT = 2**30
+# What a real attribute is taken for if it is kept in a tensor, as a learning rate may be.
 TYPICAL_REAL = 0.5
-SYMBOLS = (torch.SymInt, torch.SymFloat)
+SYMBOLS = (torch.SymInt, torch.SymFloat, torch.Tensor)
 
 
 def _arithmetic(apply: Callable[[Any, Any], Any]) -> tuple[Any, Any]:
@@ -39,8 +42,13 @@ def _comparison(holds: Callable[[Any, Any], Any]) -> Any:
     def compare(self: "Extent", other: Any) -> Any:
         if not isinstance(other, int | Extent | torch.SymInt):
             return NotImplemented
+        if isinstance(self.size, torch.Tensor):
+            return bool(holds(self.size, as_size(other)))
         is_alike = not isinstance(other, int) or (holds in (operator.eq, operator.ne) and other > 1)
         presumed = holds(TYPICAL_SIZE, TYPICAL_SIZE if is_alike else other)
+        if isinstance(other, int) and other >= LEAST_LIMIT and holds(_example(self.size), other) == presumed:
+            # A guard would have an export ask for a `max` on every Dim.
+            return presumed
         return (guard_or_true if presumed else guard_or_false)(holds(self.size, as_size(other)))
 
     return compare
@@ -53,7 +61,7 @@ class Extent:
     within a limit or equal to another. It is presumed to be: the op checks again when it runs.
     """
 
-    def __init__(self, size: torch.SymInt) -> None:
+    def __init__(self, size: torch.SymInt | torch.Tensor) -> None:
         self.size = size
 
     __add__, __radd__ = _arithmetic(operator.add)
@@ -88,7 +96,8 @@ class Extent:
 
 
 def as_extent(size: Any) -> Any:
-    return Extent(size) if isinstance(size, torch.SymInt) else size
+    """Under `torch.jit.trace` a size is a tensor."""
+    return Extent(size) if isinstance(size, (torch.SymInt, torch.Tensor)) else size
 
 
 def as_size(value: Any) -> Any:
@@ -108,7 +117,7 @@ def meta_of(operand: Operand | Meta) -> Any:
     if values is None or isinstance(values, Tensor):
         return None if values is None else values.meta
     shape, dtype = tuple(values.shape), phi_dtype(values.dtype)
-    if type(values) not in ORDINARY:
+    if type(values) not in ORDINARY or internals.is_jit_tracing():
         shape = tuple(map(as_extent, shape))
     elif type(operand) is not Structured:
         return form_of(shape, dtype, Layout.DENSE, CPU, True).meta
@@ -148,7 +157,7 @@ def _restored(given: Any, normalized: Any) -> Any:
     """Put the symbols of `given` back where their examples came through unchanged."""
     if type(given) in (list, tuple) and type(normalized) in (list, tuple) and len(given) == len(normalized):
         return type(normalized)(map(_restored, given, normalized))
-    if isinstance(given, torch.SymInt) and type(normalized) is int and normalized == _example(given):
+    if isinstance(given, (torch.SymInt, torch.Tensor)) and type(normalized) is int and normalized == _example(given):
         return Extent(given)
     if _is_read_from_a_tensor(given) and normalized == TYPICAL_REAL:
         return given
@@ -162,7 +171,7 @@ def _specialized(value: Any) -> Any:
         return type(value)(map(_specialized, value))
     if isinstance(value, torch.SymFloat):
         return float(value)
-    return int(value) if isinstance(value, torch.SymInt) else value
+    return int(value) if isinstance(value, (torch.SymInt, torch.Tensor)) else value
 
 
 def infer(op: Op, operands: Sequence[Operand], attrs: Attrs) -> Metas:

@@ -1,0 +1,42 @@
+"""Rewrites an exported program in ATen operators."""
+
+import functools
+from typing import Any
+
+import torch
+
+from phikernels.errors import InvalidArgumentError
+from phikernels.torch.memory.operands import map_leaves
+from phikernels.torch.operators import library, schemas
+from phikernels.torch.operators.schemas import Schemas
+from phikernels.torch.plain import forms
+
+
+def portable(program: torch.export.ExportedProgram) -> torch.export.ExportedProgram:
+    """Return a program from `torch.export.export` with each of our operators replaced by plain torch ops.
+
+    The result is for inference. It can be saved, and then loaded without phikernels, or compiled by AOTInductor.
+    An op that has no form from `register_plain_form` is an error.
+    """
+    if not isinstance(program, torch.export.ExportedProgram):
+        raise InvalidArgumentError(
+            f"portable: program must be the result of torch.export.export, got {type(program).__name__}"
+        )
+    composites = torch.export.default_decompositions()
+    # torch's own batch normalisation could not be traced again without `nn.statistics`.
+    table = {key: composites[key] for key in composites if key.namespace != "aten" or key is BATCH_NORM}
+    for found in library.defined():
+        for overload in schemas.OVERLOADS:
+            operator = getattr(getattr(torch.ops.phikernels, found.name), overload)
+            table[operator] = functools.partial(_decompose, found, overload)
+    return program.run_decompositions(table | forms.operator_forms)
+
+
+BATCH_NORM = torch.ops.aten.batch_norm.default
+
+
+def _decompose(found: Schemas, overload: str, /, *args: Any, **kwargs: Any) -> Any:
+    results = forms.trace(found.op, *found.operands_and_attrs(overload, args, kwargs))
+    # The program may view what the operator returned, which was contiguous.
+    results = map_leaves(lambda leaf: None if leaf is None else leaf.contiguous(), results)
+    return found.returned(overload, results, torch.zeros((), dtype=torch.int64))
