@@ -29,7 +29,8 @@ def scan(count, grid, channels=2):
 
 def _shapes(axes):
     """`axes` has for each input the name of its first axis, or None if it is fixed."""
-    dims = {name: torch.export.Dim(name) for name in axes if name}
+    # torch traces a size of 1 apart, and there is one sequence fewer than there are offsets.
+    dims = {name: torch.export.Dim(name, min=3 if name == "offsets" else None) for name in axes if name}
     return (tuple({0: dims[name]} if name else None for name in axes),)
 
 

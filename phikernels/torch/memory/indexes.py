@@ -10,9 +10,8 @@ import torch
 from phikernels.errors import InvalidArgumentError
 from phikernels.tensors.base import Tensor
 from phikernels.torch import internals
-from phikernels.torch.memory import devices, index_cache
+from phikernels.torch.memory import devices, index_cache, per_trace
 from phikernels.torch.memory.crossing import is_integral, phi_dtype, shared, to_phi
-from phikernels.torch.memory.per_trace import kept
 from phikernels.torch.modes import is_traced, uncompiled
 
 T = TypeVar("T")
@@ -113,7 +112,7 @@ def per_index(build: Callable[..., T]) -> Callable[..., T]:
 
     def cached(index: FrozenIndex, /, *arguments: Any) -> T:
         if index._frozen is None or is_traced([index._tensor]):
-            return kept(index._tensor, (build, arguments), lambda: build(index._tensor, *arguments))
+            return per_trace.kept(index._tensor, (build, arguments), lambda: build(index._tensor, *arguments))
         key = build, index._tensor.dtype, *arguments
         return _kept(index._frozen, key, functools.partial(build, index._tensor, *arguments), evictable=True)
 

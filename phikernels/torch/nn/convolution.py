@@ -182,7 +182,10 @@ class SparseConvolution(Windowed):
         around[centre] = 0
         firsts = features.index_select(0, unwrap(repeats.firsts).to(features.device))
         shared, _ = sliding.convolve(firsts, repeats.sites, grid, around, windows, self.groups)
-        own: torch.Tensor = features @ torch.block_diag(*kernel[centre].chunk(self.groups, dim=1))
+        own_tap = kernel[centre]
+        own: torch.Tensor = features @ (
+            own_tap if self.groups == 1 else torch.block_diag(*own_tap.chunk(self.groups, 1))
+        )
         return repeats.copied(shared) + own
 
     def _step_to_undo(self, input: SparseConvTensor) -> Step | None:

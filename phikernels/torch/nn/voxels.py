@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import Any, Self
 
 import torch
+from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
 from phikernels.errors import InvalidArgumentError, OutOfRangeError
 from phikernels.torch.memory.crossing import is_integral
@@ -289,7 +290,9 @@ def _add(first: SparseConvTensor, second: SparseConvTensor) -> SparseConvTensor:
     other = unwrap(second._frozen()).to(own.device)
     union = Repeats.of(torch.cat([own, other.to(own.dtype)], dim=1), first_rows(own, other, grid, True))
     features = union.merged(torch.cat([first.features, second.features]))
-    if torch.compiler.is_compiling() and is_certain(own.shape[1] > 1):
+    # An export presumes that an input has two rows, but its program takes fewer.
+    is_presumed = torch.compiler.is_exporting() and not free_unbacked_symbols(own.shape)
+    if torch.compiler.is_compiling() and not is_presumed and is_certain(own.shape[1] > 1):
         # Batch normalisation asks whether it has enough rows, which a compiled graph could not tell otherwise.
         torch._check(features.shape[0] > 1)
     return first._with(features, Sites(union.sites), grid, {**second.indice_dict, **first.indice_dict})

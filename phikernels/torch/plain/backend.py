@@ -27,7 +27,7 @@ def register_plain_backend() -> str:
     if NAME not in registry.backends:
         register_backend(Backend(NAME, place="cpu", priority=-1000))
     for op in list(forms.forms):
-        if not listing.kernels(op.name, NAME):
+        if registry.ops.get(op.name) is op and not listing.kernels(op.name, NAME):
             kernel = _kernel_for(op)
             for key in dict.fromkeys(each.key for each in listing.kernels(op.name, REFERENCE)):
                 register_kernel(op.name, backend=NAME, layout=key.layout, dtypes=[key.dtype])(kernel)

@@ -31,6 +31,7 @@ def register_plain_form(op: str) -> Callable[[F], F]:
     with a tuple of offsets. It returns the op's outputs in the same way, or bare values for an output that has a
     `structure` rule. For a rulebook it returns a function that makes the table. An op that writes its inputs returns
     their new values, and writes nothing. The form is traced, so it must not branch on data or on a number of rows.
+    For `portable` it must not write to a tensor or call `torch.tensor`.
     """
     found = find_op(op)
 

@@ -5,6 +5,7 @@ drops assertions, makes `any` of nothing true, and divides integers in float32 i
 `index_add` into a ScatterND, which a runtime may spread over threads although indices repeat.
 """
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -47,6 +48,12 @@ def numbers(count: Any, like: Tensor) -> Tensor:
 def full(count: Any, value: Any, like: Tensor) -> Tensor:
     """Return `count` copies of an integer, which may be a traced size, as int64."""
     return torch.zeros(count, dtype=torch.int64, device=like.device) + value
+
+
+def reals(values: Sequence[float], like: Tensor) -> Tensor:
+    """Make a float64 vector. `portable` cannot add a constant tensor, and the ONNX exporter may round a scalar."""
+    parts = [math.frexp(value) for value in values]
+    return torch.cat([full(1, int(fraction * 2**53), like).double() * 2.0 ** (power - 53) for fraction, power in parts])
 
 
 def take(rows: Tensor, index: Tensor) -> Tensor:

@@ -135,5 +135,4 @@ def sequence_pool(x: Any, *, pooltype: str, pad_value: float, is_test: bool) -> 
         out = reduce_rows(rows, ids, size, "MEAN" if pooltype == "AVERAGE" else pooltype)
     if pooltype == "MAX" and not is_test:
         max_index = torch.where(has_rows, _winners(rows, out, ids, size), -1).int()
-    padding = torch.tensor(pad_value, dtype=torch.float64, device=rows.device).to(out.dtype)
-    return Ragged(torch.where(has_rows, out, padding).to(x.values.dtype), x.offsets[:-1]), max_index
+    return Ragged(torch.where(has_rows, out, pad_value).to(x.values.dtype), x.offsets[:-1]), max_index

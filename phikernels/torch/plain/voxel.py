@@ -15,6 +15,7 @@ from phikernels.torch.plain.indexing import (
     full,
     keys_of,
     numbers,
+    reals,
     take,
     unsorted,
     where_true,
@@ -26,11 +27,11 @@ def _cells(
     points: Tensor, voxel_size: Sequence[float], origin: Sequence[float], grid: Sequence[int]
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Return the rows of the points that are inside the grid, their cells in the grid's order of axes, and keys."""
-    size, corner = (torch.tensor(each, dtype=points.dtype, device=points.device) for each in (voxel_size, origin))
+    size, corner = (reals(each, points).to(points.dtype) for each in (voxel_size, origin))
     cells = ((points[:, : len(grid)] - corner) / size).floor().flip(1)
     # A comparison with NaN is false. float32 cannot hold every extent, so the exact test is made on integers.
     cells = torch.where((cells >= 0) & (cells < 2.0**32), cells, -1).long()
-    is_outside = (cells < 0) | (cells >= torch.tensor(grid, device=points.device))
+    is_outside = (cells < 0) | (cells >= torch.cat([full(1, extent, points) for extent in grid]))
     rows = where_true(is_outside.long().sum(1) == 0)
     cells = take(cells, rows)
     return rows, cells, keys_of([cells[:, axis] for axis in range(len(grid))], grid)

@@ -113,8 +113,9 @@ def submanifold_readings(sites: Tensor, geometry: Geometry) -> Tensor:
     keys = corners + keys_of(paddings, extents)  # type: ignore[arg-type]
     *sizes, last = geometry.kernel_sizes
     width = last if geometry.dilations[-1] == 1 else 1
-    axes = [numbers(size, sites) * gap for size, gap in zip((*sizes, last // width), geometry.dilations, strict=True)]
-    shifts = keys_of([full(1, 0, sites), *(axis.flatten() for axis in torch.meshgrid(axes, indexing="ij"))], extents)
+    shifts = full(1, 0, sites)
+    for size, gap, extent in zip((*sizes, last // width), geometry.dilations, extents[1:], strict=True):
+        shifts = (shifts[:, None] * extent + numbers(size, sites) * gap).flatten()
     wanted = (shifts[:, None] + corners).flatten()
     at, found = count_below(keys, wanted), []
     keys, rows = torch.cat([keys, full(1, -1, sites)]), torch.cat([order + 1, full(1, 0, sites)])
