@@ -16,8 +16,8 @@ from phikernels_cuda.runtime.programs import Program, constant
 
 PROGRAM = Program("neighbours", FLOATS)
 MAX_PAIRS = constant("neighbours.cu", "MAX_PAIRS")
-# Up to these sizes of sample, comparing with every point should cost less than the sorts that build a tree.
-PLAIN_SEARCH, PLAIN_PICKING = 512, 4096
+# Up to these sizes of sample, or picks, comparing with every point should cost less than the sorts that build a tree.
+PLAIN_SEARCH, PLAIN_PICKING, FEW_PICKS = 512, 4096, 64
 
 
 class Queries(NamedTuple):
@@ -91,11 +91,13 @@ def nearest_pairs(
 
 @kernel("farthest_points")
 def farthest_points(ctx: Context, x: Tensor, counts: Tensor, batch: Tensor | None, starts: Tensor | None) -> Array:
-    launch, built = PROGRAM(x.dtype), trees.build(x.data, _int64(batch), PLAIN_PICKING)
+    launch, built = PROGRAM(x.dtype), trees.Trees(x.data, x.shape[0], x.shape[1], _int64(batch))
     samples, wide = counts.shape[0], accumulator(x.dtype)
     kept = runtime.empty(samples, np.int64)
     launch("count_picks", samples, built, _int64(counts), samples, kept)
     ends, total = runtime.running_sum(kept)
+    if total > FEW_PICKS:
+        built = trees.build(x.data, built.batch, PLAIN_PICKING)
     gaps, picks = (
         Gaps(*(runtime.empty(built.rows, each) for each in (wide, wide, np.int32))),
         ctx.empty(total, np.int64),
