@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
 import torch
+from torch.fx.experimental import symbolic_shapes
 
 from phikernels.torch import internals
 
@@ -69,3 +70,12 @@ def constant(function: F) -> F:
 
     marked: F = torch.compiler.assume_constant_result(call)
     return marked
+
+
+def guard_or_true(condition: Any) -> bool:
+    """Decide a comparison of sizes as torch's function does. Under `torch.jit.trace` it is a tensor."""
+    return bool(condition) if isinstance(condition, torch.Tensor) else symbolic_shapes.guard_or_true(condition)
+
+
+def guard_or_false(condition: Any) -> bool:
+    return bool(condition) if isinstance(condition, torch.Tensor) else symbolic_shapes.guard_or_false(condition)

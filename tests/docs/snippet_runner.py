@@ -29,6 +29,8 @@ def has_gpu():
 def what_is_missing(block, error):
     if isinstance(error, ImportError) and "torch" in block and importlib.util.find_spec("torch") is None:
         return "torch"
+    if isinstance(error, ModuleNotFoundError) and error.name in ("onnxruntime", "onnxscript"):
+        return error.name
     # What phikernels, CuPy and torch raise for want of a device.
     is_refusal = isinstance(error, ImportError | RuntimeError | AssertionError) and GPU_WORDS.search(str(error))
     return "a GPU" if is_refusal and GPU_WORDS.search(block) and not has_gpu() else None

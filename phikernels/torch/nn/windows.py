@@ -6,7 +6,7 @@ import torch
 
 from phikernels.errors import InvalidArgumentError
 from phikernels.torch.memory.indexes import Index, freeze, unwrap
-from phikernels.torch.nn.sites import Grid
+from phikernels.torch.nn.sites import Grid, is_certain
 
 # The lengths that a spatial shape can have.
 DIMENSIONS = (1, 2, 3, 4)
@@ -44,7 +44,7 @@ class Windows(NamedTuple):
             axes = zip(grid[1:], self.kernel_size, self.strides, self.paddings, self.dilations, strict=True)
             shape = tuple([(n + 2 * pad - gap * (size - 1) - 1) // stride + 1 for n, size, stride, pad, gap in axes])
         for extent in shape:
-            if extent < 1:
+            if is_certain(extent < 1):
                 raise InvalidArgumentError(
                     f"kernel_size {list(self.kernel_size)} with padding {list(self.paddings)} and dilation "
                     f"{list(self.dilations)} leaves no output of the spatial_shape {list(grid[1:])}"

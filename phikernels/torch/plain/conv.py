@@ -37,39 +37,40 @@ class Product(NamedTuple):
     adds: Tensor
 
 
+def _by_product(by_tap: Tensor) -> Tensor:
+    """Give `[taps, ...]` a first axis for the products, with zeros for any taps that the last one lacks."""
+    volume, *others = by_tap.shape
+    if missing := -int(volume) % TAPS_PER_PRODUCT:
+        by_tap = torch.cat([by_tap, by_tap.new_zeros((missing, *others))])
+    return by_tap.reshape((int(volume) + missing) // TAPS_PER_PRODUCT, TAPS_PER_PRODUCT, -1)
+
+
 def _products(readings: Tensor) -> list[Product]:
-    volume, size = int(readings.shape[0]), readings.shape[1]
-    starts = range(0, volume, TAPS_PER_PRODUCT)
-    padded = torch.cat([readings, readings.new_zeros((-volume % TAPS_PER_PRODUCT, size))])
-    is_needed = (
-        sum((padded[tap::TAPS_PER_PRODUCT] for tap in range(1, TAPS_PER_PRODUCT)), padded[::TAPS_PER_PRODUCT]) > 0
-    )
-    adds = is_needed.long().cumsum(1) * is_needed.long()
-    is_needed, by_output = torch.cat([is_needed.new_ones((len(starts), 1)), is_needed], 1), after_zero_row(readings.T)
-    return [
-        Product(torch.embedding(by_output[:, start : start + TAPS_PER_PRODUCT], positions_of(is_needed[at])), adds[at])
-        for at, start in enumerate(starts)
-    ]
+    readings = _by_product(readings)
+    count = int(readings.shape[0])
+    is_needed = readings[:, 0] > 0
+    for tap in range(1, TAPS_PER_PRODUCT):
+        is_needed = is_needed | (readings[:, tap] > 0)
+    needed = is_needed.long()
+    adds, is_needed = needed.cumsum(1) * needed, torch.cat([is_needed.new_ones((count, 1)), is_needed], 1)
+    reads = torch.cat([readings.new_zeros((count, 1, TAPS_PER_PRODUCT)), readings.transpose(1, 2)], 1)
+    return [Product(torch.embedding(reads[at], positions_of(is_needed[at])), adds[at]) for at in range(count)]
 
 
 def _convolve(rows: Tensor, kernel: Tensor, products: list[Product], groups: int) -> Tensor:
     channels, outputs = map(int, kernel.shape[3:])
     if not channels * outputs:
         return rows.new_zeros((products[0].adds.shape[0], outputs))
-    padded, matrix, step = (
-        after_zero_row(widened(rows)),
-        widened(kernel).reshape(-1, outputs),
-        TAPS_PER_PRODUCT * channels,
-    )
-    total = None
+    padded, width, total = after_zero_row(widened(rows)), TAPS_PER_PRODUCT * channels, None
+    weights = _by_product(widened(kernel).flatten(0, 2)).reshape(-1, width, outputs)
     for at, (reads, adds) in enumerate(products):
-        read, weights = torch.embedding(padded, reads), matrix[at * step : (at + 1) * step]
-        width = int(weights.shape[0])
+        read = torch.embedding(padded, reads)
         if groups == 1:
-            product = read.reshape(-1, width) @ weights
+            product = read.reshape(-1, width) @ weights[at]
         else:
-            left = read.reshape(-1, width // channels, groups, channels).permute(2, 0, 1, 3).reshape(groups, -1, width)
-            product = (left @ weights.reshape(width, groups, -1).transpose(0, 1)).transpose(0, 1).reshape(-1, outputs)
+            left = read.reshape(-1, TAPS_PER_PRODUCT, groups, channels).permute(2, 0, 1, 3).reshape(groups, -1, width)
+            right = weights[at].reshape(width, groups, -1).transpose(0, 1)
+            product = (left @ right).transpose(0, 1).reshape(-1, outputs)
         total = torch.embedding(product, adds) if total is None else total + torch.embedding(product, adds)
     assert total is not None
     return total.to(rows.dtype)
