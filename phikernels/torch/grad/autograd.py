@@ -16,7 +16,7 @@ from phikernels.gradients import VALUES, BackwardPlan, backward_plan
 from phikernels.registry.schema import UNNEEDED
 from phikernels.tensors.rulebooks import Rulebook
 from phikernels.torch import internals
-from phikernels.torch.grad import batching, mutation, steps, tangents
+from phikernels.torch.grad import batching, looping, mutation, steps, tangents
 from phikernels.torch.grad.steps import Step, arranged, arrangement_of, by_leaf
 from phikernels.torch.memory.crossing import is_integral
 from phikernels.torch.memory.indexes import FrozenIndex
@@ -184,6 +184,8 @@ def _run_gradient(forward: Step, op: Any, attrs: Any, sources: Any, arguments: S
     mode = mode_of(leaves)
     step = Step(forward.record, op, attrs, forward.options, mode, forward.origin or forward.op, sources)
     is_batched = mode & RECORDED and has_batched_gradients(leaves)
+    if is_batched and any(type(each) in NESTED for each in arguments):
+        return looping.over_batch(functools.partial(_run_gradient, forward, op, attrs, sources), arguments)
     if mode & TRACKED or is_batched:
         # The next order takes a gradient for each output of this one. torch's loop over a batch stacks them all too.
         step.attrs = {name: value for name, value in attrs.items() if name != UNNEEDED}

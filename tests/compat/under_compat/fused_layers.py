@@ -230,6 +230,17 @@ def test_small_graphs_are_not_fused_and_large_ones_are():
         assert bool(records) == is_fused
 
 
+@pytest.mark.parametrize("kind", [nn.SumAggregation, nn.MeanAggregation, nn.MaxAggregation])
+@pytest.mark.parametrize("derive", [torch.autograd.functional.jacobian, torch.autograd.functional.hessian])
+def test_pointers_keep_vectorised_derivatives(kind, derive):
+    def pooled(x):
+        out = kind()(x, ptr=torch.tensor([0, 1, 1, 4])).sin()
+        return out.sum() if derive is torch.autograd.functional.hessian else out
+
+    x = features(4, 2)
+    assert_close(derive(pooled, x, vectorize=True), derive(pooled, x))
+
+
 @pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine on which the cuda backend cannot run")
 def test_a_gpu_that_no_backend_serves_is_left_to_torch(monkeypatch):
     monkeypatch.setattr("phikernels.torch.memory.devices._dlpack_code", lambda device: 2)
