@@ -93,7 +93,8 @@ def _report(recorder: Recorder, folder: Path) -> None:
     say(f"\nSaved {counted(cases.total(), 'case')} in {folder}, for {calls}: {size}.")
     for (op, cause), count in recorder.skipped.items():
         say((f"Did not save {counted(count, 'case')} of {op}: {cause}.", "yellow"))
-    if own := {each.op.name: None for each in saved if each.op.plugin is None and not each.op.is_built_in}:
+    ops = (each.op for each in saved)
+    if own := {op.name: None for op in ops if op.plugin is None and not (op.is_built_in or op.is_on_demand)}:
         say((f"The script defines {', '.join(own)}. Other commands can read those cases once a plugin does.", "yellow"))
 
 

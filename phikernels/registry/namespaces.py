@@ -43,7 +43,8 @@ class Namespace:
     def __dir__(self) -> list[str]:
         discovery.plugins()
         inside = (name.removeprefix(self._prefix) for name in list(registry.ops) if name.startswith(self._prefix))
-        return sorted({name.partition(".")[0] for name in inside if not self._prefix or "." not in name})
+        # What a program has named so far is not all that an on-demand namespace has.
+        return sorted({name.partition(".")[0] for name in inside if not registry.definer_of(self._prefix + name)})
 
     def __repr__(self) -> str:
         return f"<the ops {self._prefix}*>"

@@ -55,10 +55,15 @@ def project(tmp_path):
 def test_from_the_scaffold_to_the_kernel_that_broke_the_model(project):
     done = project("record --aten -o calls train.py cpu", OVERFLOWS)
     assert (done.returncode, "swallowed" in done.stdout) == (0, False), done.stderr
+    assert "The script defines" not in done.stdout
     missing = json.loads(project("list --missing --backend chip --cases calls --json").stdout)
     calls = {each["op"]: each["calls"] for each in missing}
     assert (calls["aten.addmm"], calls["aten.relu"], "aten.tanh" in calls, "aten.t" in calls) == (6, 3, False, False)
     assert [each["seconds"] for each in missing] == sorted((each["seconds"] for each in missing), reverse=True)
+
+    assert project("record --device chip -o on_chip train.py chip").returncode == 0
+    missing = json.loads(project("list --missing --backend chip --cases on_chip --json").stdout)
+    assert {each["op"]: each["calls"] for each in missing} == calls
 
     done = project("run --device chip --verify train.py chip")
     assert (done.returncode, "finished" in done.stdout) == (1, False), done.stderr

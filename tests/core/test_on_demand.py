@@ -35,6 +35,7 @@ def test_an_op_is_defined_once_when_it_is_first_named(named):
     assert "np.sign" not in registry.ops
     assert [phi.ops.np.sign([-3.0]).numpy(), phi.dispatch("np.sign", [2.0]).numpy()] == [-1, 1]
     assert phi.dispatch("np.sign.again", [2.0]).numpy() == 1
+    assert "np" not in dir(phi.ops)
     assert named == ["np.sign", "np.sign.again"]
 
 
