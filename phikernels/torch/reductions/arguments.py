@@ -7,6 +7,7 @@ import torch
 from phikernels.core import attributes
 from phikernels.core.limits import MAX_ROWS
 from phikernels.errors import InvalidArgumentError, OutOfRangeError
+from phikernels.torch import internals
 from phikernels.torch.memory.crossing import is_integral
 from phikernels.torch.memory.indexes import FrozenIndex, Index, per_index, unwrap
 from phikernels.torch.memory.operands import as_part
@@ -86,15 +87,20 @@ def result_size(caller: str, src: torch.Tensor, index: Index, dim: int, out: Any
         return dim_size
     if not is_traced([src]):
         return attributes.integer(f"{caller}: dim_size", dim_size, 0, MAX_ROWS)
-    return dim_size.item() if isinstance(dim_size, torch.Tensor) else dim_size
+    return size_from(dim_size) if isinstance(dim_size, torch.Tensor) else dim_size
 
 
 def _least_size(index: torch.Tensor) -> Any:
     if is_traced([index]):
         # The added 0 serves an empty index without a branch on its length, which may be a symbol.
-        return torch.nn.functional.pad(index.long().flatten() + 1, (0, 1)).max().item()
+        return size_from(torch.nn.functional.pad(index.long().flatten() + 1, (0, 1)).max())
     # An index that is too large for any result is then reported as out of range.
     return min(max(int(index.long().max()) + 1, 0), MAX_ROWS) if index.numel() else 0
 
 
 _kept_least_size = per_index(_least_size)
+
+
+def size_from(number: torch.Tensor) -> Any:
+    """Read a size. Under `torch.jit.trace` it follows the inputs only while it stays a tensor."""
+    return number if not torch.compiler.is_dynamo_compiling() and internals.is_jit_tracing() else number.item()

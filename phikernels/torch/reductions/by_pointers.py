@@ -8,13 +8,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.fx.experimental.symbolic_shapes import guard_or_true
 
 from phikernels.core.limits import MAX_ROWS, require_within
 from phikernels.errors import InvalidArgumentError
 from phikernels.torch.memory.indexes import freeze, per_index, snapshot, unwrap
 from phikernels.torch.memory.operands import Ragged
-from phikernels.torch.modes import is_traced
+from phikernels.torch.modes import guard_or_true, is_traced
 from phikernels.torch.reductions import arguments
 from phikernels.torch.reductions.arguments import SEGMENT_REDUCTIONS, reduction_named
 from phikernels.torch.reductions.by_index import gather_groups, reduce_groups
@@ -73,7 +72,7 @@ def _checked(caller: str, src: Tensor, indptr: Any) -> tuple[Index, int, int]:
 
 def _end(indptr: Tensor) -> Any:
     # The added 0 serves an empty indptr.
-    return torch.nn.functional.pad(indptr.long().flatten(), (0, 1)).max().item()
+    return arguments.size_from(torch.nn.functional.pad(indptr.long().flatten(), (0, 1)).max())
 
 
 def _segments(caller: str, pointers: Index, length: int, name: str) -> Index | Ragged:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch.fx.experimental.symbolic_shapes import guard_or_false, guard_or_true, statically_known_true
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from phikernels.core.limits import MAX_ROWS
 from phikernels.dispatcher.bounds import check_range
@@ -17,7 +17,7 @@ from phikernels.torch.memory.crossing import to_phi
 from phikernels.torch.memory.devices import torch_stream
 from phikernels.torch.memory.indexes import FrozenIndex, Index, freeze, is_worth_caching, per_index, snapshot, unwrap
 from phikernels.torch.memory.operands import Ragged
-from phikernels.torch.modes import is_traced, uncompiled
+from phikernels.torch.modes import guard_or_false, guard_or_true, is_traced, uncompiled
 
 _segment_reduce = function_for(find_op("segment_reduce"))
 _segment_gather = function_for(find_op("segment_reduce_grad"))
@@ -63,7 +63,7 @@ class Grouping:
         self.batch_axes = tuple(axis for axis in range(len(shape)) if axis != self.dim and _varies(aligned, axis))
         self.batch_shape = tuple(shape[axis] for axis in self.batch_axes)
         self.segments = math.prod(self.batch_shape) * self.size
-        if statically_known_true(self.segments > MAX_ROWS):
+        if not isinstance(self.segments, torch.Tensor) and statically_known_true(self.segments > MAX_ROWS):
             raise InvalidArgumentError(
                 f"{self.caller}: an index of shape {tuple(given.shape)} and a size of {self.size} along dim make "
                 f"{self.segments} results, and the limit is {MAX_ROWS}"
