@@ -17,6 +17,7 @@ from tools.benchmark import (
     small_calls,
     sparse,
     training,
+    unedited,
 )
 from tools.benchmark.inputs import Inputs, power_law_graph
 from tools.benchmark.races import Race
@@ -69,6 +70,11 @@ def main(with_paddle: bool) -> Iterator[Row]:
     yield _row("distilgpt2 with one kernel", language.one_kernel, step=0.9)
     yield _row("Training step, sparse U-Net", training.unet)
     yield _row("Training step, GCN", training.gcn)
+    # These come last, because PyG stays adapted once `compat` has been installed.
+    for name, aim in {"GCN": 8, "SAGE": 5, "GAT": 5, "SAGE with max": 6}.items():
+        yield _row(f"Unedited PyG, {name}", unedited.layers, step=aim, layer=name)
+        yield _row(f"Unedited PyG, {name}, molecules", unedited.layers, step=0.95, layer=name, on_molecules=True)
+    yield _row("Unedited PyG, SchNet with forces", unedited.schnet, step=1.3)
 
 
 def models() -> Iterator[Row]:
