@@ -33,7 +33,7 @@ class Repeats(NamedTuple):
     def of(sites: torch.Tensor, first_rows: torch.Tensor) -> "Repeats":
         is_first = first_rows == torch.arange(sites.shape[1], device=sites.device)
         firsts = is_first.nonzero()[:, 0]
-        return Repeats(freeze(sites[:, firsts]), freeze(firsts), freeze((is_first.cumsum(0) - 1)[first_rows]))
+        return Repeats(freeze(sites[:, firsts]), freeze(firsts), freeze((is_first.long().cumsum(0) - 1)[first_rows]))
 
     def merged(self, features: torch.Tensor, reduce: str = "sum") -> torch.Tensor:
         """Reduce the rows of each site to one. Unlike torch's scatter, this is repeatable on a GPU."""
