@@ -1,4 +1,4 @@
-"""Keeps what was derived from a tensor while a graph is exported, so that the graph computes it only once."""
+"""Keeps what was derived from a tensor while torch traces a graph, so that the graph computes it only once."""
 
 import functools
 from collections.abc import Callable
@@ -12,13 +12,14 @@ from phikernels.torch import internals
 
 T = TypeVar("T")
 
-# For each tracer: for each tensor that it has seen, the values by their keys.
+# The attribute of a tracer in which its values are kept, so that they go when it does.
 _ATTRIBUTE = "_phikernels_derived"
+# The latest `torch.jit.trace` and its values, since it takes no attribute.
 _jit_traces: list[Any] = [None, None]
 
 
 def _values_for(tensor: torch.Tensor) -> dict[Any, Any]:
-    """Return the values of this trace for the tensor's present content. Outside an export nothing is kept."""
+    """Return the values of this trace for the tensor's present content. Outside a trace nothing is kept."""
     if torch.compiler.is_dynamo_compiling() or tensor.is_inference():
         return {}
     if internals.is_jit_tracing():
