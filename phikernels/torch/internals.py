@@ -126,6 +126,8 @@ without_torch_dispatch = torch._C._DisableTorchDispatch
 show_batch, hide_batch = torch._remove_batch_dim, torch._add_batch_dim  # type: ignore[attr-defined]
 
 
+# What follows serves exports. tests/deploy checks it.
+
 # Tells one `torch.jit.trace` from the next.
 jit_trace = torch._C._get_tracing_state
 

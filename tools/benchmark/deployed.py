@@ -28,7 +28,7 @@ def _session(model: Any, x: Any) -> Any:
     example, names = (x.features[::4], x.indices[::4]), ["features", "indices"]
     with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings(action="ignore"):
         path, axes = Path(folder, "model.onnx"), {name: {0: "sites"} for name in names}
-        # The default exporter takes minutes over a whole backbone.
+        # The default exporter takes about ten times as long over a whole backbone.
         torch.onnx.export(Flat().eval(), example, path, input_names=names, dynamic_axes=axes, dynamo=False)
         return onnxruntime.InferenceSession(path, options)
 
