@@ -139,3 +139,20 @@ def test_aotinductor_compiles_a_portable_program_without_phikernels(tmp_path):
         )
     done = subprocess.run([sys.executable, "-c", COMPILE_WITHOUT_US], cwd=tmp_path, capture_output=True, text=True)
     assert (done.returncode, done.stdout) == (0, "refused\n"), done.stderr
+
+
+def test_a_compiled_layer_does_not_merge_the_symbols_of_two_grids():
+    """Inductor would then refer to a symbol that no input of the graph defines."""
+    merged = []
+
+    def backend(graph, inputs):
+        sizes = [each.node for each in inputs if isinstance(each, torch.SymInt)]
+        merged.extend(size._expr != size.expr for size in sizes if size.hint in (10, 14))
+        return graph
+
+    down, layer = sparse.SparseConv2d(2, 2, 2, 2), sparse.SubMConv2d(2, 2, 3)
+    compiled = torch.compile(layer, backend=backend)
+    for grid in ((1, 12, 16), (1, 20, 28)):
+        x = down(sparse.SparseConvTensor(*scan(30, grid), grid[1:], 1))
+        torch.testing.assert_close(compiled(x).features, layer(x).features)
+    assert merged and not any(merged)

@@ -12,7 +12,7 @@ from phikernels.opdefs.windows import per_axis
 from phikernels.torch.memory.indexes import snapshot, unwrap
 from phikernels.torch.modes import is_traced, mode_of
 from phikernels.torch.nn import checkpoints, sliding
-from phikernels.torch.nn.sites import Grid, Placed, Repeats, Sites, are_same, moved_onto, place
+from phikernels.torch.nn.sites import Grid, Placed, Repeats, Sites, are_same, is_same_grid, moved_onto, place
 from phikernels.torch.nn.voxels import SparseConvTensor
 from phikernels.torch.nn.windowed import VOXEL_COUNT, Windowed
 from phikernels.torch.nn.windows import Step, Windows, step_of
@@ -209,7 +209,7 @@ class SparseConvolution(Windowed):
 
     def _convolve_back(self, input: SparseConvTensor, kernel: torch.Tensor, step: Step) -> SparseConvTensor:
         features, grid, sites = input._features, input._grid(), input._frozen()
-        if grid != (made := step.windows.out_grid(step.grid)):
+        if not is_same_grid(grid, made := step.windows.out_grid(step.grid)):
             raise InvalidArgumentError(
                 f"the input's batch_size and spatial_shape are {grid}, but the layer with indice_key "
                 f"{self.indice_key!r} made {made}"

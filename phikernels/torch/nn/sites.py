@@ -94,7 +94,8 @@ class Sites:
     def placed(self, sites: FrozenIndex, grid: Grid, may_repeat: bool) -> Placed:
         """Check `sites`, which `frozen` returned, unless that has been done."""
         known = self._placed
-        if known is not None and known.sites is sites and known.grid == grid and (may_repeat or known.repeats is None):
+        is_known = known is not None and known.sites is sites and is_same_grid(known.grid, grid)
+        if known is not None and is_known and (may_repeat or known.repeats is None):
             return known
         return place(sites, grid, may_repeat)
 
@@ -103,6 +104,13 @@ class Sites:
         if self is other or (self._rows is not None and self._rows is other._rows):
             return True
         return are_same(self.frozen(), other.frozen())
+
+
+def is_same_grid(first: Grid, second: Grid) -> bool:
+    """With `==`, torch.compile would merge two symbolic sizes, and Inductor may then use the one that is no input."""
+    if not torch.compiler.is_dynamo_compiling():
+        return first == second
+    return len(first) == len(second) and all(a <= b <= a for a, b in zip(first, second, strict=True))
 
 
 def columns_of(rows: torch.Tensor) -> torch.Tensor:

@@ -16,7 +16,17 @@ from phikernels.torch.modes import is_traced
 from phikernels.torch.nn import pytrees
 from phikernels.torch.nn.checks import first_rows
 from phikernels.torch.nn.dialects import Dialect
-from phikernels.torch.nn.sites import Grid, Placed, Repeats, Sites, columns_of, has_data, is_all, is_certain
+from phikernels.torch.nn.sites import (
+    Grid,
+    Placed,
+    Repeats,
+    Sites,
+    columns_of,
+    has_data,
+    is_all,
+    is_certain,
+    is_same_grid,
+)
 from phikernels.torch.nn.windows import DIMENSIONS
 
 
@@ -282,7 +292,7 @@ def _add(first: SparseConvTensor, second: SparseConvTensor) -> SparseConvTensor:
     if first._sites.equals(second._sites):
         return first.replace_feature(first.features + second.features)
     grid, own = first._grid(), unwrap(first._frozen())
-    if second._grid() != grid or second.features.shape[1] != first.features.shape[1]:
+    if not is_same_grid(second._grid(), grid) or second.features.shape[1] != first.features.shape[1]:
         raise InvalidArgumentError(
             f"tensors with different sites can be added only if their batch_size, spatial_shape and channels are "
             f"the same; got {first} and {second}"

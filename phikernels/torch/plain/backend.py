@@ -7,7 +7,7 @@ from phikernels.core import lists
 from phikernels.core.layouts import Layout
 from phikernels.registration import register_backend, register_kernel
 from phikernels.registry import listing
-from phikernels.registry.entries import REFERENCE, Backend
+from phikernels.registry.entries import COMPOSITE, REFERENCE, Backend
 from phikernels.registry.schema import Op
 from phikernels.registry.tables import registry
 from phikernels.tensors.base import Tensor
@@ -22,14 +22,15 @@ NAME = "plain"
 def register_plain_backend() -> str:
     """Add a backend whose kernels are the plain forms, and return its name, for `phikernels.testing.checks`.
 
-    It has a kernel for each layout and dtype that `reference` has one for, and the lowest priority.
+    It has a kernel for each layout and dtype of `reference`, or else of `composite`, and the lowest priority.
     """
     if NAME not in registry.backends:
         register_backend(Backend(NAME, place="cpu", priority=-1000))
     for op in list(forms.forms):
         if registry.ops.get(op.name) is op and not listing.kernels(op.name, NAME):
             kernel = _kernel_for(op)
-            for key in dict.fromkeys(each.key for each in listing.kernels(op.name, REFERENCE)):
+            others = listing.kernels(op.name, REFERENCE) or listing.kernels(op.name, COMPOSITE.name)
+            for key in dict.fromkeys(each.key for each in others):
                 register_kernel(op.name, backend=NAME, layout=key.layout, dtypes=[key.dtype])(kernel)
     return NAME
 
