@@ -156,3 +156,13 @@ def test_a_compiled_layer_does_not_merge_the_symbols_of_two_grids():
         x = down(sparse.SparseConvTensor(*scan(30, grid), grid[1:], 1))
         torch.testing.assert_close(compiled(x).features, layer(x).features)
     assert merged and not any(merged)
+
+
+def test_a_grid_whose_size_comes_from_the_sites():
+    def run(network, features, indices):
+        batch_size, extent = (indices.amax(0) + 2).tolist()
+        y = network(sparse.SparseConvTensor(features, indices, [extent], batch_size))
+        return y.features, y.indices
+
+    model = Calling(run, sparse.SparseSequential(sparse.SubMConv1d(2, 2, 3), sparse.SparseConv1d(2, 2, 2, 2)))
+    assert_agree(routes.portable(model, scan(5, (1, 10)), SITES), model, scan(30, (2, 40)))
