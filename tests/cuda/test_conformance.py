@@ -1,3 +1,5 @@
+import os
+
 import pytest
 from cuda_shim.support import skip_unless_the_machine_runs
 
@@ -18,7 +20,14 @@ def test_has_every_kernel_that_reference_has():
 def test_passes_the_conformance_kit(check):
     if check.variant:
         skip_unless_the_machine_runs(check.variant)
-    result = check.run(effort=0 if check.variant else 0.03)
+    result = check.run(effort=0)
+    assert result.status == "passed", f"{check}: {result.reason}"
+
+
+@pytest.mark.skipif(not os.environ.get("PHIKERNELS_HUGE"), reason="set PHIKERNELS_HUGE=1 to spend 15 minutes")
+@pytest.mark.parametrize("check", [check for check in testing.checks("cuda") if not check.variant], ids=str)
+def test_passes_a_share_of_the_variations(check):
+    result = check.run(effort=0.03)
     assert result.status == "passed", f"{check}: {result.reason}"
 
 

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from tools.benchmark import (
     backbones,
+    deployed,
     gpu_models,
     graphs,
     language,
@@ -86,6 +87,7 @@ def models() -> Iterator[Row]:
     yield _row("Training step, SpUNet", backbones.training, step=1.4, network="SpUNet")
     yield _row("Training step, PillarNet", backbones.training, step=1.1, network="PillarNet")
     yield _row("Inference, CenterPoint, folded", backbones.inference, step=2.2, network="CenterPoint")
+    yield _row("Inference, CenterPoint, in onnxruntime", deployed.race, step=1, network="CenterPoint")
     yield _row("PointToVoxel", backbones.voxelizer, 1)
 
 

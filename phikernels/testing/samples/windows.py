@@ -127,7 +127,7 @@ def window_pairs_at_random(draws: RandomDraws) -> Sample:
 
 
 def window_pairs_workloads(dtype: DType, scale: float = 1) -> Iterator[tuple[str, Sample]]:
-    scan = street_voxels(dtype, 1, scale)
+    scan = street_voxels(dtype, 4, scale)
     batch, *space = scan.indices.numpy()
     in_time = [batch, np.arange(len(batch), dtype=batch.dtype) % 3, *space]
     x = phi.sparse_coo(np.array(in_time), scan.values, (1, 3, *scan.shape[1:]))
