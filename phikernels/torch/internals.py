@@ -11,7 +11,7 @@ import operator
 import sys
 import types
 from collections.abc import Callable
-from typing import Any, TypeAlias, TypeVar
+from typing import Any, TypeAlias, TypeVar, cast
 
 import torch
 from torch import _decomp, _prims_common, _tensor_str
@@ -123,7 +123,7 @@ without_torch_function = torch._C.DisableTorchFunctionSubclass
 without_torch_dispatch = torch._C._DisableTorchDispatch
 
 # These show and hide the batch of `is_grads_batched` at one level of nesting. A tensor that has none is expanded.
-show_batch, hide_batch = torch._remove_batch_dim, torch._add_batch_dim  # type: ignore[attr-defined]
+show_batch, hide_batch = torch._remove_batch_dim, torch._add_batch_dim
 
 
 # What follows serves exports. tests/deploy checks it.
@@ -182,19 +182,23 @@ def takes_numbers(overload: Overload) -> bool:
     return bool(torch._C._should_allow_numbers_as_tensors(overload.overloadpacket.__name__))
 
 
+def _key(name: str) -> Any:
+    """`torch.DispatchKey` does not have every key's name."""
+    return torch._C._parse_dispatch_key(name)
+
+
 def key_set(*names: str) -> Any:
-    """Return a set of dispatch keys. `torch.DispatchKey` does not have all their names."""
-    sets = [torch.DispatchKeySet(torch._C._parse_dispatch_key(name)) for name in names]
+    sets = [torch.DispatchKeySet(_key(name)) for name in names]
     return functools.reduce(operator.or_, sets)
 
 
 def has_fallback(key: str) -> bool:
-    return bool(torch._C._dispatch_has_backend_fallback(torch._C._parse_dispatch_key(key)))
+    return bool(torch._C._dispatch_has_backend_fallback(_key(key)))
 
 
 def with_key(name: str) -> contextlib.AbstractContextManager[Any]:
     """Turn a dispatch key on for this thread and its backward passes. A dispatch mode would put every op in Python."""
-    return torch._C._IncludeDispatchKeyGuard(torch._C._parse_dispatch_key(name))
+    return torch._C._IncludeDispatchKeyGuard(_key(name))
 
 
 # Turns a set of dispatch keys off for this thread.
@@ -237,7 +241,7 @@ def op_infos() -> list[Any]:
 
 def next_node_number() -> int:
     """Return the number that this thread's next node in the autograd graph will get."""
-    return int(torch.autograd._get_sequence_nr())
+    return int(torch._C._autograd._get_sequence_nr())
 
 
 def running_node_number() -> int | None:
@@ -270,8 +274,7 @@ def blank_device_tensor(dtype: torch.dtype) -> torch.Tensor:
 
 def storage_at(address: int, device: torch.device, nbytes: int) -> torch.UntypedStorage:
     """Return a storage that owns no memory."""
-    storage: torch.UntypedStorage = torch._C._construct_storage_from_data_pointer(address, device, nbytes)
-    return storage
+    return cast(torch.UntypedStorage, torch._C._construct_storage_from_data_pointer(address, device, nbytes))
 
 
 def set_storage_size(storage: torch.UntypedStorage, nbytes: int) -> None:
@@ -290,5 +293,5 @@ def with_lazy_flags(tensor: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
 
 def print_through(change: Callable[[torch.Tensor], torch.Tensor]) -> None:
     """Have torch format the values of `change(tensor)`. It moves tensors to the host only for a few devices."""
-    format_values = _tensor_str._tensor_str
-    _tensor_str._tensor_str = lambda tensor, indent: format_values(change(tensor), indent)  # type: ignore[assignment]
+    format_values: Callable[..., str] = _tensor_str._tensor_str
+    _tensor_str._tensor_str = lambda tensor, indent: format_values(change(tensor), indent)

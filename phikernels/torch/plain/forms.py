@@ -1,7 +1,7 @@
 """The table of plain forms, and the way from a call of an op to its form."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import torch
 
@@ -71,13 +71,15 @@ def trace(op: Op, operands: Sequence[Any], attrs: Attrs) -> list[Any]:
     for at, (name, meta) in enumerate(zip(op.outputs, inferred, strict=True)):
         if meta is None or op.is_rulebook(name, meta):
             results[at] = None
-        elif (
-            type(found := results[at]) is Structured
-            and found.grid
-            and found.structure[0].dtype != sites_dtype(operands)
-        ):
-            results[at] = found._replace(structure=tuple(part.to(sites_dtype(operands)) for part in found.structure))
+        elif type(results[at]) is Structured and results[at].grid:
+            results[at] = _with_sites_in(results[at], sites_dtype(operands))
     return results
+
+
+def _with_sites_in(result: Any, dtype: torch.dtype) -> Any:
+    if result.structure[0].dtype == dtype:
+        return result
+    return result._replace(structure=tuple(part.to(dtype) for part in result.structure))
 
 
 def _attribute(value: Any) -> Any:
@@ -99,7 +101,8 @@ def compute(op: Op, operands: Sequence[Any], canonical: Attrs) -> list[Any]:
 def _for_form(operand: Any) -> Any:
     if type(operand) is not Structured:
         return operand
-    values, structure, grid = operand
+    # Every leaf is a torch tensor by now.
+    values, structure, grid = cast(Any, operand)
     if grid is None:
         return Ragged(values, tuple(structure))
     if len(structure) == 2:

@@ -47,7 +47,7 @@ def numbers(count: Any, like: Tensor) -> Tensor:
 
 def full(count: Any, value: Any, like: Tensor) -> Tensor:
     """Return `count` copies of an integer, which may be a traced size, as int64."""
-    return torch.zeros(count, dtype=torch.int64, device=like.device) + value
+    return torch.zeros(count, dtype=torch.int64, device=like.device).add(value)
 
 
 def reals(values: Sequence[float], like: Tensor) -> Tensor:
@@ -91,7 +91,7 @@ def scattered(rows: Tensor, ids: Tensor, size: Any, reduce: str = "sum", start: 
     out, index = rows.new_zeros((size, *rows.shape[1:])), as_column(ids, rows).expand_as(rows)
     if reduce == "sum":
         return out.scatter_add(0, index, rows)
-    return (out + start).scatter_reduce(0, index, rows, reduce)
+    return out.add(start).scatter_reduce(0, index, rows, reduce)
 
 
 def counts_of(ids: Tensor, size: Any) -> Tensor:

@@ -32,7 +32,8 @@ def portable(program: torch.export.ExportedProgram) -> torch.export.ExportedProg
         for overload in schemas.OVERLOADS:
             operator = getattr(getattr(torch.ops.phikernels, found.name), overload)
             table[operator] = functools.partial(_decompose, found, overload)
-    return program.run_decompositions(table | forms.operator_forms)
+    rewritten: torch.export.ExportedProgram = program.run_decompositions(table | forms.operator_forms)
+    return rewritten
 
 
 def _decompose(found: Schemas, overload: str, /, *args: Any, **kwargs: Any) -> Any:

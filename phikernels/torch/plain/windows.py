@@ -44,8 +44,8 @@ class Pairs(NamedTuple):
 
 def geometry_of(grid: Sequence[Any], kernel_sizes: Sequence[Any], **window: Any) -> Geometry:
     """The windows are constants of the graph, while the grid may be symbolic."""
-    steps = [tuple(map(int, window.pop(name))) for name in ("paddings", "dilations", "strides")]
-    return Geometry(tuple(grid), tuple(map(int, kernel_sizes)), *steps, **window)
+    paddings, dilations, strides = (tuple(map(int, window.pop(name))) for name in ("paddings", "dilations", "strides"))
+    return Geometry(tuple(grid), tuple(map(int, kernel_sizes)), paddings, dilations, strides, **window)
 
 
 def inside(sites: Tensor, grid: Sequence[Any]) -> Tensor:
