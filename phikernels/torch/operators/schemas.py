@@ -157,7 +157,8 @@ def _listed(values: Sequence[Any], structure: Sequence[torch.Tensor]) -> list[to
     """Put first an empty tensor with an extent for each result: 0 for None, 1 for a tensor, 2 + n for a list of n."""
     codes = [0 if each is None else 2 + len(each) if type(each) is list else 1 for each in values]
     present = [member for each in values for member in lists.members(each)]
-    return [torch.empty((0, *codes), dtype=torch.bool, device="cpu"), *present, *structure]
+    # `torch.library.opcheck` adds up all results in the dtype of the first.
+    return [torch.empty((0, *codes), dtype=torch.float32, device="cpu"), *present, *structure]
 
 
 def _unlisted(tensors: Sequence[torch.Tensor]) -> list[Operand]:
