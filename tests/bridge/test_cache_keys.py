@@ -104,7 +104,7 @@ def forget_everything():
 @given(st.data())
 def test_a_cached_call_equals_a_fresh_call_after_one_argument_changes(function, frozen, data):
     choices, kept = COMMON | CHOICES[function], {}
-    first = {name: data.draw(st.sampled_from(values), name) for name, values in choices.items()}
+    first = {name: data.draw(st.sampled_from(values), label=name) for name, values in choices.items()}
 
     def index(values):
         return kept.setdefault(repr(values), pt.freeze(torch.tensor(values)) if frozen else torch.tensor(values))

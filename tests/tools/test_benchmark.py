@@ -89,7 +89,8 @@ ROWS = [
     ["--models", "--only", "*u-net"],
     ["--models", "--only", "*folded"],
     ["--only", "small scatter, 100*"],
-    ["--only", "*molecules"],
+    ["--only", "training step*molecules"],
+    ["--only", "unedited pyg, gat, molecules"],
 ]
 
 
