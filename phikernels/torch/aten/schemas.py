@@ -8,7 +8,6 @@ from typing import Any, NamedTuple, TypeAlias
 import torch
 
 from phikernels.core import lists
-from phikernels.core.caches import cache
 from phikernels.core.devices import Place
 from phikernels.torch import internals
 from phikernels.torch.memory.crossing import phi_dtype, torch_dtype
@@ -16,8 +15,6 @@ from phikernels.torch.memory.crossing import phi_dtype, torch_dtype
 # A call's arguments as torch has them, by name, with the defaults filled in.
 Named: TypeAlias = dict[str, Any]
 
-# More than torch has.
-MAX_OPERATORS = 8192
 # A schema gives the default of an enumeration as its number.
 ENUMERATED = {
     ("ScalarType", 4): torch.int64,
@@ -182,7 +179,8 @@ class Operator:
         return results[0] if len(results) == 1 else tuple(results) or None
 
 
-operator_for = cache(MAX_OPERATORS)(Operator)
+# Operators are compared by identity, so none may be made twice.
+operator_for = functools.cache(Operator)
 
 
 @functools.cache
