@@ -174,7 +174,7 @@ def has_kernel(overload: Overload, key: str) -> bool:
 
 def kernel_of(overload: Overload, key: str) -> Callable[..., Any]:
     """Return an operator's kernel for a dispatch key. The public `get_kernel` refuses a number for a tensor."""
-    return functools.partial(overload._op_dk, torch._C._parse_dispatch_key(key))
+    return functools.partial(overload._op_dk, _key(key))
 
 
 def takes_numbers(overload: Overload) -> bool:
