@@ -5,7 +5,7 @@ import numpy as np
 from phikernels import Context, Tensor
 from phikernels_cpu.primitives.means import exact_means
 from phikernels_cpu.primitives.scatter import scatter, weight_gradient
-from phikernels_cpu.primitives.ties import send_back, send_forward
+from phikernels_cpu.primitives.ties import of_graph, send_back, send_forward
 from phikernels_cpu.runtime.arrays import Array, zeros
 from phikernels_cpu.runtime.registration import NUMBERS, kernel
 from phikernels_cpu.runtime.weighting import Weighting
@@ -54,7 +54,8 @@ def graph_send_recv_grad(
     ties: str,
 ) -> Array:
     if out is not None and pool_type in EXTREMES:
-        return send_back(ctx, x.data, out.data, out_grad.data, src_index, dst_index, split=ties == "split")[0]
+        edges = of_graph(ctx, x.data, src_index, dst_index)
+        return send_back(ctx, x.data, out.data, out_grad.data, edges, split=ties == "split")[0]
     return _sum_back(ctx, out_grad, x, None, src_index, dst_index, _divisors(dst_count, pool_type))
 
 
@@ -73,7 +74,8 @@ def graph_send_recv_grad_grad(
     ties: str,
 ) -> Array:
     if out is not None and pool_type in EXTREMES:
-        return send_forward(ctx, x.data, out.data, src_index, dst_index, x_grad_grad.data, split=ties == "split")
+        reverse = of_graph(ctx, out.data, dst_index, src_index)
+        return send_forward(ctx, x.data, out.data, reverse, x_grad_grad.data, split=ties == "split")
     return scatter(ctx, pool_type, x_grad_grad.data, dst_index, out_grad.shape[0], src_index)[0]
 
 
@@ -113,8 +115,8 @@ def graph_send_ue_recv_grad(
     weights, divisors = Weighting.of(x.data, weight.data, message_op, weight_axis), _divisors(dst_count, pool_type)
     x_grad = weight_grad = extremes = tied = None
     if out is not None and pool_type in EXTREMES:
-        extremes, split = out.data, ties == "split"
-        x_grad, tied = send_back(ctx, x.data, extremes, out_grad.data, src_index, dst_index, weights, split=split)
+        extremes, edges = out.data, of_graph(ctx, x.data, src_index, dst_index, has_weights=True)
+        x_grad, tied = send_back(ctx, x.data, extremes, out_grad.data, edges, weights, split=ties == "split")
     elif ctx.needs("x_grad"):
         x_grad = _sum_back(ctx, out_grad, x, None if weights.adds else weights, src_index, dst_index, divisors)
     if ctx.needs("weight_grad"):

@@ -4,13 +4,11 @@ from typing import Any
 
 import numpy as np
 
-import phikernels as phi
 from phikernels import Context, Layout, Rulebook, Tensor
-from phikernels_cpu import loops
 from phikernels_cpu.primitives import windows
 from phikernels_cpu.primitives.elementwise import cast
 from phikernels_cpu.primitives.folds import fold
-from phikernels_cpu.primitives.ties import send_back, send_forward
+from phikernels_cpu.primitives.ties import against, send_back, send_forward
 from phikernels_cpu.runtime.arrays import Array, accumulator
 from phikernels_cpu.runtime.pairs import Pairs
 from phikernels_cpu.runtime.registration import kernel
@@ -22,20 +20,12 @@ def sparse_maxpool(ctx: Context, x: Tensor, **window: Any) -> tuple[Tensor, Rule
     return rulebook.on_outputs(fold(ctx, "MAX", routes.forward, x.data)), rulebook
 
 
-def _edges(ctx: Context, x: Tensor, rulebook: Tensor | None, out: Tensor, out_grad: Tensor) -> tuple[Tensor, Tensor]:
-    """Return the input row and the output row of each pair, tap by tap."""
-    pairs = windows.for_gradient(ctx, x, rulebook, out_grad=out_grad, out=out).backward
-    ends = np.empty((2, pairs.size), np.int32)
-    loops.pool.list_pairs(pairs, *ends)
-    return phi.tensor(ends[0]), phi.tensor(ends[1])
-
-
 @kernel("sparse_maxpool_grad", Layout.SPARSE_COO)
 def sparse_maxpool_grad(
     ctx: Context, x: Tensor, rulebook: Tensor | None, out: Tensor, out_grad: Tensor, *, ties: str, **window: Any
 ) -> Array:
-    edges = _edges(ctx, x, rulebook, out, out_grad)
-    return send_back(ctx, x.data, out.data, out_grad.data, *edges, split=ties == "split")[0]
+    edges = against(ctx, windows.for_gradient(ctx, x, rulebook, out_grad=out_grad, out=out).backward)
+    return send_back(ctx, x.data, out.data, out_grad.data, edges, split=ties == "split")[0]
 
 
 @kernel("sparse_maxpool_grad_grad", Layout.SPARSE_COO)
@@ -50,8 +40,8 @@ def sparse_maxpool_grad_grad(
     ties: str,
     **window: Any,
 ) -> Array:
-    edges = _edges(ctx, x, rulebook, out, out_grad)
-    return send_forward(ctx, x.data, out.data, *edges, x_grad_grad.data, split=ties == "split")
+    reverse = against(ctx, windows.for_gradient(ctx, x, rulebook, out_grad=out_grad, out=out).forward)
+    return send_forward(ctx, x.data, out.data, reverse, x_grad_grad.data, split=ties == "split")
 
 
 def _sums(ctx: Context, pairs: Pairs, rows: Array) -> Array:

@@ -1,7 +1,7 @@
 """The gradient of the weights of a graph's edges.
 
 `saved` has `x`, the weights, the result's gradient, and each edge's source and destination. `out` is the result of a
-MIN or MAX, `ties` is from `count_ties` with the same strip, and `divisors` has the counts of a MEAN.
+MIN or MAX, `ties` is from `add_tallies` with the same strip, and `divisors` has the counts of a MEAN.
 """
 
 from typing import Any

@@ -68,11 +68,27 @@ def fold_pairs(
 
 
 @Loop
-def list_pairs(pairs: Pairs, targets: Array, sources: Array) -> None:
-    """Write each pair's two rows, tap by tap."""
-    at = 0
+def group_pairs(
+    pairs: Pairs, cursors: Array, offsets: Array, sources: Array, block: int, first: int, last: int
+) -> None:
+    """List the sources of each rank of a range, tap by tap, as a segment. `cursors` has two for each tap."""
+    start_walk(pairs, cursors, first)
+    place = 0
     for tap in range(pairs.taps):
-        for pair in range(pairs.counts[tap]):
-            targets[at] = pairs.order[pairs.ranks[pairs.target_starts[tap] + pair]]
-            sources[at] = pairs.rows[pairs.source_starts[tap] + pair]
-            at += 1
+        place += cursors[tap]
+    for start in range(first, last, block):
+        stop = min(start + block, last)
+        for rank in range(start, stop):
+            offsets[rank + 1] = 0
+        for tap in range(pairs.taps):
+            cursors[pairs.taps + tap], end = take_block(pairs, cursors, tap, start, stop)
+            for pair in range(cursors[pairs.taps + tap], end):
+                offsets[pairs.ranks[pairs.target_starts[tap] + pair] + 1] += 1
+        # Each segment's end holds its start for now, and moves on as the segment fills.
+        for rank in range(start, stop):
+            offsets[rank + 1], place = place, place + offsets[rank + 1]
+        for tap in range(pairs.taps):
+            for pair in range(cursors[pairs.taps + tap], cursors[tap]):
+                at = pairs.ranks[pairs.target_starts[tap] + pair] + 1
+                sources[offsets[at]] = pairs.rows[pairs.source_starts[tap] + pair]
+                offsets[at] += 1

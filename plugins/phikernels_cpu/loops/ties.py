@@ -1,7 +1,13 @@
-"""The gradient of a MIN or MAX over edges: finds the winners, counts those that tie, and gathers their shares.
+"""The gradient of a MIN or MAX over edges: finds the winners, counts them, and gathers their shares.
 
 A row is cut into *parts*, each one strip of one head. `wins` has an integer for each part of each edge's message, with
 a bit for each column in which it equals the result.
+
+A *tally* counts winners in int8, so that a part's counts take one cache line. It has `counts` and `links`, with a row
+for each part of each result and then spare rows. Counts that are about to overflow move to a spare row, and `links`
+chains those rows to their part's, counting from 1, with 0 at the end.
+
+`ties` is the tallies' sum: in int8 again, a slot for each part that does not fit or else 0, and each slot's int32.
 """
 
 from typing import Any
@@ -16,95 +22,118 @@ from phikernels_cpu.simd.kinds import Strip
 from phikernels_cpu.simd.vectors import (
     as_stored,
     bits_of,
+    converted,
     filled,
     filled_indices,
+    incremented,
     lanes_of,
     leading,
     load,
     load_indices,
     mask_of,
     prefetch,
+    prefetch_line,
     store,
     where,
 )
 
-
-@Loop
-def count_ties(
-    wins: Array, targets: Array, edges: int, parts: int, seen: Array, slots: Array, counts: Array, strip: Strip
-) -> int:
-    """Give each part of a result that has a tie a slot of `counts`, which holds each column's number of winners.
-
-    `seen` and `slots` have a zero for each part. Most parts have no tie, keep the slot 0 and take no other memory.
-    Return the number of slots in use.
-    """
-    lanes, used = lanes_of(strip), 0
-    columns = leading(strip, lanes)
-    one = filled_indices(1, columns)
-    for at in range(edges):
-        for part in range(parts):
-            result, bits = targets[at] * parts + part, wins[at * parts + part]
-            again = bits & seen[result]
-            seen[result] |= bits
-            if again:
-                if not slots[result]:
-                    used += 1
-                    slots[result] = used
-                    store(counts, used * lanes, one, columns)
-                count = load_indices(counts, slots[result] * lanes, columns)
-                store(counts, slots[result] * lanes, where(mask_of(again, columns), count + one, count), columns)
-    return used
+# A pass that reads one row for each edge takes half as long over it, and so must ask for rows further ahead.
+FAR_AHEAD = 3 * LOOKAHEAD
+MOST_IN_A_ROW = 127
 
 
 @inlined
-def shared(grad: Any, ties: tuple[Array, Array] | None, result: int, strip: Strip) -> Any:
-    """Divide the gradient of one part of a result among its winners. `ties` has the slots and the counts."""
+def _count(tally: Any, row: int, has_won: Any, spare: int, strip: Strip) -> int:
+    """Add one edge's wins to a row of a tally, and return its next spare row."""
+    (counts, links), lanes = tally, lanes_of(strip)
+    whole = leading(strip, lanes)
+    before = load_indices(counts, row * lanes, whole)
+    after = incremented(before, has_won)
+    if bits_of(after < before):
+        store(counts, spare * lanes, before, whole)
+        links[spare], links[row] = links[row], spare + 1
+        after, spare = after - before, spare + 1
+    store(counts, row * lanes, after, whole)
+    return spare
+
+
+@Loop
+def add_tallies(counts: Array, links: Array, tallies: int, rows: int, ties: Any, size: int, strip: Strip) -> None:
+    """Add up the tallies, each of which has `rows` rows for `size` parts. `ties` may start with the first of them."""
+    (narrow, slots, wide), lanes, used = ties, lanes_of(strip), 0
+    whole = leading(strip, lanes)
+    one = filled_indices(1, whole)
+    for part in range(size):
+        winners = filled_indices(0, whole)
+        for start in range(0, tallies * rows, rows):
+            row = part + 1
+            while row:
+                winners += converted(load_indices(counts, (start + row - 1) * lanes, whole), winners)
+                row = links[start + row - 1]
+        # A column with no winner, as past the end of a row, must not give 0 / 0.
+        winners = where(winners > one, winners, one)
+        store(narrow, part * lanes, winners, whole)
+        if bits_of(winners > filled_indices(MOST_IN_A_ROW, whole)):
+            used += 1
+            slots[part] = used
+            store(wide, used * lanes, winners, whole)
+
+
+@inlined
+def shared(grad: Any, ties: Any, part: int, strip: Strip) -> Any:
+    """Divide the gradient of one part of a result among its winners."""
     if ties is not None:
-        slots, counts = ties
-        if slots[result]:
-            # Lanes past the end of a row are loaded too, or they would hold 0 / 0.
-            grad = grad / load(counts, slots[result] * lanes_of(strip), leading(strip, lanes_of(strip)))
+        (narrow, slots, wide), lanes = ties, lanes_of(strip)
+        whole = leading(strip, lanes)
+        grad = grad / (load(wide, slots[part] * lanes, whole) if slots[part] else load(narrow, part * lanes, whole))
     return grad
 
 
 @inlined
-def _meets_a_tie(slots: Array, targets: Array, start: int, stop: int, parts: int, part: int) -> bool:
+def _meets_a_tie(tied: Array, wins: Array | None, targets: Array, start: int, stop: int, parts: int, part: int) -> bool:
     found = 0
     for at in range(start, stop):
-        found |= slots[targets[at] * parts + part]
+        found |= tied[targets[at] * parts + part] & (-1 if wins is None else wins[at * parts + part])
     return found != 0
 
 
 @Loop
 def gather_wins(
     x: Array | None,
-    out: Array,
     out_grad: Array | None,
-    x_grad: Array,
+    seen: Array | None,
+    tally: tuple[Array, Array] | None,
     wins: Array | None,
-    ties: tuple[Array, Array] | None,
+    ties: Any,
+    tied: Array,
     corrects: int,
+    out: Array,
+    x_grad: Array,
     offsets: Array | None,
     sources: Array | None,
     targets: Array,
-    weights: Weighting | None,
     edges: Array | None,
+    weights: Weighting | None,
+    results: int,
     heads: int,
     head_width: int,
-    parts: int,
     strip: Strip,
     first: int,
     last: int,
 ) -> None:
     """Give each source its share of the gradient of each result that it wins.
 
-    With `x`, the loop compares each message with `out`, and writes any `wins`. Without, it reads `wins`. Without
-    `out_grad` it gathers nothing. If it only `corrects` an earlier pass, it leaves what no tie can change.
+    With `x`, the loop compares each message with `out`, and notes the winners in any `wins` and `tally`. Or it notes
+    them in `seen`, which has for each part the columns that were won, and then for each those that were won again.
+    Without `x` it reads `wins`. Without `out_grad` it gathers nothing. If it `corrects` an earlier pass, it visits only
+    the sources that may have won a column which is `tied`.
 
-    The edges are either sorted by source, with `offsets`, and the range counts sources. Or they come in any order, with
-    `sources`; the range then counts edges, and each is added to `x_grad`.
+    With `offsets`, the edges are in segments, and the range counts those. Segment `s` has the edges of the source `s`,
+    or of `sources[s]`. Without, the range counts edges, which come in any order and are each added to `x_grad`.
     """
     width, lanes = heads * head_width, lanes_of(strip)
+    parts = heads * ((head_width + lanes - 1) // lanes)
+    spare, final = results * parts, 0 if offsets is None else offsets[last]
     for item in range(first, last):
         source, start, stop, part = item, item, item + 1, -1
         if offsets is not None:
@@ -114,17 +143,21 @@ def gather_wins(
         for head in range(1 if weights is None else heads):
             for offset in range(0, head_width, lanes):
                 columns, column, part = leading(strip, head_width - offset), head * head_width + offset, part + 1
-                if ties is not None and corrects and not _meets_a_tie(ties[0], targets, start, stop, parts, part):
+                if tally is not None and corrects and not _meets_a_tie(tied, None, targets, start, stop, parts, part):
+                    continue
+                if ties is not None and corrects and not _meets_a_tie(tied, wins, targets, start, stop, parts, part):
                     continue
                 own = result = subtotal = filled(0, columns)
                 if x is not None:
                     own = load(x, source * width + column, columns)
-                if sources is not None and out_grad is not None:
+                if offsets is None and out_grad is not None:
                     subtotal = load(x_grad, source * width + column, columns)
                 for run in range(start, stop, RUN):
                     for at in range(run, min(run + RUN, stop)):
                         target, edge = targets[at], at if edges is None else edges[at]
-                        upcoming, has_won = target if offsets is None else targets[at + LOOKAHEAD], columns
+                        upcoming, has_won = target, columns
+                        if offsets is not None:
+                            upcoming = targets[at + LOOKAHEAD if wins is None else min(at + FAR_AHEAD, final)]
                         if weights is not None and edges is not None:
                             prefetch_weights(weights, edges[at + LOOKAHEAD], offset, columns)
                         if x is not None:
@@ -133,14 +166,21 @@ def gather_wins(
                             if weights is not None:
                                 message = as_stored(weighted(own, weights, edge, head, offset, columns), out)
                             has_won = (message == load(out, target * width + column, columns)) & columns
-                            if wins is not None:
+                            if seen is not None:
+                                earlier, bits = seen[target * parts + part], bits_of(has_won)
+                                seen[target * parts + part] = earlier | bits
+                                if earlier & bits:
+                                    seen[results * parts + target * parts + part] |= earlier & bits
+                            if wins is not None and tally is not None:
                                 wins[at * parts + part] = bits_of(has_won)
+                                prefetch_line(tally[0], (upcoming * parts + part) * lanes)
+                                spare = _count(tally, target * parts + part, has_won, spare, strip)
                         elif wins is not None:
                             has_won = mask_of(wins[at * parts + part], columns)
                         if out_grad is not None:
                             prefetch(out_grad, upcoming * width + column, columns)
                             if ties is not None:
-                                prefetch(ties[1], ties[0][upcoming * parts + part] * lanes, columns)
+                                prefetch_line(ties[0], (upcoming * parts + part) * lanes)
                             grad = load(out_grad, target * width + column, columns)
                             grad = shared(grad, ties, target * parts + part, strip)
                             if weights is not None and not weights.adds:

@@ -79,7 +79,7 @@ def weight_gradient(
     src_index: Tensor,
     dst_index: Tensor,
     extremes: Array | None = None,
-    ties: tuple[Array, Array] | None = None,
+    ties: tuple[Array, ...] | None = None,
     divisors: Array | None = None,
 ) -> Array:
     """Compute the gradient of each edge's weights. `extremes` is the result of a MIN or MAX, with its `ties`."""

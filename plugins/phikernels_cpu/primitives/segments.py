@@ -105,9 +105,16 @@ def run_segments(ctx: Context, job: Callable[[int, int], Any], offsets: Array, w
     if thread_count == 1:
         job(0, count)
         return
-    cuts = np.array(threads.tapering_cuts(cost, threads.job_count(thread_count)), np.int64)
+    cuts = cut(offsets, threads.tapering_cuts, threads.job_count(thread_count))
+    threads.run_jobs(ctx, thread_count, job, itertools.pairwise(cuts))
+
+
+def cut(offsets: Array, rule: Callable[[int, int], list[int]], parts: int) -> list[int]:
+    """Cut the segments into stretches whose costs are as `rule` cuts the whole cost."""
+    count = len(offsets) - 1
+    cuts = np.array(rule(int(offsets[-1]) + count, parts), np.int64)
     loops.segments.balance(offsets, count, cuts, len(cuts) - 1)
-    threads.run_jobs(ctx, thread_count, job, itertools.pairwise(cuts.tolist()))
+    return list(cuts.tolist())
 
 
 def reduce(

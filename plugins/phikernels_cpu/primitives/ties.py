@@ -1,11 +1,13 @@
 """Passes the gradient of a MIN or MAX over edges to the edges that won, for graphs and max pooling.
 
-The edges are walked by source, so a tie shows only once all have been seen. Most inputs have few. The first pass
-therefore gathers whole gradients, and a second corrects the sources that met a tie. Where ties are common, as after a
-ReLU, or the edges are not sorted, the first pass only finds the winners. Both ways give the same bits.
+The edges are walked by source, so a tie shows only once all have been seen. Splitting therefore takes two passes: one
+finds and counts the winners, and one gathers their shares. Where ties look rare, one pass first gathers whole gradients
+and notes the ties, and the two passes then visit only the sources that met one. Both ways give the same bits.
 """
 
-from typing import Any
+import itertools
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -13,11 +15,48 @@ from phikernels import Context, Tensor
 from phikernels_cpu import loops
 from phikernels_cpu.primitives import scatter, segments
 from phikernels_cpu.primitives.elementwise import cast
+from phikernels_cpu.runtime import threads
 from phikernels_cpu.runtime.arrays import Array, accumulator, row_width, zeros
+from phikernels_cpu.runtime.pairs import Pairs
 from phikernels_cpu.runtime.weighting import Weighting, split_heads
 
+Job = Callable[[int, int], Any]
+
+# Each thread has a tally, which takes a quarter of the result's memory. More than this many must be paid for by edges.
+FREE_TALLIES = 4
 # How many elements are looked at to guess whether ties are common.
 SAMPLE = 2048
+# A rulebook's pairs are grouped for this many sites at a time, which stay in the cache.
+BLOCK = 2048
+
+
+class Edges(NamedTuple):
+    """The edges as `gather_wins` walks them. `numbers` has each one's row of the weights."""
+
+    offsets: Array | None
+    sources: Array | None
+    targets: Array
+    numbers: Array | None = None
+
+
+def of_graph(ctx: Context, x: Array, sources: Tensor, targets: Tensor, *, has_weights: bool = False) -> Edges:
+    # An `x` with no elements may still have too many rows to sort by.
+    if not x.size or scatter.needs_no_sort(x, sources, len(x), targets):
+        return Edges(None, scatter.as_int64(sources), scatter.as_int64(targets))
+    offsets, ends = segments.group(ctx, sources, len(x), targets)
+    assert ends is not None
+    return Edges(offsets, None, ends, segments.group(ctx, sources, len(x)).members if has_weights else None)
+
+
+def against(ctx: Context, pairs: Pairs) -> Edges:
+    """Return the edges from the targets of `pairs` to their sources, in coordinate order."""
+    offsets, ends = np.zeros(len(pairs.order) + 1, np.int64), segments.new_members(pairs.size)
+
+    def job(first: int, last: int) -> None:
+        loops.pool.group_pairs(pairs, np.empty(2 * pairs.taps, np.int64), offsets, ends, BLOCK, first, last)
+
+    threads.run_range(ctx, job, len(pairs.order), segments.SORT_COST * pairs.size)
+    return Edges(offsets, pairs.order, ends)
 
 
 def _repeats_values(x: Array) -> bool:
@@ -28,58 +67,70 @@ def _repeats_values(x: Array) -> bool:
 
 
 def send_back(
-    ctx: Context,
-    x: Array,
-    out: Array,
-    out_grad: Array,
-    sources: Tensor,
-    targets: Tensor,
-    weights: Weighting | None = None,
-    *,
-    split: bool,
-) -> tuple[Array, tuple[Array, Array] | None]:
-    """Return the gradient of `x` in the dtype of `out_grad`, and if the winners `split` it, their slots and counts."""
-    (heads, head_width), count, dtype = split_heads(x, weights), len(sources.data), out_grad.dtype
+    ctx: Context, x: Array, out: Array, out_grad: Array, edges: Edges, weights: Weighting | None = None, *, split: bool
+) -> tuple[Array, tuple[Array, ...] | None]:
+    """Return the gradient of `x` in the dtype of `out_grad`, and any `ties` among which it was `split`."""
+    offsets, dtype = edges.offsets, out_grad.dtype
+    count = len(edges.targets) if offsets is None else int(offsets[-1])
+    if not x.size or not count:
+        return zeros(ctx, x.shape, dtype), None
+    x_grad = zeros(ctx, x.shape, accumulator(dtype)) if offsets is None else ctx.empty(x.shape, dtype)
+    heads, head_width = split_heads(x, weights)
     strip = loops.strips.for_rows(x.dtype, head_width)
-    parts = heads * -(-head_width // strip.lanes)
-    offsets = starts = edges = None
-    ends: Array | None
-    # An `x` with no elements may still have too many rows to sort by.
-    if not x.size or scatter.needs_no_sort(x, sources, len(x), targets):
-        starts, ends = scatter.as_int64(sources), scatter.as_int64(targets)
-        x_grad = zeros(ctx, x.shape, accumulator(dtype))
-    else:
-        (offsets, ends), x_grad = segments.group(ctx, sources, len(x), targets), ctx.empty(x.shape, dtype)
-        edges = None if weights is None else segments.group(ctx, sources, len(x)).members
-    wins = np.empty(count * parts, f"i{max(strip.lanes // 8, 1)}") if split else None
+    parts, bits = heads * -(-head_width // strip.lanes), np.dtype(f"i{max(strip.lanes // 8, 1)}")
+    size, tied = len(out) * parts, np.zeros(0, bits)
 
-    def walk(compared: Array | None, gathered: Array | None, ties: Any = None, corrects: bool = False) -> None:
-        graph = offsets, starts, ends, weights, edges, heads, head_width, parts, strip
-        job = loops.ties.gather_wins.over_range(compared, out, gathered, x_grad, wins, ties, int(corrects), *graph)
+    def walk(
+        *, compares: bool, gathers: bool, seen: Any = None, tally: Any = None, wins: Any = None, ties: Any = None
+    ) -> Job:
+        roles = x if compares else None, out_grad if gathers else None, seen, tally, wins, ties, tied, len(tied)
+        return loops.ties.gather_wins.over_range(
+            *roles, out, x_grad, *edges, weights, len(out), heads, head_width, strip
+        )
+
+    def finish(job: Job) -> Array:
         if offsets is None:
             job(0, count)
         else:
-            segments.run_segments(ctx, job, offsets, 2 * heads * head_width)
+            segments.run_segments(ctx, job, offsets, 2 * row_width(x))
+        return cast(ctx, x_grad, dtype)
 
-    gathers_at_once, ties = not split or (offsets is not None and not _repeats_values(x)), None
-    walk(x, out_grad if gathers_at_once else None)
-    if wins is not None:
-        seen, slots = np.zeros(len(out) * parts, wins.dtype), np.zeros(len(out) * parts, np.int64)
-        # Memory for the counts is touched only as far as there are ties, and a tie takes two edges.
-        ties = slots, ctx.empty((min(len(out), count // 2) * parts + 1, strip.lanes), np.int32)
-        if loops.ties.count_ties(wins, ends, count, parts, seen, *ties, strip) or not gathers_at_once:
-            walk(None, out_grad, ties, corrects=gathers_at_once)
-    return cast(ctx, x_grad, dtype), ties
+    if not split:
+        return finish(walk(compares=True, gathers=True)), None
+    wanted = min(threads.thread_count(ctx, 2 * count * row_width(x)), max(FREE_TALLIES, count // len(out) // 2))
+    cuts = [0, count] if offsets is None else segments.cut(offsets, threads.even_cuts, wanted)
+    stretches = list(zip(itertools.count(), cuts, cuts[1:], strict=False))
+    if offsets is not None and not _repeats_values(x):
+        seen = np.zeros((len(stretches), 2, size), bits)
+
+        def note_ties(at: int, first: int, last: int) -> None:
+            walk(compares=True, gathers=True, seen=seen[at])(first, last)
+
+        threads.run_jobs(ctx, len(stretches), note_ties, stretches)
+        won, tied = seen[0]
+        for also_won, also_tied in seen[1:]:
+            won, tied = won | also_won, tied | also_tied | (won & also_won)
+        if not tied.any():
+            return x_grad, None
+    wins, rows = np.empty(count * parts, bits), size + count // loops.ties.MOST_IN_A_ROW * parts
+    counts, links = ctx.empty((len(stretches), rows, strip.lanes), np.int8), np.zeros((len(stretches), rows), np.int32)
+
+    def count_winners(at: int, first: int, last: int) -> None:
+        counts[at].fill(0)
+        walk(compares=True, gathers=False, tally=(counts[at], links[at]), wins=wins)(first, last)
+
+    threads.run_jobs(ctx, len(stretches), count_winners, stretches)
+    ties = counts[0], np.zeros(size, np.int32), ctx.empty((rows - size + 1, strip.lanes), np.int32)
+    loops.ties.add_tallies(counts, links, len(stretches), rows, ties, size, strip)
+    return finish(walk(compares=False, gathers=True, wins=wins, ties=ties)), ties
 
 
-def send_forward(
-    ctx: Context, x: Array, out: Array, sources: Tensor, targets: Tensor, values: Array, *, split: bool
-) -> Array:
+def send_forward(ctx: Context, x: Array, out: Array, reverse: Edges, values: Array, *, split: bool) -> Array:
     """Give each result the sum of `values` at the rows of `x` that won it, or if they `split` it, the mean."""
 
     def add_up(terms: Array) -> Array:
         # An edge wins where its two ends are equal, which is the same test along the reversed edges.
-        return send_back(ctx, out, x, terms, targets, sources, split=False)[0]
+        return send_back(ctx, out, x, terms, reverse, split=False)[0]
 
     totals = add_up(wide := cast(ctx, values, accumulator(x.dtype)))
     if split:

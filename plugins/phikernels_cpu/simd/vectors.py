@@ -151,9 +151,10 @@ def _opaque(builder: Any, value: Any, vector: Any) -> Any:
 
     With AVX2 on AMD's processors, that takes several times as long as the plain store.
     """
-    if target.VECTOR_BYTES != 32:
-        return value
     bits = vector.dtype.bitwidth
+    # AVX2 has no masked store of narrower elements.
+    if target.VECTOR_BYTES != 32 or bits < 32:
+        return value
     floats = builder.bitcast(value, ir.VectorType(ir.FloatType() if bits == 32 else ir.DoubleType(), vector.lanes))
     return builder.bitcast(
         call(builder, f"llvm.arithmetic.fence.v{vector.lanes}f{bits}", floats.type, floats), value.type
@@ -233,6 +234,20 @@ def as_stored(vector: Any, array: Any) -> Any:
         return convert(context, builder, stored, array.dtype, vector.dtype)
 
     return vector, emit
+
+
+@instruction
+def converted(vector: Any, like: Any) -> Any:
+    """`vector` in the dtype of another vector, or of a mask."""
+    return Vector(like.dtype, vector.lanes), lambda context, builder, value, _: convert(
+        context, builder, value, vector.dtype, like.dtype
+    )
+
+
+@instruction
+def incremented(vector: Any, mask: Any) -> Any:
+    """A vector of integers, plus 1 in the lanes of `mask`. It may wrap round."""
+    return vector, lambda context, builder, value, flags: builder.add(value, builder.zext(flags, value.type))
 
 
 @instruction
