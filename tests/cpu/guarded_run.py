@@ -24,13 +24,20 @@ mprotect.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
 loops_run = set()
 
 
-def fenced(array, at_end):
-    """A copy that ends on, or starts after, a page that may not be touched."""
-    inner = -(-array.nbytes // PAGE) * PAGE
-    memory = np.frombuffer(mmap.mmap(-1, inner + 2 * PAGE), np.uint8)
-    for start in (0, PAGE + inner):
+@functools.lru_cache(maxsize=512)
+def fenced_pages(pages, _):
+    """Memory between two pages that may not be touched. It is reused, since mapping it takes longer than most loops."""
+    memory = np.frombuffer(mmap.mmap(-1, (pages + 2) * PAGE), np.uint8)
+    for start in (0, (pages + 1) * PAGE):
         assert mprotect(memory.ctypes.data + start, PAGE, 0) == 0
-    copy = np.ndarray(array.shape, array.dtype, memory, PAGE + (inner - array.nbytes if at_end else 0))
+    return memory
+
+
+def fenced(array, at_end, number=0):
+    """A copy that ends on, or starts after, such a page. It lasts until the next copy with this number."""
+    pages = -(-array.nbytes // PAGE)
+    start = PAGE + (pages * PAGE - array.nbytes if at_end else 0)
+    copy = np.ndarray(array.shape, array.dtype, fenced_pages(pages, number), start)
     copy[...] = array
     return copy
 
@@ -38,7 +45,7 @@ def fenced(array, at_end):
 def with_fences(value, at_end, copies):
     if isinstance(value, np.ndarray):
         if id(value) not in copies:
-            copies[id(value)] = (value, fenced(value, at_end))
+            copies[id(value)] = (value, fenced(value, at_end, len(copies)))
         return copies[id(value)][1]
     if isinstance(value, tuple):
         parts = [with_fences(part, at_end, copies) for part in value]
