@@ -25,6 +25,7 @@ providers._get_local_constants = providers.Constants
 def pytest_collection_finish():
     # Numba's compiler sets the collector off often, and it would walk all of torch each time.
     gc.freeze()
+    gc.set_threshold(20_000)
 
 
 @pytest.fixture

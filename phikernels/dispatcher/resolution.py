@@ -47,19 +47,17 @@ def resolve(
     """Decide a call.
 
     answers: what `supports` functions have said about this call already. Those that are asked now are added.
-    among: ignore every kernel for which this is false.
+    among: ignore every kernel for which this is false. Equal ones must give equal answers.
     """
     op, key, choice = analysis.op, analysis.key, settings.tuned.choice_for(analysis) if settings.tuned else None
     tuned = choice and (choice.backend, choice.variant)
-    if among is None:
-        # A batch of another size needs a plan of its own, but it is seldom decided differently.
-        outlines = []
-        for form in analysis.forms:
-            outlines.append(tuple([each.outline for each in form]) if type(form) is list else form and form.outline)
-        place = analysis.attrs.get(op.annotations.place_attribute or "")
-        asked = analysis.key_argument, key.layout, key.dtype, place
-        if decision := _for_any_size(registry.revision, op, settings, tuned, asked, (*analysis.ranges,), *outlines):
-            return decision
+    # A batch of another size needs a plan of its own, but it is seldom decided differently.
+    outlines = []
+    for form in analysis.forms:
+        outlines.append(tuple([each.outline for each in form]) if type(form) is list else form and form.outline)
+    asked = analysis.key_argument, key.layout, key.dtype, analysis.attrs.get(op.annotations.place_attribute or "")
+    if decision := _for_any_size(registry.revision, op, settings, tuned, among, asked, (*analysis.ranges,), *outlines):
+        return decision
     return _resolved(analysis, settings, tuned, functools.partial(_declined, analysis, answers), among)
 
 
@@ -73,6 +71,7 @@ def _for_any_size(
     op: Op,
     settings: Settings,
     tuned: tuple[str, str | None] | None,
+    among: Callable[[Kernel], bool] | None,
     asked: tuple[str, Layout, DType, Place | None],
     indexes: tuple[str, ...],
     *outlines: Any,
@@ -91,7 +90,7 @@ def _for_any_size(
             raise _DependsOnTheCall
 
     try:
-        return _resolved(outline, settings, tuned, declined, None)
+        return _resolved(outline, settings, tuned, declined, among)
     except _DependsOnTheCall:
         return None
 

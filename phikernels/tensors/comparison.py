@@ -125,6 +125,8 @@ def array_difference(
 ) -> str | None:
     if (actual.dtype, actual.shape) != (expected.dtype, expected.shape):
         return f"{name} is {actual.dtype}{list(actual.shape)}, expected {expected.dtype}{list(expected.shape)}"
+    if actual.tobytes() == expected.tobytes():
+        return None
     excess = _excess(actual, expected, tolerance_for(expected.dtype, stated), noise)
     wrong = int(np.count_nonzero(excess > 1))
     if not wrong:

@@ -63,6 +63,9 @@ class Target(NamedTuple):
         # A kernel that it overrides must not pass in its name.
         return kernel in (self.in_line()[1:] if self.overridden else self.in_line()[:1])
 
+    # As `among` for the dispatcher, where a bound method would differ from that of an equal Target.
+    __call__ = includes
+
     def in_line(self) -> list[Kernel]:
         """Return the kernels of `key` and `variant`, the newest first."""
         return [each for each in registry.in_line(self.key) if each.variant == self.variant] if self.key else []
@@ -119,13 +122,13 @@ class Invocation:
             self.op.validate(*self.tensors, **self.analysis.attrs)
 
     def decide(self, target: Target) -> Explanation:
-        return resolve(self.analysis, target.settings(), among=target.includes)
+        return resolve(self.analysis, target.settings(), among=target)
 
     def plan(
         self, target: Target, threads: int | None = None, new_context: Callable[[Place, int | None], Context] = Context
     ) -> Plan:
         """Plan the call for `target`. No other kernel can stand in for it, whatever the options are."""
-        return make_plan(self.analysis, target.settings(threads), new_context, among=target.includes)
+        return make_plan(self.analysis, target.settings(threads), new_context, among=target)
 
     def run(
         self, target: Target, threads: int | None = None, new_context: Callable[[Place, int | None], Context] = Context
@@ -167,7 +170,7 @@ class Invocation:
                 return [None if x is None else change(name, f"{name}[{at}]", x) for at, x in enumerate(value)]
             return value if value is None or isinstance(value, Rulebook) else change(name, name, value)
 
-        return replace(self, tensors=tuple(map(each, self.op.inputs, self.tensors)))
+        return Invocation(self.op, tuple(map(each, self.op.inputs, self.tensors)), self.attrs, self.note)
 
     def to(self, place: Place) -> "Invocation":
         tensors = tuple(lists.mapped(lambda each: each.to(place), value) for value in self.tensors)

@@ -110,8 +110,8 @@ class Arena:
     def poison_heap(self, sizes: Iterable[int]) -> None:
         """Free poisoned blocks of these sizes, which a kernel that calls `np.empty` itself is likely to be given."""
         if self.place is CPU:
-            recycled = [size for size in sizes if size <= LARGEST_RECYCLED] * RECYCLED_BLOCKS
-            blocks = [np.full(size, self.poison, np.uint8) for size in recycled]
+            blocks = [np.full(size, self.poison, np.uint8) for size in sizes if size <= LARGEST_RECYCLED]
+            blocks += [block.copy() for block in blocks * (RECYCLED_BLOCKS - 1)]
             blocks.clear()
 
     def trespass(self) -> str | None:

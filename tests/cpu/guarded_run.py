@@ -7,6 +7,7 @@ A read or write one byte out of bounds ends the process. It prints the name of e
 
 import ctypes
 import functools
+import gc
 import mmap
 import sys
 
@@ -65,6 +66,8 @@ def run_fenced(loop, *arguments):
 
 
 def main(dtypes):
+    # Numba's compiler would set the collector off often.
+    gc.set_threshold(20_000)
     Loop.__call__ = run_fenced
     Loop.over_range = lambda loop, *arguments: functools.partial(run_fenced, loop, *arguments)
     # Jobs are cut as for several threads, but run in turn, since each writes its arrays back whole.

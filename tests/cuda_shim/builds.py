@@ -20,6 +20,7 @@ KERNEL_FLAGS = (
         "-fwrapv",
         "-fno-exceptions",
         "-fno-gnu-unique",
+        "-fno-plt",
         "-Wl,-Bsymbolic",
     ),
     # Every load and store calls a hook, which the scheduler answers in place of the sanitizers' own libraries.
@@ -48,7 +49,7 @@ def build(source, *flags, libraries=()):
 
 @functools.cache
 def scheduler_path():
-    return build((HERE / "scheduler.cpp").read_text(), "-O2")
+    return build((HERE / "scheduler.cpp").read_text(), "-O2", "-fno-semantic-interposition", "-Wl,-Bsymbolic-functions")
 
 
 @functools.cache

@@ -43,6 +43,8 @@ static char fault[200];
 static void (*kernel)(void**);
 static void** arguments;
 static const Range *allowed, *allowed_end;
+// The range of the last access, which the next is likely to share.
+static const Range* latest;
 
 // A fiber is made by ucontext, and then switched by _longjmp, which needs no system call.
 static void pause(State state) {
@@ -109,8 +111,9 @@ static void run_block(int warps, bool backwards) {
 static inline void check(const void* at, size_t size, const char* what) {
   if (Range{stacks[0], stacks[0] + sizeof stacks}.holds(at, size) || !kernel) return;
   if (at == &threadIdx || at == &blockIdx || Range{(char*)slots, (char*)slots + sizeof slots}.holds(at, size)) return;
-  for (const Range* range = allowed; range != allowed_end; range++) {
-    if (range->holds(at, size)) return;
+  if (latest->holds(at, size)) return;
+  for (latest = allowed; latest != allowed_end; latest++) {
+    if (latest->holds(at, size)) return;
   }
   fail(what);
 }
@@ -124,7 +127,7 @@ extern "C" const char* launch(void (*run)(void**), void** values, unsigned block
     fibers[thread].turn = 0;
   }
   has_fibers = true;
-  kernel = run, arguments = values, allowed = ranges, allowed_end = ranges + range_count;
+  kernel = run, arguments = values, latest = allowed = ranges, allowed_end = ranges + range_count;
   if (!_setjmp(launcher)) {
     for (unsigned i = 0; i < blocks; i++) {
       blockIdx.x = backwards ? blocks - 1 - i : i;
