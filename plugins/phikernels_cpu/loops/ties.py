@@ -110,7 +110,7 @@ def gather_wins(
     out: Array,
     x_grad: Array,
     offsets: Array | None,
-    sources: Array | None,
+    sources: Array,
     targets: Array,
     edges: Array | None,
     weights: Weighting | None,
@@ -128,18 +128,16 @@ def gather_wins(
     Without `x` it reads `wins`. Without `out_grad` it gathers nothing. If it `corrects` an earlier pass, it visits only
     the sources that may have won a column which is `tied`.
 
-    With `offsets`, the edges are in segments, and the range counts those. Segment `s` has the edges of the source `s`,
-    or of `sources[s]`. Without, the range counts edges, which come in any order and are each added to `x_grad`.
+    With `offsets`, the range counts segments of edges, each with one source. Without, it counts edges, which
+    come in any order and are each added to `x_grad`.
     """
     width, lanes = heads * head_width, lanes_of(strip)
     parts = heads * ((head_width + lanes - 1) // lanes)
     spare, final = results * parts, 0 if offsets is None else offsets[last]
     for item in range(first, last):
-        source, start, stop, part = item, item, item + 1, -1
+        source, start, stop, part = sources[item], item, item + 1, -1
         if offsets is not None:
             start, stop = offsets[item], offsets[item + 1]
-        if sources is not None:
-            source = sources[item]
         for head in range(1 if weights is None else heads):
             for offset in range(0, head_width, lanes):
                 columns, column, part = leading(strip, head_width - offset), head * head_width + offset, part + 1

@@ -34,7 +34,7 @@ class Edges(NamedTuple):
     """The edges as `gather_wins` walks them. `numbers` has each one's row of the weights."""
 
     offsets: Array | None
-    sources: Array | None
+    sources: Array
     targets: Array
     numbers: Array | None = None
 
@@ -45,7 +45,8 @@ def of_graph(ctx: Context, x: Array, sources: Tensor, targets: Tensor, *, has_we
         return Edges(None, scatter.as_int64(sources), scatter.as_int64(targets))
     offsets, ends = segments.group(ctx, sources, len(x), targets)
     assert ends is not None
-    return Edges(offsets, None, ends, segments.group(ctx, sources, len(x)).members if has_weights else None)
+    numbers = segments.group(ctx, sources, len(x)).members if has_weights else None
+    return Edges(offsets, np.arange(len(x), dtype=np.int32), ends, numbers)
 
 
 def against(ctx: Context, pairs: Pairs) -> Edges:
