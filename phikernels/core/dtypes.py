@@ -13,6 +13,20 @@ BFLOAT16: DType = np.dtype(ml_dtypes.bfloat16)
 INDEX_DTYPES: tuple[DType, ...] = (np.dtype(np.int32), np.dtype(np.int64))
 # The classes of the usual numeric dtypes.
 DTYPE_CLASSES = frozenset(type(np.dtype(code)) for code in (*"?bhilqBHILQefdFD", BFLOAT16))
+_ADDED = [
+    np.dtype(each) for each in vars(ml_dtypes).values() if isinstance(each, type) and issubclass(each, np.generic)
+]
+_STATES: list[Any] = [dtype.__reduce__()[2] for dtype in _ADDED]
+
+
+def mend_dtypes() -> None:
+    """Undo what opening a pickle from another version of ml_dtypes has done to this process's dtypes.
+
+    It overwrites their flags. That changes their hashes, and so no table finds them, not even `ml_dtypes.finfo`'s.
+    """
+    for dtype, state in zip(_ADDED, _STATES, strict=True):
+        if dtype.flags != state[-1]:
+            dtype.__setstate__(state)  # type: ignore[attr-defined]
 
 
 def as_dtype(value: Any, name: str = "dtype") -> DType:

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from phikernels.core.dtypes import DTYPE_CLASSES, DType, as_dtype
+from phikernels.core.dtypes import DTYPE_CLASSES, DType, as_dtype, mend_dtypes
 from phikernels.core.layouts import SPARSE, STRUCTURED, Layout, as_layout
 
 
@@ -52,6 +52,7 @@ class Meta:
         return [self.shape, self.dtype, self.layout, self.nnz, self.sparse_dims, self.sequences]
 
     def __setstate__(self, state: list[Any]) -> None:
+        mend_dtypes()
         Meta.__init__(self, *state[:3], nnz=state[3], sparse_dims=state[4], sequences=state[5])
 
     @property

@@ -70,6 +70,10 @@ class KernelKey(NamedTuple):
     layout: Layout
     dtype: DType
 
+    def __hash__(self) -> int:
+        # A dtype's hash can change; see `mend_dtypes`. Any library's pickle may do that.
+        return hash((self.op, self.backend, self.layout))
+
     def __str__(self) -> str:
         return f"{self.op} ({self.backend}, {self.layout}, {self.dtype})"
 

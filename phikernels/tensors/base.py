@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from phikernels.core import caches
 from phikernels.core.devices import CPU, Place
-from phikernels.core.dtypes import DType, as_dtype
+from phikernels.core.dtypes import DType, as_dtype, mend_dtypes
 from phikernels.core.layouts import SPARSE, STRUCTURED, Layout, can_label, permutation
 from phikernels.core.metas import Meta
 from phikernels.errors import InvalidArgumentError, NoSuchDeviceError
@@ -267,6 +267,7 @@ class Tensor:
         }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
+        mend_dtypes()
         if state["format"] > PICKLE_FORMAT:
             raise InvalidArgumentError(f"this tensor was pickled in format {state['format']}; upgrade phikernels")
         values = as_tensor(state["values"], "values").to(state["place"])

@@ -3,6 +3,7 @@ import pickle
 import threading
 from pathlib import Path
 
+import ml_dtypes
 import numpy as np
 import pytest
 from core.mocks import X
@@ -45,6 +46,13 @@ def test_a_stored_pickle_of_format_1_still_opens_and_works():
     with on_reference():
         x_grad, _ = phi.ops.sparse_conv3d_grad(stored["sparse_coo"], K3, stored["rulebook"], column([1, 2]))
     assert x_grad.numpy().tolist() == [[200], [1]]
+
+
+def test_a_pickle_from_an_older_ml_dtypes_leaves_bfloat16_working():
+    x, meta = pickle.loads((Path(__file__).parent / "ml-dtypes-0.5.1.pickle").read_bytes())
+    with on_reference():
+        assert (phi.ops.relu(x).numpy().tolist(), meta) == ([0, 2], phi.Meta((2,), "bfloat16"))
+    assert ml_dtypes.finfo(x.dtype).eps == 2**-7
 
 
 def test_a_newer_format_asks_for_an_upgrade(monkeypatch):
