@@ -13,6 +13,7 @@ from torch import Tensor
 
 from phikernels.errors import OutOfRangeError
 from phikernels.registry.discovery import find_op
+from phikernels.registry.schema import UNNEEDED
 from phikernels.torch.functions import function_for
 from phikernels.torch.memory.indexes import Index, unwrap
 from phikernels.torch.modes import TRACKED, mode_of
@@ -20,6 +21,8 @@ from phikernels.torch.reductions.messages import Messages, held, is_plain
 
 _send = function_for(find_op("graph_send_recv"))
 _send_weighted = function_for(find_op("graph_send_ue_recv"))
+_send_weighted_grad = function_for(find_op("graph_send_ue_recv_grad"))
+_gather = function_for(find_op("segment_reduce_grad"))
 _softmax = function_for(find_op("segment_softmax"))
 
 Edges = tuple[Index, Index]
@@ -87,8 +90,40 @@ def _total_pullback(edges: Edges, nodes: int, counts: Tensor | None, grad: Tenso
     x, weight = inputs
     return [
         _total(grad, weight, edges[::-1], nodes, "SUM") if x.requires_grad else None,
-        (_rows(grad, edges[1]) * _rows(x, edges[0])).sum_to_size(weight.shape) if weight.requires_grad else None,
+        _products(grad, x, weight, edges) if weight.requires_grad else None,
     ]
+
+
+def _products(grad: Tensor, x: Tensor, weight: Tensor, edges: Edges) -> Tensor:
+    """Multiply the rows at each edge's two ends, and sum the product to the shape of `weight`, which is not read."""
+    if mode_of([grad]) > TRACKED:
+        return (_rows(grad, edges[1]) * _rows(x, edges[0])).sum_to_size(weight.shape)
+    products: Tensor = _Products.apply(grad, x, weight.detach(), edges)  # type: ignore[no-untyped-call]
+    return products
+
+
+class _Products(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, grad: Tensor, x: Tensor, weight: Tensor, edges: Edges) -> Any:
+        ctx.edges = edges
+        ctx.save_for_backward(grad, x)
+        return _send_weighted_grad(grad, x, weight, None, *edges, None, pool_type="SUM", **{UNNEEDED: ("x_grad",)})[1]
+
+    @staticmethod
+    def backward(ctx: Any, weight: Tensor) -> tuple[Tensor | None, ...]:
+        (grad, x), edges, (for_grad, for_x, *_) = ctx.saved_tensors, ctx.edges, ctx.needs_input_grad
+        of_grad = _total(x, weight, edges, len(grad), "SUM") if for_grad else None
+        return of_grad, _total(grad, weight, edges[::-1], len(x), "SUM") if for_x else None, None, None
+
+
+def rows(x: Tensor, index: Tensor) -> Tensor | None:
+    """Take rows as `index_select` does, or return None if an index is out of range."""
+    try:
+        with torch.autocast(x.device.type, enabled=False):
+            taken: Tensor = _gather(x, index, num_segments=len(x), pool_type="SUM")
+    except OutOfRangeError:
+        return None
+    return taken
 
 
 def _rows(x: Tensor, index: Index) -> Tensor:

@@ -4,7 +4,7 @@ from typing import Any
 
 from phikernels_cpu.runtime.weighting import Weighting
 from phikernels_cpu.simd.compiler import inlined
-from phikernels_cpu.simd.vectors import load, load_repeated, prefetch
+from phikernels_cpu.simd.vectors import load, load_repeated, prefetch, prefetch_line
 
 
 @inlined
@@ -20,3 +20,5 @@ def weighted(values: Any, weights: Weighting, edge: int, head: int, offset: int,
 def prefetch_weights(weights: Weighting, edge: int, offset: int, columns: Any) -> None:
     if weights.by_column:
         prefetch(weights.values, edge * weights.per_edge + offset, columns)
+    else:
+        prefetch_line(weights.values, edge * weights.per_edge)

@@ -33,11 +33,6 @@ def _ordinary(index: Any) -> Any:
     return index.as_tensor() if type(index) is Index else index
 
 
-def _pays(src: Tensor, edges: int) -> bool:
-    width = src.shape[1:].numel()
-    return (edges - EDGES_PER_NODE * len(src)) * width >= LEAST_VALUES and width >= LEAST_WIDTH
-
-
 def _is_watched(layer: Any) -> bool:
     """Say whether the messages are handed to code outside the layer, which may keep them and ask for their gradient."""
     return bool(
@@ -50,16 +45,16 @@ def _is_watched(layer: Any) -> bool:
 
 
 def select(self: Any, src: Tensor, index: Tensor) -> Any:
-    if (
-        not internals.is_jit_tracing()
-        and isinstance(src, Tensor)
-        and src.ndim > 1
-        and _pays(src, index.numel())
-        and self.node_dim in (0, -src.ndim)
-        and messages.is_plain(src, _ordinary(index))
-        and not _is_watched(self)
-    ):
-        return messages.gather(src, _ordinary(index), functools.partial(_select, self))
+    if not internals.is_jit_tracing() and isinstance(src, Tensor) and src.ndim > 1:
+        edges, width = index.numel(), src.shape[1:].numel()
+        fuses = (edges - EDGES_PER_NODE * len(src)) * width >= LEAST_VALUES and width >= LEAST_WIDTH
+        # torch is slow to add up the gradient of narrow rows, such as attention's scores.
+        is_narrow = width < LEAST_WIDTH and edges * width >= LEAST_SCORES and src.requires_grad
+        if (fuses or is_narrow) and self.node_dim in (0, -src.ndim) and messages.is_plain(src, _ordinary(index)):
+            if fuses and not _is_watched(self):
+                return messages.gather(src, _ordinary(index), functools.partial(_select, self))
+            if is_narrow and (rows := fused.rows(src, _ordinary(index))) is not None:
+                return rows
     return _select(self, src, index)
 
 
