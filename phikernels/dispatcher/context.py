@@ -1,7 +1,7 @@
 """The device context that every kernel receives first."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -22,9 +22,12 @@ class Context:
     """Where a kernel runs, what it may use there, and what the op has worked out about the call.
 
     `outputs` has the inferred Meta of each output. `tf32` is the option of that name.
+
+    `team` is None, unless the caller is a framework that lends its own threads, as PyTorch does. `team(work)` then
+    calls `work()` once on each of up to `threads` threads, this one among them, and waits. `work` must not raise.
     """
 
-    __slots__ = ("_device", "_geometry", "_kind", "_threads", "_unneeded", "outputs", "place", "tf32")
+    __slots__ = ("_device", "_geometry", "_kind", "_threads", "_unneeded", "outputs", "place", "team", "tf32")
 
     def __init__(self, place: Place, threads: int | None) -> None:
         self.place = place
@@ -32,6 +35,7 @@ class Context:
         self._threads = threads
         self.outputs: Metas = ()
         self.tf32 = False
+        self.team: Callable[[Callable[[], None]], None] | None = None
         self._unneeded: tuple[str, ...] = ()
         self._geometry: Geometry | None = None
 

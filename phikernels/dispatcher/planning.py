@@ -60,6 +60,7 @@ def make_plan(
     place = decision.runs_on
     context = new_context(place, settings.threads)
     context.outputs, context.tf32, context._unneeded = analysis.outputs, settings.tf32, analysis.unneeded
+    context.team = settings.team
     if op.geometry:
         context._geometry = op.geometry(*analysis.metas, **analysis.attrs)
     attrs, taken = analysis.attrs, attributes_of(kernel, op)

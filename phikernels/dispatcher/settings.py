@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import os
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextvars import ContextVar
 from dataclasses import dataclass, fields
 from typing import Any
@@ -31,6 +31,8 @@ class Settings:
     tuned: tuning.Tuning | None = None
     tf32: bool = False
     deterministic: bool = False
+    # See `Context.team`. A framework's bridge sets it, together with `threads`.
+    team: Callable[[Callable[[], None]], None] | None = None
 
 
 # Equal settings are one object, which hashes by identity in the key of a call's plan.

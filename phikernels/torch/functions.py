@@ -21,9 +21,10 @@ from phikernels.tensors.rulebooks import Rulebook
 from phikernels.torch import autocast, internals
 from phikernels.torch.grad import autograd, mutation
 from phikernels.torch.grad.steps import Step
-from phikernels.torch.memory import devices, kernel_calls
+from phikernels.torch.memory import kernel_calls
 from phikernels.torch.memory.operands import leaves_of, parse
 from phikernels.torch.memory.results import present
+from phikernels.torch.memory.threads import torch_options
 from phikernels.torch.modes import ORDINARY, RECORDED, constant, mode_of
 from phikernels.torch.operators import library, schemas
 from phikernels.torch.plain import forms
@@ -77,13 +78,13 @@ def _call(op: Op, arguments: Sequence[Any], attrs: Attrs, keeps_frozen: bool) ->
         inputs = autocast.cast(op, inputs)
     mode = mode_of(leaves_of(inputs))
     if not mode:
-        outputs = kernel_calls.run(op, inputs, attrs, devices.torch_options())[0]
+        outputs = kernel_calls.run(op, inputs, attrs, torch_options())[0]
     elif mode & RECORDED and forms.is_exporting_onnx():
         outputs = mutation.write_back(op, inputs, forms.trace(op, inputs, attrs))
     elif mode & RECORDED:
         outputs = schemas.call(schemas.Schemas(op, *_definition(op.name)), inputs, attrs, may_write=True)[0]
     else:
-        outputs = autograd.call(Step(library.record, op, attrs, devices.torch_options(), mode), inputs)
+        outputs = autograd.call(Step(library.record, op, attrs, torch_options(), mode), inputs)
         outputs = mutation.write_back(op, inputs, outputs) if op.mutates else outputs
     for at, name in enumerate(op.outputs):
         if name in op.mutates:

@@ -19,6 +19,7 @@ from phikernels.torch.aten import interception, keys, observation, routes, schem
 from phikernels.torch.aten.operands import Declined
 from phikernels.torch.aten.schemas import Named, Operator
 from phikernels.torch.memory import crossing, devices
+from phikernels.torch.memory.threads import torch_options
 
 
 class TorchMemory:
@@ -102,7 +103,7 @@ def _serve(backend: str, operators: set[Operator], served: set[str], operator: O
 
 def options_of_torch() -> settings.Settings:
     """Return the options in force, with torch's threads and its wish for determinism."""
-    options = devices.torch_options()
+    options = torch_options()
     return settings.changed(options, deterministic=True) if torch.are_deterministic_algorithms_enabled() else options
 
 

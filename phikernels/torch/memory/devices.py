@@ -1,4 +1,4 @@
-"""Makes kernels run as torch's own ops would: on its threads, on its current stream, and in its memory pool."""
+"""Makes kernels run as torch's own ops would: on its current stream, and in its memory pool."""
 
 import contextlib
 from typing import Any
@@ -94,16 +94,6 @@ def device_at(place: Place) -> torch.device:
         with contextlib.suppress(RuntimeError):
             return torch.device(name, place.device)
     raise InvalidArgumentError(f"torch has no device for the place {place}")
-
-
-def torch_options() -> settings.Settings:
-    """Return the options in force, with torch's number of threads unless they name one."""
-    return _with_threads(settings.current(), torch.get_num_threads())
-
-
-@cache(256)
-def _with_threads(options: settings.Settings, threads: int) -> settings.Settings:
-    return options if options.threads else settings.changed(options, threads=threads)
 
 
 def on_device(options: settings.Settings, device: torch.device) -> settings.Settings:

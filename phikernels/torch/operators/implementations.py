@@ -28,6 +28,7 @@ from phikernels.torch.memory.operands import (
     sites_dtype,
 )
 from phikernels.torch.memory.results import as_torch_leaf
+from phikernels.torch.memory.threads import torch_options
 from phikernels.torch.modes import ORDINARY, uncompiled
 from phikernels.torch.operators import options, symbolic
 from phikernels.torch.operators.schemas import DEFAULT, LISTED, Schemas
@@ -37,7 +38,7 @@ from phikernels.torch.operators.schemas import DEFAULT, LISTED, Schemas
 def run_real(found: Schemas, overload: str, /, *args: Any, **kwargs: Any) -> Any:
     op, (operands, attrs) = found.op, found.operands_and_attrs(overload, args, kwargs)
     is_backward = overload == LISTED and args[-1] is not None
-    given, thread = options.from_tensor(args[-1]) if is_backward else (devices.torch_options(), threading.get_ident())
+    given, thread = options.from_tensor(args[-1]) if is_backward else (torch_options(), threading.get_ident())
     written = mutation.copied(op, operands) if op.mutates and overload != DEFAULT else operands
     with tracing.on_behalf_of(thread) if tracing.opened_on else contextlib.nullcontext():
         results = mutation.with_written(op, written, kernel_calls.run(op, written, attrs, given)[0])

@@ -18,12 +18,12 @@ from phikernels.registry.tables import registry
 from phikernels.torch import internals
 from phikernels.torch.grad import autograd, mutation
 from phikernels.torch.grad.steps import Step
-from phikernels.torch.memory import devices
 from phikernels.torch.memory.operands import (
     Operand,
     leaves_of,
     map_values,
 )
+from phikernels.torch.memory.threads import torch_options
 from phikernels.torch.modes import ORDINARY, RECORDED, TRACKED, mode_of, uncompiled
 from phikernels.torch.operators import implementations, schemas, symbolic
 from phikernels.torch.operators.schemas import DEFAULT, LISTED, NAMESPACE, Schemas
@@ -102,7 +102,7 @@ def _run_tracked(found: Schemas, overload: str, /, *args: Any, **kwargs: Any) ->
         with internals.below_autograd():
             return getattr(getattr(torch.ops.phikernels, found.name), overload)(*args, **kwargs)
     op, (operands, attrs) = found.op, found.operands_and_attrs(overload, args, kwargs)
-    step = Step(record, op, attrs, devices.torch_options(), mode)
+    step = Step(record, op, attrs, torch_options(), mode)
     results = autograd.call(step, operands)
     if op.mutates and overload == DEFAULT:
         results = mutation.write_back(op, operands, results)

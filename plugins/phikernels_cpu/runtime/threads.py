@@ -62,10 +62,14 @@ def run_jobs(ctx: Context, threads: int, job: Callable[..., Any], arguments: Ite
     failures: list[BaseException] = []
     try:
         try:
-            # The pool refuses work once the interpreter is shutting down, and then the caller does it all.
-            with contextlib.suppress(RuntimeError):
-                pool = _pool(max(ctx.threads, threads) - 1)
-                helpers.extend(pool.submit(_help, waiting, failures) for _ in range(threads - 1))
+            # Each of a team's threads takes the GIL in turn, which pays only if most of them find work.
+            if ctx.team and 2 * threads > ctx.threads:
+                ctx.team(functools.partial(_help, waiting, failures))
+            else:
+                # The pool refuses work once the interpreter is shutting down, and then the caller does it all.
+                with contextlib.suppress(RuntimeError):
+                    pool = _pool(max(ctx.threads, threads) - 1)
+                    helpers.extend(pool.submit(_help, waiting, failures) for _ in range(threads - 1))
             for call in waiting:
                 call()
         finally:
