@@ -70,12 +70,13 @@ class BackwardPlan(NamedTuple):
 
         zeros: makes a tensor, or a list of them, from what was kept in place of values.
         """
-        arguments = []
-        for name, (position, keep), each in zip(self.op.inputs, self.keeps, kept, strict=True):
+        arguments: list[Any] = []
+        for at, each in enumerate(kept):
+            position, keep = self.keeps[at]
             if each is None or keep is VALUES:
                 arguments.append(each)
             elif keep is SHAPE or (grad := out_grads[position - len(self.gradients)]) is None:
-                is_absent = keep is GRADIENT and name in self.op.annotations.optional_inputs
+                is_absent = keep is GRADIENT and self.op.inputs[at] in self.op.annotations.optional_inputs
                 arguments.append(None if is_absent else zeros(each))
             elif type(each) is list and isinstance(grad, list | tuple) and len(grad) == len(each):
                 arguments.append([zeros(like) if part is None else part for part, like in zip(grad, each, strict=True)])
@@ -103,12 +104,12 @@ def backward_plan(forward: Op, attrs: Attrs, needs: tuple[bool, ...] | None = No
     return _planned(registry.revision, forward, needs, unread if type(unread) is tuple else hashable_unread(unread))
 
 
-@cache(1024)
+@cache(1024, typed=False)
 def _backward_of(revision: int, forward: Op) -> Op:
     return link_of(forward).backward
 
 
-@cache(1024)
+@cache(1024, typed=False)
 def _planned(revision: int, forward: Op, needs: tuple[bool, ...] | None, unread: tuple[Any, ...]) -> BackwardPlan:
     backward, sources, differentiable = link_of(forward)
     wanted = [f"{name}_grad" for at, name in enumerate(forward.inputs) if needs is None or needs[at]]

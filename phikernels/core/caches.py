@@ -24,14 +24,15 @@ ENTRY_BYTES = 512
 ALWAYS_KEPT = 2
 
 
-def cache(size: int) -> Callable[[F], F]:
+def cache(size: int, *, typed: bool = True) -> Callable[[F], F]:
     """Keep a function's `size` most recently used results. The key is its arguments, so it must read nothing else.
 
-    Arguments of different types differ, even if they are equal. The members of a tuple are only compared.
+    Arguments of different types differ even if they are equal, unless `typed` is False, which halves the cost of a
+    look-up. The members of a tuple are only compared.
     """
 
     def decorate(function: Any) -> Any:
-        cached = CACHES[f"{function.__module__}.{function.__qualname__}"] = functools.lru_cache(size, True)(function)
+        cached = CACHES[f"{function.__module__}.{function.__qualname__}"] = functools.lru_cache(size, typed)(function)
         return cached
 
     return decorate

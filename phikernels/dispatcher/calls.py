@@ -8,7 +8,6 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-from numpy import ndarray
 
 from phikernels.core.caches import cache
 from phikernels.core.devices import Place
@@ -47,18 +46,15 @@ def dispatch(op: str, /, *tensors: Any, **attrs: Any) -> Any:
 
     An op with one output returns a Tensor, or a list of them, and any other op returns a tuple.
     """
-    arguments, forms = [], []
+    described = _described(attrs) if attrs else ()
+    arguments = []
+    key: tuple[Any, ...] = registry.revision, op, chosen.get(), described
     for tensor in tensors:
-        if type(tensor) is ndarray:
-            tensor = wrapped(tensor)
-        if type(tensor) is not Tensor and tensor is not None:
+        if type(tensor) is not Tensor and tensor is not None and type(tensor := wrapped(tensor)) is not Tensor:
             return _bind_and_run(op, tensors, attrs)
         arguments.append(tensor)
-        forms.append(None if tensor is None else tensor._form)
-    described = _described(attrs) if attrs else ()
-    if described is None or type(op) is not str:
-        return _bind_and_run(op, tensors, attrs)
-    if (plan := _kept_plan(registry.revision, op, chosen.get(), described, *forms)) is None:
+        key += (None if tensor is None else tensor._form,)
+    if described is None or type(op) is not str or (plan := _kept_plan(*key)) is None:
         return _bind_and_run(op, tensors, attrs)
     if plan.answers:
         plan = _still_valid(plan)
@@ -73,11 +69,11 @@ def _described(attrs: Attrs) -> tuple[Any, ...] | None:
     for name, value in attrs.items():
         kind = type(value)
         if kind in EXACT:
-            described += (name, value, kind, None)
+            described += ((name, value, kind, None),)
         elif kind in SCALARS:
-            described += (name, value, kind, repr(value))
+            described += ((name, value, kind, repr(value)),)
         elif (kind is tuple or kind is list) and len(value) <= MAX_ITEMS and SCALARS.issuperset(map(type, value)):
-            described += (name, tuple(value), kind, repr(value))
+            described += ((name, tuple(value), kind, repr(value)),)
         else:
             return None
     return described
@@ -97,11 +93,12 @@ def run(plan: Plan, tensors: Sequence[Any]) -> Any:
 
 def plan_for(op: Op, tensors: Sequence[Any], attrs: Attrs, settings: Settings) -> Plan:
     """Find or make the plan of a call whose arguments are bound."""
-    forms: list[Any] = []
+    forms: tuple[Any, ...] = ()
     for tensor in tensors:
-        forms.append(
-            None if tensor is None else tuple([each._form for each in tensor]) if type(tensor) is list else tensor._form
-        )
+        if type(tensor) is list:
+            forms += (tuple([each._form for each in tensor]),)
+        else:
+            forms += (None if tensor is None else tensor._form,)
     described = _described(attrs) if attrs else ()
     if described is None:
         # Converted now, so that `torch.float32` or a tensor with no axes finds the plan of the plain value.
@@ -117,14 +114,13 @@ def plan_for(op: Op, tensors: Sequence[Any], attrs: Attrs, settings: Settings) -
 
 
 # Sparse tensors change shape on every training step, so their plans must not pile up.
-@cache(2048)
+@cache(2048, typed=False)
 def _kept_plan(
     revision: int, name: str, settings: Settings | None, described: tuple[Any, ...], *forms: Any
 ) -> Plan | None:
     """Return None for a call that must be bound first, and for one whose kernel could edit the attributes it shares."""
     op, attrs = registry.ops.get(name) or find_op(name), {}
-    for at in range(0, len(described), 4):
-        attribute, value, kind = described[at : at + 3]
+    for attribute, value, kind, _ in described:
         attrs[attribute] = list(value) if kind is list else value
     if len(forms) != len(op.inputs) or not op.attribute_names.issuperset(attrs):
         return None

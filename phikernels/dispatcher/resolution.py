@@ -65,7 +65,7 @@ class _DependsOnTheCall(Exception):
     """A kernel may decline because of a size, or of an attribute's value."""
 
 
-@cache(1024)
+@cache(1024, typed=False)
 def _for_any_size(
     revision: int,
     op: Op,

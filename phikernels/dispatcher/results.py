@@ -28,7 +28,8 @@ def collect(plan: Plan, returned: Any, given: Sequence[Any], tensors: Sequence[A
         found = f"{len(returned)} outputs" if isinstance(returned, tuple | list) else type(returned).__name__
         raise _Run(plan, given, tensors).contradiction(found, f"({', '.join(names)})")
     outputs: list[Any] = []
-    for name, value, meta, form in zip(names, returned, plan.analysis.outputs, plan.simple_outputs, strict=True):
+    for at, name in enumerate(names):
+        value, meta, form = returned[at], plan.analysis.outputs[at], plan.simple_outputs[at]
         if (value is None and meta is None) or name in plan.analysis.unneeded:
             outputs.append(None)
         elif (output := _as_it_is(plan, value, meta, form)) is not None:

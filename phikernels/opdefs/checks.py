@@ -29,6 +29,8 @@ def require_shape(name: str, meta: Meta, shape: tuple[Any, ...]) -> None:
     """`meta` is dense and has `shape`, in which None stands for any extent."""
     if meta.layout in STRUCTURED:
         require_dense(name, meta)
+    if meta.shape == shape:
+        return
     is_right = meta.ndim == len(shape)
     for found, wanted in zip(meta.shape, shape, strict=False):
         is_right = is_right and (wanted is None or found == wanted)

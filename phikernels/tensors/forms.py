@@ -28,7 +28,7 @@ def form_with(outline: Outline) -> Form:
     return Form(Meta((None,) * ndim, dtype, layout, sparse_dims=sparse_dims, sequences=(None,) * levels), place, packed)
 
 
-@cache(2048)
+@cache(2048, typed=False)
 def form_of(
     shape: tuple[Any, ...],
     dtype: DType,
@@ -46,7 +46,7 @@ def form_of(
     return Form(Meta(shape, dtype, layout, nnz=nnz, sparse_dims=sparse_dims, sequences=sequences), place, packed)
 
 
-@cache(2048)
+@cache(2048, typed=False)
 def form_of_array(shape: tuple[int, ...], dtype: DType, packed: bool) -> Form | None:
     """Return the Form of a NumPy array, or None if its dtype has to be converted or refused."""
     return form_of(shape, dtype, Layout.DENSE, CPU, packed) if is_numeric(dtype) and dtype.isnative else None

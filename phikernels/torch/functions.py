@@ -22,7 +22,8 @@ from phikernels.torch import autocast, internals
 from phikernels.torch.grad import autograd, mutation
 from phikernels.torch.grad.steps import Step
 from phikernels.torch.memory import kernel_calls
-from phikernels.torch.memory.operands import leaves_of, parse
+from phikernels.torch.memory.indexes import FrozenIndex
+from phikernels.torch.memory.operands import NESTED, leaves_of, parse
 from phikernels.torch.memory.results import present
 from phikernels.torch.memory.threads import torch_options
 from phikernels.torch.modes import ORDINARY, RECORDED, constant, mode_of
@@ -32,7 +33,7 @@ from phikernels.torch.plain import forms
 # More ops than this would lose nothing but the identity of their functions.
 MAX_OPS = 8192
 # Outputs of these types are returned as they are.
-PRESENTABLE = (torch.Tensor, type(None), Rulebook)
+PRESENTABLE = frozenset({torch.Tensor, type(None), Rulebook})
 
 
 @cache(MAX_OPS)
@@ -63,10 +64,12 @@ def _call(op: Op, arguments: Sequence[Any], attrs: Attrs, keeps_frozen: bool) ->
     try:
         if len(arguments) != len(op.inputs) or not attrs.keys() <= op.attribute_names:
             arguments, attrs = op.bind(arguments, attrs)
-        inputs, lists = [], op.annotations.list_inputs
-        for name, each in zip(op.inputs, arguments, strict=True):
-            is_plain = type(each) in ORDINARY and each.layout is torch.strided and not each.is_nested
-            inputs.append(each if is_plain and name not in lists else parse(name, each, name in lists))
+        inputs, lists, is_flat = list(arguments), op.annotations.list_inputs, True
+        for each in arguments:
+            if lists or type(each) not in ORDINARY or each.layout is not torch.strided or each.is_nested:
+                inputs = _parsed(op, arguments)
+                is_flat = NESTED.isdisjoint(map(type, inputs))
+                break
         if op.mutates:
             mutation.check_writable(op, arguments)
     except InvalidArgumentError as error:
@@ -76,7 +79,7 @@ def _call(op: Op, arguments: Sequence[Any], attrs: Attrs, keeps_frozen: bool) ->
         attrs = _on_default_device(op, op.annotations.place_attribute, attrs)
     if internals.is_any_autocast_enabled() and not op.mutates:
         inputs = autocast.cast(op, inputs)
-    mode = mode_of(leaves_of(inputs))
+    mode = mode_of(inputs if is_flat else leaves_of(inputs))
     if not mode:
         outputs = kernel_calls.run(op, inputs, attrs, torch_options())[0]
     elif mode & RECORDED and forms.is_exporting_onnx():
@@ -86,12 +89,22 @@ def _call(op: Op, arguments: Sequence[Any], attrs: Attrs, keeps_frozen: bool) ->
     else:
         outputs = autograd.call(Step(library.record, op, attrs, torch_options(), mode), inputs)
         outputs = mutation.write_back(op, inputs, outputs) if op.mutates else outputs
-    for at, name in enumerate(op.outputs):
-        if name in op.mutates:
-            outputs[at] = arguments[op.inputs.index(name)]
-        elif type(outputs[at]) not in PRESENTABLE:
-            outputs[at] = present(outputs[at], arguments, inputs, keeps_frozen)
+    if op.mutates or not PRESENTABLE.issuperset(map(type, outputs)):
+        for at, name in enumerate(op.outputs):
+            if name in op.mutates:
+                outputs[at] = arguments[op.inputs.index(name)]
+            elif type(outputs[at]) not in PRESENTABLE:
+                outputs[at] = present(outputs[at], arguments, inputs, keeps_frozen)
     return outputs[0] if len(outputs) == 1 else tuple(outputs)
+
+
+def _parsed(op: Op, arguments: Sequence[Any]) -> list[Any]:
+    operands, lists = [], op.annotations.list_inputs
+    for at, each in enumerate(arguments):
+        name, is_leaf = op.inputs[at], each is None or type(each) is FrozenIndex
+        is_leaf = is_leaf or (type(each) in ORDINARY and each.layout is torch.strided and not each.is_nested)
+        operands.append(each if is_leaf and name not in lists else parse(name, each, name in lists))
+    return operands
 
 
 def _on_default_device(op: Op, attribute: str, attrs: Attrs) -> Attrs:

@@ -80,7 +80,11 @@ def never_compiled(function: F) -> F:
 
 
 def plain_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
-    """Return a Function's `apply` without its Python wrapper, which serves only torch.func and doubles the cost."""
+    """Return a Function's `apply` without its Python wrapper, which serves only torch.func and doubles the cost.
+
+    Its nodes then call `backward` directly too, without looking for `vjp` each time.
+    """
+    function._backward_cls.apply = function.backward  # type: ignore[attr-defined]
     apply: Callable[..., Any] = super(torch.autograd.Function, function).apply  # type: ignore[misc]
     return apply
 

@@ -11,6 +11,7 @@ import torch
 from torch.autograd import forward_ad
 
 from phikernels.dispatcher import tracing
+from phikernels.dispatcher.settings import Settings
 from phikernels.errors import KernelNotFoundError
 from phikernels.gradients import VALUES, BackwardPlan, backward_plan
 from phikernels.registry.schema import UNNEEDED
@@ -18,6 +19,7 @@ from phikernels.tensors.rulebooks import Rulebook
 from phikernels.torch import internals
 from phikernels.torch.grad import batching, looping, mutation, steps, tangents
 from phikernels.torch.grad.steps import Step, arranged, arrangement_of, by_leaf
+from phikernels.torch.memory import kernel_calls
 from phikernels.torch.memory.crossing import is_integral
 from phikernels.torch.memory.indexes import FrozenIndex
 from phikernels.torch.memory.operands import NESTED, Operand, leaves_of, map_values, values_of, with_frozen_structure
@@ -73,16 +75,12 @@ class _Op(torch.autograd.Function):
         results = output if step.results is None else arranged(step.results, output)
         ctx.step, ctx.plan = step, None
         ctx.set_materialize_grads(False)
-        # With no gradient op, a backward pass through these outputs is refused, and not just cut off.
-        differentiable: Sequence[int] = range(len(op.outputs) if step.origin else 1)
         if op.grad:
             needs = ctx.needs_input_grad[1:]
             if step.inputs is not None:
-                needs = arranged(step.inputs, needs, only_values=True)
-                for at, each in enumerate(needs):
-                    needs[at] = any(each) if type(each) is list else each
-            plan = ctx.plan = backward_plan(op, step.canonical, None if step.mode & DUAL else tuple(needs))
-            differentiable, tensors = plan.differentiable, list[torch.Tensor]()
+                needs = _any_of_each(arranged(step.inputs, needs, only_values=True))
+            plan = ctx.plan = backward_plan(op, step.canonical, None if step.mode & DUAL else needs)
+            tensors: list[torch.Tensor] = []
             ctx.kept = plan.kept(inputs, results, functools.partial(steps.set_aside, tensors))
             if step.mode >= TRANSFORMED:
                 # No index was held here, and torch does not notice every edit. A traced graph has no memory to edit.
@@ -92,12 +90,17 @@ class _Op(torch.autograd.Function):
                 ctx.save_for_backward(*tensors)
             if step.mode & DUAL:
                 _save_for_tangents(ctx, tensors, inputs, results)
-        detached = []
-        for at, result in enumerate(results):
-            if result is not None and at not in differentiable and type(result) is not Rulebook:
-                detached += [leaf for leaf in leaves_of([result]) if isinstance(leaf, torch.Tensor)]
-        if detached:
-            ctx.mark_non_differentiable(*detached)
+            differentiable: Sequence[int] = plan.differentiable
+        else:
+            # With no gradient op, a backward pass through these outputs is refused, and not just cut off.
+            differentiable = range(len(op.outputs) if step.origin else 1)
+        if len(differentiable) < len(results):
+            detached = []
+            for at, result in enumerate(results):
+                if result is not None and at not in differentiable and type(result) is not Rulebook:
+                    detached += filter(torch.is_tensor, leaves_of([result]))
+            if detached:
+                ctx.mark_non_differentiable(*detached)
 
     @staticmethod
     @internals.never_compiled
@@ -125,11 +128,11 @@ class _Op(torch.autograd.Function):
         if not internals.keeps_graph():
             # Indexes and rulebooks are large, and a program may hold on to its loss.
             ctx.kept = None
-        gradients = [None, *(found if step.inputs is None else by_leaf(step.inputs, found))]
-        for at, is_needed in enumerate(needs):
-            if not is_needed:
-                gradients[at] = None
-        return tuple(gradients)
+        if step.inputs is None and not step.mode & DUAL:
+            # The plan has None for each gradient that is not needed.
+            return None, *found
+        pairs = zip((None, *by_leaf(step.inputs, found)), needs, strict=True)
+        return tuple([gradient if is_needed else None for gradient, is_needed in pairs])
 
     @staticmethod
     def jvp(ctx: Any, _: None, *leaves: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
@@ -160,6 +163,10 @@ class _Op(torch.autograd.Function):
 _apply = internals.plain_apply(_Op)
 
 
+def _any_of_each(needs: Sequence[Any]) -> tuple[bool, ...]:
+    return tuple([any(each) if type(each) is list else each for each in needs])
+
+
 def _save_for_tangents(
     ctx: Any, saved: list[torch.Tensor], inputs: Sequence[Operand], results: Sequence[Operand]
 ) -> None:
@@ -180,8 +187,10 @@ def _pull(ctx: Any, saved: Sequence[torch.Tensor], out_grads: Sequence[Any]) -> 
 
 
 def _run_gradient(forward: Step, op: Any, attrs: Any, sources: Any, arguments: Sequence[Operand]) -> list[Operand]:
-    leaves = leaves_of(arguments)
+    leaves = arguments if NESTED.isdisjoint(map(type, arguments)) else leaves_of(arguments)
     mode = mode_of(leaves)
+    if not mode and type(forward.options) is Settings and not op.mutates:
+        return kernel_calls.run(op, arguments, attrs, forward.options)[0]
     step = Step(forward.record, op, attrs, forward.options, mode, forward.origin or forward.op, sources)
     is_batched = mode & RECORDED and has_batched_gradients(leaves)
     if is_batched and any(type(each) in NESTED for each in arguments):

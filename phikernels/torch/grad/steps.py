@@ -12,6 +12,7 @@ from phikernels.dispatcher.settings import Settings
 from phikernels.gradients import GRADIENT, VALUES, Keep
 from phikernels.registry.links import Source
 from phikernels.registry.schema import Attrs, Op
+from phikernels.tensors.base import Tensor
 from phikernels.torch.grad import mutation
 from phikernels.torch.memory import crossing, kernel_calls
 from phikernels.torch.memory.indexes import FrozenIndex
@@ -32,10 +33,10 @@ SAVED = object()
 class Step:
     """One call of an op, without its tensors. Autograd gets those as a flat list of leaves."""
 
-    __slots__ = (
-        *("attrs", "canonical", "held", "inputs", "mode", "op"),
-        *("options", "origin", "record", "results", "sources", "thread"),
-    )
+    inputs: Arrangement = None
+    results: Arrangement = None
+    # Known once the op has run, as its `canonical` attributes are: its inputs, with each index as the kernel read it.
+    held: list[Operand] | None = None
 
     def __init__(
         self,
@@ -47,16 +48,12 @@ class Step:
         origin: Op | None = None,
         sources: Sequence[Source] = (),
     ) -> None:
-        self.record, self.op, self.attrs, self.mode, self.thread = record, op, attrs, mode, threading.get_ident()
+        self.record, self.op, self.mode = record, op, mode
+        self.attrs = self.canonical = attrs
         # While a graph is traced, a tensor stands for the options under which its forward op will run.
-        self.options = options
+        self.options, self.thread = options, threading.get_ident()
         # For a gradient op: the op that the user called, and what each input is to the forward op.
         self.origin, self.sources = origin, sources
-        self.inputs: Arrangement = None
-        self.results: Arrangement = None
-        # Known once the op has run: its canonical attributes, and its inputs with each index as the kernel read it.
-        self.canonical = attrs
-        self.held: list[Operand] | None = None
 
     def run(self, operands: Sequence[Operand], mode: int) -> list[Operand]:
         """Run the op unseen by autograd, on copies of what it writes. Return an operand for each of `result_names`."""
@@ -137,7 +134,7 @@ def set_aside(tensors: list[torch.Tensor], operand: Operand, keep: Keep) -> Kept
         return Structured(values, tuple(structure), operand.grid)
     if type(operand) is list:
         return [set_aside(tensors, member, keep) for member in operand]
-    if not isinstance(operand, torch.Tensor):
+    if type(operand) is Tensor or not isinstance(operand, torch.Tensor):
         return operand
     if keep is VALUES:
         tensors.append(operand)

@@ -28,23 +28,59 @@ from phikernels.torch.memory.operands import (
     sites_dtype,
     values_of,
 )
-from phikernels.torch.modes import uncompiled
+from phikernels.torch.modes import ORDINARY, uncompiled
 
 
 def run(
-    op: Op, operands: Sequence[Operand], attrs: Attrs, options: Settings, held: list[Any] | None = None
+    op: Op,
+    operands: Sequence[Operand],
+    attrs: Attrs,
+    options: Settings,
+    held: list[Any] | None = None,
+    is_on_stream: bool = False,
 ) -> tuple[list[Operand], Attrs]:
     """Return the op's outputs, whose sites and offsets are frozen, and the call's canonical attributes.
 
     held: a copy of `operands`. Each index in it is replaced by what the kernel read, which the caller cannot edit.
     """
+    if not is_on_stream:
+        device = device_for(op, operands, attrs) if op.annotations.place_attribute else device_of(operands)
+        if device is not devices.HOST:
+            with devices.torch_stream(device):
+                return run(op, operands, attrs, devices.on_device(options, device), held, True)
     if internals.is_deterministic():
         options = changed(options, deterministic=True)
-    device = device_for(op, operands, attrs) if op.annotations.place_attribute else device_of(operands)
-    if device is devices.HOST:
-        return _run(op, operands, attrs, options, held)
-    with devices.torch_stream(device):
-        return _run(op, operands, attrs, devices.on_device(options, device), held)
+    outer = chosen.set(options)
+    try:
+        tensors: list[Any] = []
+        for operand in operands:
+            if type(operand) in ORDINARY:
+                operand = crossing.to_phi(operand, op.inputs[len(tensors)])
+            elif operand is not None and type(operand) is not Tensor:
+                name = op.inputs[len(tensors)]
+                operand = for_kernel(name, operand, name in op.rulebooks)
+            tensors.append(operand)
+        plan = calls.plan_for(op, tensors, attrs, options)
+        if plan.analysis.ranges and _freeze_indexes(op, plan.analysis.ranges, operands, tensors, held):
+            plan = calls.plan_for(op, tensors, attrs, options)
+        returned = calls.run(plan, tensors)
+        if type(returned) is not tuple:
+            returned = (returned,)
+        if op.mutates or op.views:
+            return _sharing_outputs(op, operands, tensors, returned), plan.analysis.attrs
+        outputs: list[Operand] = []
+        for output in returned:
+            if type(output) is Tensor and output._cache is None and not output._structure:
+                output = crossing.to_torch(output)
+            elif output is not None and type(output) is not Rulebook:
+                output = _as_operand(output, operands)
+            outputs.append(output)
+        return outputs, plan.analysis.attrs
+    except InvalidArgumentError as error:
+        open_with(op.name, error)
+        raise
+    finally:
+        chosen.reset(outer)
 
 
 def device_for(op: Op, operands: Sequence[Operand], attrs: Attrs) -> torch.device:
@@ -59,38 +95,6 @@ def device_for(op: Op, operands: Sequence[Operand], attrs: Attrs) -> torch.devic
         raise
 
 
-def _run(
-    op: Op, operands: Sequence[Operand], attrs: Attrs, options: Settings, held: list[Any] | None
-) -> tuple[list[Operand], Attrs]:
-    outer = chosen.set(options)
-    try:
-        tensors = []
-        for name, operand in zip(op.inputs, operands, strict=True):
-            if isinstance(operand, torch.Tensor):
-                operand = crossing.to_phi(operand, name)
-            elif operand is not None and type(operand) is not Tensor:
-                operand = for_kernel(name, operand, name in op.rulebooks)
-            tensors.append(operand)
-        plan = calls.plan_for(op, tensors, attrs, options)
-        if plan.analysis.ranges and _freeze_indexes(op, plan.analysis.ranges, operands, tensors, held):
-            plan = calls.plan_for(op, tensors, attrs, options)
-        returned = calls.run(plan, tensors)
-        outputs = list(returned) if type(returned) is tuple else [returned]
-        if op.mutates or op.views:
-            return _sharing_outputs(op, operands, tensors, outputs), plan.analysis.attrs
-        for at, output in enumerate(outputs):
-            if type(output) is Tensor and output._cache is None and not output._structure:
-                outputs[at] = crossing.to_torch(output)
-            elif output is not None and type(output) is not Rulebook:
-                outputs[at] = _as_operand(output, operands)
-        return outputs, plan.analysis.attrs
-    except InvalidArgumentError as error:
-        open_with(op.name, error)
-        raise
-    finally:
-        chosen.reset(outer)
-
-
 def _freeze_indexes(
     op: Op, ranges: Any, operands: Sequence[Operand], tensors: list[Any], held: list[Any] | None
 ) -> bool:
@@ -98,7 +102,7 @@ def _freeze_indexes(
     has_changed = False
     for at in _index_positions(registry.revision, op, *ranges):
         index, tensor = operands[at], tensors[at]
-        if not isinstance(index, torch.Tensor) or tensor._form.meta.dtype.kind not in "iu":
+        if type(index) is Tensor or not isinstance(index, torch.Tensor) or tensor._form.meta.dtype.kind not in "iu":
             continue
         if is_worth_caching(index):
             tensors[at] = frozen_tensor(index)
@@ -110,7 +114,7 @@ def _freeze_indexes(
     return has_changed
 
 
-@cache(1024)
+@cache(1024, typed=False)
 def _index_positions(revision: int, op: Op, *bounded: str) -> list[int]:
     """Find the inputs on which a backend may keep a sorted index. A forward op's outputs are new on every step."""
     computed = {name for each in registry.ops.copy().values() if each.grad == op.name for name in each.outputs}

@@ -113,6 +113,8 @@ def map_values(change: Callable[[torch.Tensor], Any], operand: Operand) -> Opera
 def device_of(operands: Iterable[Operand]) -> torch.device:
     """Return the device among the operands, else the CPU."""
     for operand in operands:
+        if operand is None or (type(operand) is torch.Tensor and operand.is_cpu) or type(operand) is Tensor:
+            continue
         tensor = operand._tensor if type(operand) is FrozenIndex else operand
         if type(tensor) is Structured:
             device = device_of((tensor.values, *tensor.structure))

@@ -37,7 +37,7 @@ def torch_options() -> settings.Settings:
     return _with_threads(settings.current(), torch.get_num_threads())
 
 
-@cache(256)
+@cache(256, typed=False)
 def _with_threads(options: settings.Settings, threads: int) -> settings.Settings:
     team = functools.partial(_on_each_thread, threads) if _parallel and _pause else None
     return options if options.threads else settings.changed(options, threads=threads, team=team)
