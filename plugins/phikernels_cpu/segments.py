@@ -13,6 +13,8 @@ from phikernels_cpu.runtime.threads import run_range
 
 # Rows of up to this many float32 values are added in one pass at any size, and gathered by a loop of our own.
 NARROW = 8
+# For up to this many such rows, one pass is about as quick as an index that is sorted already.
+FEW_ROWS = 1 << 18
 
 
 def _ids_of(segment_ids: Tensor) -> Array:
@@ -32,10 +34,10 @@ def _add_up(ctx: Context, pool_type: str, x: Array, ids: Tensor, count: int) -> 
     width = row_width(x) if x.dtype == np.float32 else 0
     if width == 1:
         return _add_up_scalars(pool_type, x, as_int64(ids), count)
-    if 1 < width <= NARROW and count <= 2 * len(x) and not segments.is_kept(ids, count):
+    if 1 < width <= NARROW and count <= 2 * len(x) and (len(x) <= FEW_ROWS or not segments.is_kept(ids, count)):
         strip, out = loops.strips.for_narrow_rows(x.dtype, width), ctx.empty((count, *x.shape[1:]), x.dtype)
         sums, counts = np.zeros((2, count, strip.lanes), x.dtype), np.zeros(count, np.int32)
-        reduction = int(loops.segments.Reduction[pool_type])
+        reduction = loops.segments.NUMBERS[pool_type]
         loops.scalars.add_narrow_rows(reduction, x, as_int64(ids), len(x), sums, counts, out, count, width, strip)
         return out, counts
     return scatter(ctx, pool_type, x, ids, count)
@@ -102,11 +104,13 @@ def segment_reduce_grad(
         grad.take(ids[first:last], 0, x_grad[first:last], "clip")
 
     job, width = copy_rows, row_width(grad)
-    is_narrow = grad.dtype == np.float32 and 1 < width <= NARROW
-    if pool_type != "SUM" or is_narrow:
+    if pool_type == "SUM" and grad.dtype == np.float32 and 1 < width <= NARROW:
+        strip = loops.strips.for_narrow_rows(grad.dtype, width)
+        job = loops.scalars.take_narrow_rows.over_range(grad, ids, x_grad, width, strip)
+    elif pool_type != "SUM":
         divisors = np.asarray(counts.data, np.int32) if counts is not None and pool_type == "MEAN" else None
         chosen = np.asarray(winners.data, np.int32) if winners is not None and pool_type in ("MIN", "MAX") else None
-        strip = (loops.strips.for_narrow_rows if is_narrow else loops.strips.for_elements)(grad.dtype, width)
+        strip = loops.strips.for_one_pass(grad.dtype, width)
         job = loops.winners.gather_shares.over_range(grad, divisors, chosen, x_grad, ids, width, strip)
     run_range(ctx, job, len(ids), x_grad.size)
     return x_grad

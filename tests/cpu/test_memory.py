@@ -33,7 +33,7 @@ def test_a_fence_stops_a_read_one_element_too_far():
 @needs_mprotect
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16", "float32", "float64"])
 def test_no_loop_touches_memory_outside_its_arrays(python, dtype):
-    only_in_float32 = [] if dtype == "float32" else ["add_by_id", "add_narrow_rows"]
+    only_in_float32 = [] if dtype == "float32" else ["add_by_id", "add_narrow_rows", "take_narrow_rows"]
     assert sorted(python(GUARDED_RUN, dtype).stdout.split() + only_in_float32) == every_loop()
 
 

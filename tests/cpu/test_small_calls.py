@@ -55,9 +55,12 @@ def test_narrow_rows_are_added_with_no_sort_and_give_the_same_bits(monkeypatch, 
     random, lengths = np.random.default_rng(0), [0, 1, 1023, 1024, 1025, 2048, 70_000]
     ids = random.permutation(np.repeat(np.arange(len(lengths)), lengths))
     x, attrs = random.random((len(ids), width), np.float32), {"num_segments": len(lengths), "pool_type": pool_type}
-    expected, _, _ = phi.ops.segment_reduce(x, *frozen(ids), **attrs)
+    with monkeypatch.context() as patch:
+        patch.setattr("phikernels_cpu.segments.FEW_ROWS", 0)
+        expected, _, _ = phi.ops.segment_reduce(x, *frozen(ids), **attrs)
     monkeypatch.delattr(segments, "_counting_sort")
-    assert phi.ops.segment_reduce(x, ids, **attrs)[0].numpy().tobytes() == expected.numpy().tobytes()
+    for each in (ids, *frozen(ids)):
+        assert phi.ops.segment_reduce(x, each, **attrs)[0].numpy().tobytes() == expected.numpy().tobytes()
 
 
 @pytest.mark.parametrize("pool_type", ["SUM", "MAX"])

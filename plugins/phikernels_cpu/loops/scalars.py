@@ -1,4 +1,4 @@
-"""Adds up rows of a few numbers in one pass, since sorting their ids would cost more than the sum."""
+"""Adds up and gathers rows of a few numbers in one pass, since sorting their ids would cost more than the sum."""
 
 from phikernels_cpu.loops.segments import LOOKAHEAD, scaled
 from phikernels_cpu.loops.sums import RUN, add_run
@@ -49,3 +49,10 @@ def add_narrow_rows(
         if counts[segment] > RUN:
             total = load(sums, totals + segment * lanes, whole) + total
         store(out, segment * width, scaled(reduction, total, counts[segment], columns), columns)
+
+
+@Loop
+def take_narrow_rows(x: Array, ids: Array, out: Array, width: int, strip: Strip, first: int, last: int) -> None:
+    columns = leading(strip, width)
+    for row in range(first, last):
+        store(out, row * width, load(x, ids[row] * width, columns), columns)

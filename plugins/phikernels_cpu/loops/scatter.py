@@ -24,16 +24,21 @@ def scatter_rows(
     heads: int,
     head_width: int,
     strip: Strip,
-) -> None:
+) -> int:
     """Compute what `reduce_segments` does, with the same bits, if no key occurs more than `sums.RUN` times.
 
-    `out` and `counts` start as zeros.
+    Return how often the commonest key occurs.
     """
-    width = heads * head_width
+    width, longest = heads * head_width, 0
+    for key in range(segments):
+        counts[key] = 0
+    for at in range(0, segments * width, lanes_of(strip)):
+        columns = leading(strip, segments * width - at)
+        store(out, at, filled(0, columns), columns)
     for position in range(messages):
         key, row = keys[position], position if rows is None else rows[position]
         counts[key] += 1
-        is_first = counts[key] == 1
+        is_first, longest = counts[key] == 1, max(longest, counts[key])
         for head in range(1 if weights is None else heads):
             for offset in range(0, head_width, lanes_of(strip)):
                 columns, column = leading(strip, head_width - offset), head * head_width + offset
@@ -56,3 +61,4 @@ def scatter_rows(
             for at in range(key * width, (key + 1) * width, lanes_of(strip)):
                 columns = leading(strip, (key + 1) * width - at)
                 store(out, at, scaled(reduction, load(out, at, columns), counts[key], columns), columns)
+    return longest

@@ -35,6 +35,9 @@ class Reduction(enum.IntEnum):
     MAX = enum.auto()
 
 
+NUMBERS = {reduction.name: reduction.value for reduction in Reduction}
+
+
 @Loop
 def count_keys(keys: Array, counts: Array, first: int, last: int) -> None:
     for position in range(first, last):

@@ -6,7 +6,7 @@ from phikernels import Context, Tensor
 from phikernels_cpu import loops
 from phikernels_cpu.primitives import segments
 from phikernels_cpu.primitives.elementwise import cast
-from phikernels_cpu.runtime.arrays import Array, accumulator, row_width, zeros
+from phikernels_cpu.runtime.arrays import Array, accumulator, row_width
 from phikernels_cpu.runtime.threads import run_range
 from phikernels_cpu.runtime.weighting import Weighting, split_heads
 
@@ -28,14 +28,9 @@ def suits_one_pass(x: Array, keys: Tensor, count: int, rows: Tensor | None = Non
     return is_small(messages + count, row_width(x))
 
 
-def _has_long_sum(counts: Array) -> bool:
-    """Tell whether some key occurs so often that its sum must be taken in runs, which one pass cannot do."""
-    return len(counts) > 0 and bool(counts[counts.argmax()] > loops.sums.RUN)
-
-
 def needs_no_sort(x: Array, keys: Tensor, count: int, rows: Tensor | None = None) -> bool:
-    """Tell whether one pass is the better way to add. The two ways give the same bits."""
-    return suits_one_pass(x, keys, count, rows) and not _has_long_sum(np.bincount(keys.data))
+    """Tell whether one pass is the better way to add, and gives the same bits. It cannot take a long sum in runs."""
+    return suits_one_pass(x, keys, count, rows) and np.bincount(keys.data).max(initial=0) <= loops.sums.RUN
 
 
 def scatter(
@@ -59,12 +54,11 @@ def scatter(
         return ctx.empty((count, *x.shape[1:]), x.dtype), counts
     # This pass counts the keys anyway, and starting again is so rare that it costs less than counting first.
     if suits_one_pass(x, keys, count, rows):
-        out, counts = zeros(ctx, (count, *x.shape[1:]), accumulator(x.dtype)), ctx.zeros(count, np.int32)
+        out, counts = ctx.empty((count, *x.shape[1:]), accumulator(x.dtype)), ctx.empty((count,), np.int32)
         heads, head_width = split_heads(x, weights)
         arrays = (x, out, as_int64(keys), counts, None if rows is None else as_int64(rows), divisors, weights)
         sizes = (len(keys.data), count, heads, head_width, loops.strips.for_one_pass(x.dtype, head_width))
-        loops.scatter.scatter_rows(int(loops.segments.Reduction[reduction]), *arrays, *sizes)
-        if not _has_long_sum(counts):
+        if loops.scatter.scatter_rows(loops.segments.NUMBERS[reduction], *arrays, *sizes) <= loops.sums.RUN:
             return cast(ctx, out, x.dtype), counts
     index, counts = segments.group(ctx, keys, count, rows), ctx.empty(count, np.int32)
     loops.segments.measure(index.offsets, count, counts)

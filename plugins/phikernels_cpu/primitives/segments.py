@@ -130,7 +130,7 @@ def reduce(
     values, edges = weights or (None, None)
     heads, head_width = split_heads(x, values)
     strip = loops.strips.for_segments(x.dtype, head_width)
-    number = int(loops.segments.Reduction[reduction])
+    number = loops.segments.NUMBERS[reduction]
     kind = (None, number) if reduction in ("MIN", "MAX") else (number, None)
     job = loops.segments.reduce_segments.over_range(
         *kind, x, out, *segments, divisors, values, edges, heads, head_width, strip

@@ -181,6 +181,18 @@ def test_a_bad_edge_is_reported_by_pyg(row, error):
         nn.SAGEConv(WIDTH, 3)(torch.ones(NODES, WIDTH), edges)
 
 
+def test_narrow_rows_are_gathered_by_our_op(monkeypatch):
+    layer, x = Layer(lambda _, x_j, w: x_j.mul_(2).sin()), features(NODES, WIDTH)
+    expected = with_two_derivatives(layer(x), x)
+    monkeypatch.setattr(fusion, "LEAST_SCORES", 0)
+    with phi.trace() as records, torch.autocast("cpu"):
+        assert layer(x.half()).dtype == torch.half
+    assert [record.key.op for record in records] == ["segment_reduce_grad"]
+    assert_close(with_two_derivatives(layer(x), x), expected)
+    with pytest.raises(IndexError, match="larger than 8"):
+        layer(x, edges=EDGES + 2)
+
+
 def test_a_hook_can_ask_for_the_gradient_of_the_messages():
     layer, x, kept = nn.GCNConv(WIDTH, 3).double(), features(NODES, WIDTH), []
     layer.register_message_forward_hook(lambda layer, inputs, out: kept.append(out))
