@@ -23,7 +23,7 @@ _send = function_for(find_op("graph_send_recv"))
 _send_weighted = function_for(find_op("graph_send_ue_recv"))
 _send_weighted_grad = function_for(find_op("graph_send_ue_recv_grad"))
 _gather = function_for(find_op("segment_reduce_grad"))
-_softmax = function_for(find_op("segment_softmax"))
+_reduce = function_for(find_op("segment_reduce"))
 
 Edges = tuple[Index, Index]
 Pullback = Callable[..., Sequence[Tensor | None]]
@@ -151,16 +151,20 @@ def _extreme_pullback(edges: Edges, grad: Tensor, x: Tensor, out: Tensor) -> lis
 
 
 def softmax(scores: Tensor, ids: Tensor, size: int) -> Tensor | None:
-    """Take the softmax over the rows that share an id, or return None if an id is not below `size`."""
+    """Take the softmax over the rows that share an id, or return None if an id is not below `size`.
+
+    `segment_softmax` would round its exponentials differently from torch.
+    """
     kept = held(ids)
+
+    def for_each_row(values: Tensor, pool_type: str) -> Tensor:
+        reduced = _reduce(values, kept, num_segments=size, pool_type=pool_type)[0]
+        spread: Tensor = _gather(reduced, kept, num_segments=size, pool_type="SUM")
+        return spread
+
     try:
-        out = _softmax(scores, kept, num_segments=size)
+        with torch.autocast(scores.device.type, enabled=False):
+            weights = (scores - for_each_row(scores.detach(), "MAX")).exp_()
+            return weights / for_each_row(weights, "SUM")
     except OutOfRangeError:
         return None
-    out = _to_every_order(functools.partial(_softmax_pullback, kept, size), slice(1, None), out, scores)
-    # The gradient reads the result, which the caller may edit.
-    return out.clone() if out.requires_grad else out
-
-
-def _softmax_pullback(ids: Index, size: int, grad: Tensor, out: Tensor) -> list[Tensor]:
-    return [out * (grad - _rows(_sums(out * grad, ids, size), ids))]
