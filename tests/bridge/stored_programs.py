@@ -1,4 +1,4 @@
-"""The models behind the stored exported and TorchScript programs. They use only what release 0.2 documents."""
+"""The models behind the stored exported and TorchScript programs. They use only what their release documents."""
 
 import torch
 
@@ -25,6 +25,14 @@ class Layers(torch.nn.Module):
 
     def forward(self, x, edges, sites):
         return self.layers(sparse_nn.SparseConvTensor(x, sites, [4, 4, 4], 1)).features
+
+
+class Joined(Layers):
+    """Its program from release 0.3 holds the overload `listed`, and both operators that check sites."""
+
+    def forward(self, x, edges, sites):
+        both = [self.layers(sparse_nn.SparseConvTensor(each, sites.clone(), [4, 4, 4], 1)) for each in (x, x.cos())]
+        return sparse_nn.JoinTable()(both).features + Ops()(x, edges, sites).sum()
 
 
 def reductions(x: torch.Tensor, edges: torch.Tensor, sites: torch.Tensor):

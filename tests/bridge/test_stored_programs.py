@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from bridge.stored_programs import Layers, Ops, inputs, reductions
+from bridge.stored_programs import Joined, Layers, Ops, inputs, reductions
 from torch.testing import assert_close
 
 import phikernels.torch as pt
@@ -23,6 +23,7 @@ def exported(file):
     [
         ("exported-ops-0.2.pt2", exported, Ops, 21.0950),
         ("exported-layers-0.2.pt2", exported, Layers, -0.0134),
+        ("exported-joined-0.3.pt2", exported, Joined, 337.3210),
         ("traced-0.2.pt", torch.jit.load, Layers, -0.0134),
         ("scripted-0.2.pt", torch.jit.load, lambda: reductions, 4.3849),
     ],

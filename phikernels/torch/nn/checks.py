@@ -3,6 +3,7 @@
 A compiler drops an operator whose result is unused, so each one returns something that its caller computes with.
 """
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -127,7 +128,15 @@ def _plain_same_sites(sites: torch.Tensor, others: torch.Tensor, message: str) -
     return indexing.checked_equal(indexing.full(1, 1, sites), sites, others, message)[0] > 0
 
 
+def _for_each_sample(operator: Any, info: Any, axes: Sequence[Any], *arguments: Any) -> tuple[torch.Tensor, int]:
+    """Serve `vmap`. torch's own loop would print a warning."""
+    size, pairs = info.batch_size, zip(arguments, axes, strict=True)
+    batches = [each.unbind(axis) if type(axis) is int else [each] * size for each, axis in pairs]
+    return torch.stack(list(map(operator, *batches))), 0
+
+
 def _with_form(operator: Any, form: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
+    torch.library.register_vmap(operator, functools.partial(_for_each_sample, operator))
     operator_forms[operator] = form
     return lambda *arguments: (form if is_exporting_onnx() else operator)(*arguments)
 
