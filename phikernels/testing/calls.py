@@ -8,6 +8,7 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 from phikernels.core import lists
+from phikernels.core.caches import cache
 from phikernels.core.devices import Place
 from phikernels.dispatcher.analysis import Analysis, analyse
 from phikernels.dispatcher.bounds import check_range
@@ -63,9 +64,6 @@ class Target(NamedTuple):
         # A kernel that it overrides must not pass in its name.
         return kernel in (self.in_line()[1:] if self.overridden else self.in_line()[:1])
 
-    # As `among` for the dispatcher, where a bound method would differ from that of an equal Target.
-    __call__ = includes
-
     def in_line(self) -> list[Kernel]:
         """Return the kernels of `key` and `variant`, the newest first."""
         return [each for each in registry.in_line(self.key) if each.variant == self.variant] if self.key else []
@@ -75,6 +73,12 @@ class Target(NamedTuple):
         # A composite kernel is not to blame if a kernel that it calls gives other bits each time.
         is_steady = self.backend == COMPOSITE.name and all(each.deterministic for each in self.in_line())
         return changed(settings_of(backends, "error", threads, False), deterministic=is_steady and bool(self.key))
+
+
+@cache(1024)
+def _includes(target: Target) -> Callable[[Kernel], bool]:
+    """Return one function for all equal Targets, so that the dispatcher finds the decisions that it has kept."""
+    return target.includes
 
 
 class Answers(NamedTuple):
@@ -122,13 +126,13 @@ class Invocation:
             self.op.validate(*self.tensors, **self.analysis.attrs)
 
     def decide(self, target: Target) -> Explanation:
-        return resolve(self.analysis, target.settings(), among=target)
+        return resolve(self.analysis, target.settings(), among=_includes(target))
 
     def plan(
         self, target: Target, threads: int | None = None, new_context: Callable[[Place, int | None], Context] = Context
     ) -> Plan:
         """Plan the call for `target`. No other kernel can stand in for it, whatever the options are."""
-        return make_plan(self.analysis, target.settings(threads), new_context, among=target)
+        return make_plan(self.analysis, target.settings(threads), new_context, among=_includes(target))
 
     def run(
         self, target: Target, threads: int | None = None, new_context: Callable[[Place, int | None], Context] = Context

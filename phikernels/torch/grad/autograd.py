@@ -95,7 +95,7 @@ class _Op(torch.autograd.Function):
             # With no gradient op, a backward pass through these outputs is refused, and not just cut off.
             differentiable = range(len(op.outputs) if step.origin else 1)
         if len(differentiable) < len(results):
-            detached = []
+            detached: list[torch.Tensor] = []
             for at, result in enumerate(results):
                 if result is not None and at not in differentiable and type(result) is not Rulebook:
                     detached += filter(torch.is_tensor, leaves_of([result]))

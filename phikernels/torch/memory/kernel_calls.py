@@ -53,6 +53,7 @@ def run(
     outer = chosen.set(options)
     try:
         tensors: list[Any] = []
+        operand: Any
         for operand in operands:
             if type(operand) in ORDINARY:
                 operand = crossing.to_phi(operand, op.inputs[len(tensors)])

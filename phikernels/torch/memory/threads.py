@@ -19,7 +19,7 @@ _call = _Work(operator.call)
 OMP_PAUSE_SOFT = 1
 
 # torch puts its OpenMP library among the process's global symbols. GNU's, LLVM's and Intel's all have these two.
-_process = ctypes.CDLL(None) if os.name == "posix" and torch.backends.openmp.is_available() else None  # type: ignore[no-untyped-call]
+_process = ctypes.CDLL(None) if os.name == "posix" and torch.backends.openmp.is_available() else None
 _parallel, _pause = (getattr(_process, name, None) for name in ("GOMP_parallel", "omp_pause_resource_all"))
 if _parallel and _pause:
     _parallel.argtypes, _parallel.restype = (_Work, ctypes.py_object, ctypes.c_uint, ctypes.c_uint), None

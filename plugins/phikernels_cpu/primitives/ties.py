@@ -85,9 +85,10 @@ def send_back(
         *, compares: bool, gathers: bool, seen: Any = None, tally: Any = None, wins: Any = None, ties: Any = None
     ) -> Job:
         roles = x if compares else None, out_grad if gathers else None, seen, tally, wins, ties, tied, len(tied)
-        return loops.ties.gather_wins.over_range(
+        job: Job = loops.ties.gather_wins.over_range(
             *roles, out, x_grad, *edges, weights, len(out), heads, head_width, strip
         )
+        return job
 
     def finish(job: Job) -> Array:
         if offsets is None:
