@@ -63,7 +63,46 @@ with multiprocessing.get_context("fork").Pool(1) as pool:
     print(pool.apply_async(total).get(60), total())
 """
 
+IMPORTED_IN_THE_CHILD = """
+import os, signal, torch
 
-def test_a_forked_child_and_its_parent_can_both_use_threads_again():
-    done = subprocess.run([sys.executable, "-c", FORKED], capture_output=True, text=True, timeout=300)
-    assert done.stdout.split() == ["4000000.0"] * 3, done.stderr
+torch.set_num_threads(2)
+x = torch.ones(4_000_000)
+if not os.fork():
+    signal.alarm(60)
+    import phikernels.torch as pt
+
+    pt.relu(x)
+    if os.fork():
+        print("forked again", flush=True)
+    os._exit(0)
+os.wait()
+"""
+
+INTERRUPTED = """
+import signal, sys, torch, phikernels.torch as pt
+
+torch.set_num_threads(2)
+x, dropped = torch.ones(1_000_000), []
+pt.relu(x)
+sys.unraisablehook = dropped.append
+signal.signal(signal.SIGALRM, signal.default_int_handler)
+for number in range(300):
+    try:
+        signal.setitimer(signal.ITIMER_REAL, 0.001 + number * 2e-6)
+        while not dropped:
+            pt.relu(x)
+    except KeyboardInterrupt:
+        pass
+print(len(dropped), float(pt.relu(x).sum()))
+"""
+
+
+@pytest.mark.parametrize(
+    ("script", "printed"),
+    [(FORKED, "4000000.0 4000000.0 4000000.0"), (IMPORTED_IN_THE_CHILD, "forked again"), (INTERRUPTED, "0 1000000.0")],
+    ids=["fork", "import after a fork", "signals"],
+)
+def test_forks_and_signals_work_as_without_them(script, printed):
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, timeout=300)
+    assert done.stdout.split() == printed.split(), done.stderr

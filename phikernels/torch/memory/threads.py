@@ -8,6 +8,8 @@ import functools
 import operator
 import os
 from collections.abc import Callable
+from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -17,19 +19,37 @@ from phikernels.dispatcher import settings
 _Work = ctypes.CFUNCTYPE(None, ctypes.py_object)
 _call = _Work(operator.call)
 OMP_PAUSE_SOFT = 1
+# Linux's flag for a process that was forked and has started no other program, and its place in the process's status.
+FORKED, FLAGS_FIELD = 0x40, 6
 
-# torch puts its OpenMP library among the process's global symbols. GNU's, LLVM's and Intel's all have these two.
-_process = ctypes.CDLL(None) if os.name == "posix" and torch.backends.openmp.is_available() else None
-_parallel, _pause = (getattr(_process, name, None) for name in ("GOMP_parallel", "omp_pause_resource_all"))
-if _parallel and _pause:
-    _parallel.argtypes, _parallel.restype = (_Work, ctypes.py_object, ctypes.c_uint, ctypes.c_uint), None
-    # GNU's library would wait for ever in a child, for threads that only the parent has. This ends them first.
-    os.register_at_fork(before=functools.partial(_pause, OMP_PAUSE_SOFT))
+
+def _openmp() -> Any:
+    """Return torch's OpenMP library, which is among the process's global symbols, if its threads are safe to use.
+
+    In a forked child, GNU's library waits for ever for threads that only the parent has. So they are ended before
+    each fork, and a child that was forked before this file was imported does without them.
+    """
+    status = Path("/proc/self/stat")
+    if not status.exists() or int(status.read_bytes().rpartition(b")")[2].split()[FLAGS_FIELD]) & FORKED:
+        return None
+    library = ctypes.CDLL(None)
+    if not (hasattr(library, "GOMP_parallel_start") and hasattr(library, "omp_pause_resource_all")):
+        return None
+    library.GOMP_parallel_start.argtypes = _Work, ctypes.py_object, ctypes.c_uint
+    os.register_at_fork(before=functools.partial(library.omp_pause_resource_all, OMP_PAUSE_SOFT))
+    return library
+
+
+_library = _openmp()
 
 
 def _on_each_thread(threads: int, work: Callable[[], None]) -> None:
-    assert _parallel
-    _parallel(_call, work, threads, 0)
+    # With the single call `GOMP_parallel`, this thread would work inside a callback, where ctypes drops a Ctrl-C.
+    try:
+        _library.GOMP_parallel_start(_call, work, threads)
+        work()
+    finally:
+        _library.GOMP_parallel_end()
 
 
 def torch_options() -> settings.Settings:
@@ -39,5 +59,5 @@ def torch_options() -> settings.Settings:
 
 @cache(256, typed=False)
 def _with_threads(options: settings.Settings, threads: int) -> settings.Settings:
-    team = functools.partial(_on_each_thread, threads) if _parallel and _pause else None
+    team = functools.partial(_on_each_thread, threads) if _library else None
     return options if options.threads else settings.changed(options, threads=threads, team=team)
