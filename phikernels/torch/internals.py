@@ -139,6 +139,11 @@ jit_trace = torch._C._get_tracing_state
 assert_in_graph = torch._assert_async
 
 
+def is_exporting() -> bool:
+    """In torch 2.11 the public function says True under `torch.compile` too."""
+    return torch.compiler._is_exporting_flag
+
+
 def version_of(tensor: torch.Tensor) -> int:
     """Return a number that changes with each write to the tensor."""
     return tensor._version

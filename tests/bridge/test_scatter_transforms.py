@@ -151,7 +151,7 @@ def test_a_script_can_be_saved_and_has_gradients(name, on_reference):
 def test_a_script_keeps_a_call_that_only_writes_to_out():
     @torch.jit.script
     def twice(src, index):
-        out = torch.zeros(2)
+        out = src.new_zeros(2)
         pt.scatter(src, index, out=out)
         pt.scatter(src, index, out=out)
         return out

@@ -73,7 +73,8 @@ def _kernel(operator: Operator, key_set: Any, /, *args: Any, **kwargs: Any) -> A
     def in_torch() -> Any:
         own = _only(_key_of(operator))
         # Calls that torch's kernel makes are offered too, except where `redispatch` would refuse a number.
-        if not operator.numbers(named):
+        # While torch compiles, its Python dispatcher would put our key back, and so call this again.
+        if not operator.numbers(named) and not key_set.has(torch.DispatchKey.PythonDispatcher):
             return operator.overload.redispatch(key_set - own, *args, **kwargs)
         with internals.without_keys(own):
             return operator.call(named)

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from phikernels.errors import InvalidArgumentError, OutOfRangeError
+from phikernels.torch import internals
 from phikernels.torch.memory.indexes import FrozenIndex, freeze, per_index, snapshot, unwrap
 from phikernels.torch.memory.kernel_calls import check_sites
 from phikernels.torch.memory.operands import Sparse
@@ -21,7 +22,7 @@ from phikernels.torch.plain.windows import inside
 def find_rows(sites: torch.Tensor, wanted: torch.Tensor, grid: Sequence[int]) -> torch.Tensor:
     """Find the first row of each of the `wanted` sites among `sites`. One that is absent gets the number of `sites`."""
     cells, wanted = _cells(sites, grid), _cells(wanted, grid)
-    if torch.compiler.is_exporting() or is_exporting_onnx():
+    if internals.is_exporting() or is_exporting_onnx():
         # ONNX has no search.
         firsts, count = indexing.first_equal(torch.cat([cells, wanted])), cells.shape[0]
         firsts = indexing.take(firsts, indexing.numbers(wanted.shape[0], wanted) + count)

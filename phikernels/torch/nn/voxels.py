@@ -9,6 +9,7 @@ import torch
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
 from phikernels.errors import InvalidArgumentError, OutOfRangeError
+from phikernels.torch import internals
 from phikernels.torch.memory.crossing import is_integral
 from phikernels.torch.memory.indexes import FrozenIndex, Index, freeze, per_index, unwrap
 from phikernels.torch.memory.operands import as_part
@@ -301,7 +302,7 @@ def _add(first: SparseConvTensor, second: SparseConvTensor) -> SparseConvTensor:
     union = Repeats.of(torch.cat([own, other.to(own.dtype)], dim=1), first_rows(own, other, grid, True))
     features = union.merged(torch.cat([first.features, second.features]))
     # An export presumes that an input has two rows, but its program takes fewer.
-    is_presumed = torch.compiler.is_exporting() and not free_unbacked_symbols(own.shape)
+    is_presumed = internals.is_exporting() and not free_unbacked_symbols(own.shape)
     if torch.compiler.is_compiling() and not is_presumed and is_certain(own.shape[1] > 1):
         # Batch normalisation asks whether it has enough rows, which a compiled graph could not tell otherwise.
         torch._check(features.shape[0] > 1)

@@ -7,6 +7,7 @@ import torch
 from phikernels.core import attributes
 from phikernels.errors import InvalidArgumentError
 from phikernels.opdefs.windows import per_axis
+from phikernels.torch import internals
 from phikernels.torch.memory.indexes import FrozenIndex
 from phikernels.torch.nn.dialects import Dialect
 from phikernels.torch.nn.modules import SparseModule
@@ -89,7 +90,7 @@ class Windowed(SparseModule):
     ) -> SparseConvTensor:
         """Make the result of sliding `windows` over the `placed` sites of `input`."""
         out = placed if windows.subm else Placed(sites, windows.out_grid(placed.grid))
-        if self.training and not windows.subm and torch.compiler.is_exporting():
+        if self.training and not windows.subm and internals.is_exporting():
             # The block may call a BatchNorm of its own, and an export cannot fall back on Python to ask.
             promise_rows(features.shape[0])
         steps = {**input.indice_dict}

@@ -195,5 +195,5 @@ def _varies(index: torch.Tensor, axis: int) -> bool:
     """Tell whether an index may hold different values along an axis. One that was expanded along it does not."""
     extent = index.shape[axis]
     # An exported program does not check the strides of its later inputs.
-    is_expanded = not torch.compiler.is_exporting() and guard_or_false(index.stride(axis) == 0) and extent > 0
+    is_expanded = not internals.is_exporting() and guard_or_false(index.stride(axis) == 0) and extent > 0
     return not guard_or_false(extent == 1) and not is_expanded

@@ -97,9 +97,9 @@ def scripted_as(source: Callable[..., Any], function: F) -> F:
 
 def _makes_a_program() -> bool:
     if torch.compiler.is_dynamo_compiling():
-        return torch.compiler.is_exporting()
+        return internals.is_exporting()
     return internals.watchers()[0] and (
-        internals.is_jit_tracing() or torch.compiler.is_exporting() or get_proxy_mode() is not None
+        internals.is_jit_tracing() or internals.is_exporting() or get_proxy_mode() is not None
     )
 
 
