@@ -173,6 +173,16 @@ def test_a_dispatch_mode_and_a_compiled_graph_still_work(acme):
     assert served(lambda: compiled(torch.ones(2))) == ["tanh", "add.Tensor"]
 
 
+def test_a_function_can_be_compiled_within_the_block():
+    compiled = torch.compile(lambda x: (x + 2).tanh(), backend="aot_eager", fullgraph=True)
+    with pt.enable("acme"):
+        # torch 2.11 runs a new graph under a dispatch mode once.
+        compiled(torch.ones(2))
+        with phi.trace() as calls:
+            compiled(torch.ones(2))
+    assert [call.key.op for call in calls] == ["aten.add.Tensor", "aten.tanh"]
+
+
 def test_the_inner_of_two_blocks_goes_first():
     phi.register_backend(phi.Backend("inner", place="cpu"))
     phi.register_kernel("aten.tanh", backend="inner", dtypes="float32")(lambda ctx, self: np.tanh(self.data))
