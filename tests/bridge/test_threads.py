@@ -27,11 +27,12 @@ def op_that_shares(job):
     return pt.acme.shared
 
 
-def test_jobs_run_on_torchs_threads_unless_the_options_name_a_number(scratch_registry):
+def test_jobs_run_on_torchs_threads_unless_the_options_name_another_number(scratch_registry):
     all_started, names = threading.Barrier(3, timeout=60), []
     op = op_that_shares(lambda _: names.append((all_started.wait(), threading.current_thread().name)[1]))
     torch.set_num_threads(3)
     op(torch.ones(1))
+    torch.set_num_threads(2)
     with phi.options(threads=3):
         op(torch.ones(1))
     assert len(set(names[:3])) == 3

@@ -53,11 +53,11 @@ def _on_each_thread(threads: int, work: Callable[[], None]) -> None:
 
 
 def torch_options() -> settings.Settings:
-    """Return the options in force, with torch's threads unless they name a number of their own."""
+    """Return the options in force, with torch's threads unless they name another number."""
     return _with_threads(settings.current(), torch.get_num_threads())
 
 
 @cache(256, typed=False)
 def _with_threads(options: settings.Settings, threads: int) -> settings.Settings:
     team = functools.partial(_on_each_thread, threads) if _library else None
-    return options if options.threads else settings.changed(options, threads=threads, team=team)
+    return settings.changed(options, threads=threads, team=team) if options.threads in (None, threads) else options
