@@ -71,15 +71,16 @@ def fold_pairs(
 def group_pairs(
     pairs: Pairs, cursors: Array, offsets: Array, sources: Array, block: int, first: int, last: int
 ) -> None:
-    """List the sources of each rank of a range, tap by tap, as a segment. `cursors` has two for each tap."""
+    """List the sources of each rank of a range, tap by tap, as a segment.
+
+    `offsets` starts as zeros, and `cursors` has two for each tap.
+    """
     start_walk(pairs, cursors, first)
     place = 0
     for tap in range(pairs.taps):
         place += cursors[tap]
     for start in range(first, last, block):
         stop = min(start + block, last)
-        for rank in range(start, stop):
-            offsets[rank + 1] = 0
         for tap in range(pairs.taps):
             cursors[pairs.taps + tap], end = take_block(pairs, cursors, tap, start, stop)
             for pair in range(cursors[pairs.taps + tap], end):
