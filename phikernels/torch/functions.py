@@ -22,8 +22,7 @@ from phikernels.torch import autocast, internals
 from phikernels.torch.grad import autograd, mutation
 from phikernels.torch.grad.steps import Step
 from phikernels.torch.memory import kernel_calls
-from phikernels.torch.memory.indexes import FrozenIndex
-from phikernels.torch.memory.operands import NESTED, leaves_of, parse
+from phikernels.torch.memory.operands import leaves_of, parse
 from phikernels.torch.memory.results import present
 from phikernels.torch.memory.threads import torch_options
 from phikernels.torch.modes import ORDINARY, RECORDED, constant, mode_of
@@ -65,11 +64,9 @@ def _call(op: Op, arguments: Sequence[Any], attrs: Attrs, keeps_frozen: bool) ->
         if len(arguments) != len(op.inputs) or not attrs.keys() <= op.attribute_names:
             arguments, attrs = op.bind(arguments, attrs)
         inputs, lists, is_flat = list(arguments), op.annotations.list_inputs, True
-        for each in arguments:
+        for at, each in enumerate(arguments):
             if lists or type(each) not in ORDINARY or each.layout is not torch.strided or each.is_nested:
-                inputs = _parsed(op, arguments)
-                is_flat = NESTED.isdisjoint(map(type, inputs))
-                break
+                inputs[at], is_flat = parse(op.inputs[at], each, op.inputs[at] in lists), False
         if op.mutates:
             mutation.check_writable(op, arguments)
     except InvalidArgumentError as error:
@@ -96,15 +93,6 @@ def _call(op: Op, arguments: Sequence[Any], attrs: Attrs, keeps_frozen: bool) ->
             elif type(outputs[at]) not in PRESENTABLE:
                 outputs[at] = present(outputs[at], arguments, inputs, keeps_frozen)
     return outputs[0] if len(outputs) == 1 else tuple(outputs)
-
-
-def _parsed(op: Op, arguments: Sequence[Any]) -> list[Any]:
-    operands, lists = [], op.annotations.list_inputs
-    for at, each in enumerate(arguments):
-        name, is_leaf = op.inputs[at], each is None or type(each) is FrozenIndex
-        is_leaf = is_leaf or (type(each) in ORDINARY and each.layout is torch.strided and not each.is_nested)
-        operands.append(each if is_leaf and name not in lists else parse(name, each, name in lists))
-    return operands
 
 
 def _on_default_device(op: Op, attribute: str, attrs: Attrs) -> Attrs:

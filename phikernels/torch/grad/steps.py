@@ -12,7 +12,6 @@ from phikernels.dispatcher.settings import Settings
 from phikernels.gradients import GRADIENT, VALUES, Keep
 from phikernels.registry.links import Source
 from phikernels.registry.schema import Attrs, Op
-from phikernels.tensors.base import Tensor
 from phikernels.torch.grad import mutation
 from phikernels.torch.memory import crossing, kernel_calls
 from phikernels.torch.memory.indexes import FrozenIndex
@@ -134,7 +133,7 @@ def set_aside(tensors: list[torch.Tensor], operand: Operand, keep: Keep) -> Kept
         return Structured(values, tuple(structure), operand.grid)
     if type(operand) is list:
         return [set_aside(tensors, member, keep) for member in operand]
-    if type(operand) is Tensor or not isinstance(operand, torch.Tensor):
+    if not isinstance(operand, torch.Tensor):
         return operand
     if keep is VALUES:
         tensors.append(operand)

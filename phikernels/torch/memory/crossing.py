@@ -23,7 +23,6 @@ DENSE = Layout.DENSE
 # The dtypes that NumPy and torch both have.
 NUMPY_DTYPES = frozenset(map(np.dtype, "?bhilqBefdFD"))
 TORCH_DTYPES = frozenset(getattr(torch, dtype.name) for dtype in NUMPY_DTYPES)
-REAL_DTYPES = frozenset(dtype for dtype in TORCH_DTYPES if not dtype.is_complex)
 
 
 def is_integral(tensor: torch.Tensor) -> bool:
@@ -61,14 +60,13 @@ def to_phi(tensor: torch.Tensor, name: str) -> Tensor:
     if not tensor.data_ptr():
         # Autograd has tensors of zeros that own no memory.
         tensor = torch.zeros(tensor.shape, dtype=tensor.dtype, device=tensor.device)
-    if not tensor.is_cpu or tensor.dtype not in REAL_DTYPES or tensor.is_neg():
-        # Neither DLPack nor a pointer can describe a view that torch negates or conjugates lazily.
-        if tensor.is_neg() or tensor.is_conj():
-            tensor = tensor.detach().resolve_neg().resolve_conj()
-        if not tensor.is_cpu:
-            return _on_device(tensor, name)
-        if tensor.dtype not in TORCH_DTYPES:
-            return as_tensor(tensor.detach(), name)
+    # Neither DLPack nor a pointer can describe a view that torch negates, or a complex one that it conjugates, lazily.
+    if tensor.is_neg() or tensor.is_conj():
+        tensor = tensor.detach().resolve_neg().resolve_conj()
+    if not tensor.is_cpu:
+        return _on_device(tensor, name)
+    if tensor.dtype not in TORCH_DTYPES:
+        return as_tensor(tensor.detach(), name)
     exported = _Exported()
     exported.tensor = tensor
     array = np.from_dlpack(exported)

@@ -103,7 +103,7 @@ def _freeze_indexes(
     has_changed = False
     for at in _index_positions(registry.revision, op, *ranges):
         index, tensor = operands[at], tensors[at]
-        if type(index) is Tensor or not isinstance(index, torch.Tensor) or tensor._form.meta.dtype.kind not in "iu":
+        if not isinstance(index, torch.Tensor) or tensor._form.meta.dtype.kind not in "iu":
             continue
         if is_worth_caching(index):
             tensors[at] = frozen_tensor(index)
