@@ -5,6 +5,7 @@ import pytest
 from cpu.workload import there_and_back
 
 import phikernels as phi
+from phikernels_cpu import loops
 from phikernels_cpu.primitives import segments
 from phikernels_cpu.runtime import threads
 
@@ -75,3 +76,13 @@ def test_a_batch_of_molecules_sorts_nothing_and_wakes_no_thread(monkeypatch, poo
     bits("graph_send_ue_recv", x, weight, src, dst, pool_type=pool_type)
     bits("segment_softmax", weight, dst, num_segments=len(x))
     assert used == []
+
+
+@pytest.mark.parametrize("width", range(2, 9))
+def test_narrow_rows_are_gathered_without_touching_the_rows_of_another_job(width):
+    x, ids = np.arange(5 * width, dtype=np.float32).reshape(5, width), np.arange(12) * 3 % 5
+    out = np.full((len(ids), width), -1, np.float32)
+    loops.scalars.take_narrow_rows(x, ids, out, width, loops.strips.for_narrow_rows(x.dtype, width), 2, 9)
+    assert (out[2:9] == x[ids[2:9]]).all()
+    assert (out[:2] == -1).all()
+    assert (out[9:] == -1).all()

@@ -1,9 +1,11 @@
 """Adds up and gathers rows of a few numbers in one pass, since sorting their ids would cost more than the sum."""
 
+from typing import Any
+
 from phikernels_cpu.loops.segments import LOOKAHEAD, scaled
 from phikernels_cpu.loops.sums import RUN, add_run
 from phikernels_cpu.runtime.arrays import Array
-from phikernels_cpu.simd.compiler import Loop
+from phikernels_cpu.simd.compiler import Loop, inlined
 from phikernels_cpu.simd.kinds import Strip
 from phikernels_cpu.simd.vectors import lanes_of, leading, load, prefetch_line, store
 
@@ -13,6 +15,18 @@ def add_by_id(x: Array, ids: Array, rows: int, totals: Array, counts: Array) -> 
     for row in range(rows):
         totals[ids[row]] += x[row]
         counts[ids[row]] += 1
+
+
+@inlined
+def _store_row(out: Array, row: int, last: int, width: int, values: Any, strip: Strip) -> None:
+    """Store one of the rows before `last`, which are written in order, so that a whole strip may reach into the next.
+
+    With AVX2 on AMD's processors, a masked store takes several times as long.
+    """
+    if row * width + lanes_of(strip) <= last * width:
+        store(out, row * width, values, leading(strip, lanes_of(strip)))
+    else:
+        store(out, row * width, values, leading(strip, width))
 
 
 @Loop
@@ -48,11 +62,11 @@ def add_narrow_rows(
         total = load(sums, segment * lanes, whole)
         if counts[segment] > RUN:
             total = load(sums, totals + segment * lanes, whole) + total
-        store(out, segment * width, scaled(reduction, total, counts[segment], columns), columns)
+        _store_row(out, segment, segments, width, scaled(reduction, total, counts[segment], columns), strip)
 
 
 @Loop
 def take_narrow_rows(x: Array, ids: Array, out: Array, width: int, strip: Strip, first: int, last: int) -> None:
     columns = leading(strip, width)
     for row in range(first, last):
-        store(out, row * width, load(x, ids[row] * width, columns), columns)
+        _store_row(out, row, last, width, load(x, ids[row] * width, columns), strip)
