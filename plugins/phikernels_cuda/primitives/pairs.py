@@ -16,6 +16,10 @@ V = TypeVar("V")
 
 # A side of the pairs, named by its row in the table.
 INPUT, OUTPUT = 1, 2
+# In a window of more taps than this, most are absent, so memory should follow the pairs that there are.
+LARGE_WINDOW = 5**3
+# With more entries than this for each pair, a warp that takes 32 rows of `Neighbours` has seldom two at work.
+MOST_ENTRIES_PER_PAIR = 64
 
 # keep(key, build) returns build(), or what an earlier call with that key built.
 Keep = Callable[[Hashable, Callable[[], Any]], Any]
@@ -33,6 +37,16 @@ class Neighbours(NamedTuple):
     taps: int
     rows: int
     mirrored: bool = False
+
+
+class RowLists(NamedTuple):
+    """Row `r` has the pairs `order[offsets[r]:offsets[r + 1]]`, each with its tap and its row on the other side."""
+
+    offsets: Array
+    order: Array
+    taps: Array
+    sources: Array
+    rows: int
 
 
 class TapLists(NamedTuple):
@@ -88,6 +102,13 @@ class Pairs:
         starts = runtime.empty(self.taps + 1, np.int64)
         PROGRAM()("find_tap_starts", starts.size, self.table[0], self.count, self.taps, starts)
         return starts
+
+    def row_lists(self, side: int) -> RowLists | None:
+        """Return what takes the place of `neighbours` where those would be nearly all empty."""
+        if self.taps <= LARGE_WINDOW or self.taps * self.rows[side] <= MOST_ENTRIES_PER_PAIR * self.count:
+            return None
+        segments, order = self.by_row(side)
+        return RowLists(segments.offsets, order, self.table[0], self.table[opposite(side)], self.rows[side])
 
     def neighbours(self, side: int) -> Neighbours:
         return self._form(("neighbours", side), lambda: _with_like_rows_together(self._sources(side)))

@@ -15,7 +15,7 @@ from phikernels import Geometry, Rulebook, Tensor
 from phikernels_cuda import runtime
 from phikernels_cuda.primitives.cells import MOST_AXES, CellTable, Grid, cell_table, require_valid, sites_at
 from phikernels_cuda.primitives.common import INDICES, kept
-from phikernels_cuda.primitives.pairs import INPUT, OUTPUT, Keep, Neighbours, Pairs, TapLists
+from phikernels_cuda.primitives.pairs import INPUT, LARGE_WINDOW, OUTPUT, Keep, Neighbours, Pairs, TapLists
 from phikernels_cuda.runtime import Array
 from phikernels_cuda.runtime.programs import WARP, Program, constant, divide_up
 
@@ -24,9 +24,9 @@ __all__ = ["pairs_for_gradient", "rulebook_for", "sites_at"]
 PROGRAM = Program("primitives/windows", INDICES, AXES=range(1, MOST_AXES))
 STRIP = constant("primitives/windows.cu", "STRIP")
 MAX_PAIRS = 2**31 - 1
-# Past this many outputs for each site, or taps of a submanifold layer, it is better to wait for the true number of
-# pairs than to take memory for the most that there could be.
-MOST_READERS_ASSUMED, MOST_TAPS_ASSUMED = 32, 5**3
+# Past this many outputs for each site, it is better to wait for the true number of pairs than to take memory for the
+# most that there could be.
+MOST_READERS_ASSUMED = 32
 
 
 class Window(NamedTuple):
@@ -111,7 +111,7 @@ class SubmanifoldPairs(Pairs):
     def by_tap(self) -> TapLists:
         """Gather the lists from the neighbours that the forward pass found, and so in their order of rows."""
         most = self.taps * self.rows[INPUT]
-        if self.taps > MOST_TAPS_ASSUMED or most > MAX_PAIRS:
+        if self.taps > LARGE_WINDOW or most > MAX_PAIRS:
             return super().by_tap()
 
         def build() -> TapLists:
@@ -123,6 +123,9 @@ class SubmanifoldPairs(Pairs):
             return TapLists(rows[0], rows[1], starts)
 
         return self._form("by_tap", build)
+
+    def row_lists(self, side: int) -> None:
+        """Choosing them would take a wait for the number of pairs."""
 
     def neighbours(self, side: int) -> Neighbours:
         # The window is centred, so where one site reads another, that one reads it through the opposite tap.

@@ -30,17 +30,22 @@ struct Neighbours {
   }
 };
 
+// Adds one pair's products to an element of the result.
+DEVICE void add_pair(Acc& total, const Channels& channels, const Weights& weights, const T* x, i64 tap, i64 source,
+                     i64 group, i64 column) {
+  const T* row = x + (source * channels.groups + group) * channels.depth;
+  const T* terms = weights.column_at(tap, group, column);
+  _Pragma("unroll 1") for (i64 k = 0; k < channels.depth; k++) {
+    total += widen(row[k]) * widen(terms[k * weights.depth_stride]);
+  }
+}
+
 DEVICE Acc convolve_one(const Channels& channels, const Neighbours& neighbours, const Weights& weights, const T* x,
                         i64 position, i64 group, i64 column) {
   Acc total = 0;
   for (i64 tap = 0; tap < neighbours.taps; tap++) {
     i64 source = neighbours.source(tap, position);
-    if (source < 0) continue;
-    const T* row = x + (source * channels.groups + group) * channels.depth;
-    const T* terms = weights.column_at(tap, group, column);
-    _Pragma("unroll 1") for (i64 k = 0; k < channels.depth; k++) {
-      total += widen(row[k]) * widen(terms[k * weights.depth_stride]);
-    }
+    if (source >= 0) add_pair(total, channels, weights, x, tap, source, group, column);
   }
   return total;
 }

@@ -14,6 +14,27 @@ KERNEL convolve_directly(Channels channels, Neighbours neighbours, Weights weigh
   write_one(out, channels, neighbours, weights, x, position, channel / channels.width, channel % channels.width);
 }
 
+// Output row `r` has the pairs that `order` lists from `offsets[r]` to `offsets[r + 1]`.
+struct RowLists {
+  const i64* offsets;
+  const int *order, *taps, *sources;
+  i64 rows;
+};
+
+// The same for a large window whose taps are nearly all absent. It reads only the pairs that there are.
+KERNEL convolve_listed(Channels channels, RowLists lists, Weights weights, const T* x, Output out) {
+  i64 out_width = channels.groups * channels.width;
+  i64 row = thread_number() / out_width, channel = thread_number() % out_width;
+  if (row >= lists.rows) return;
+  i64 group = channel / channels.width, column = channel % channels.width;
+  Vec<Acc, 1> total = {};
+  for (i64 at = lists.offsets[row]; at < lists.offsets[row + 1]; at++) {
+    int pair = lists.order[at];
+    add_pair(total[0], channels, weights, x, lists.taps[pair], lists.sources[pair], group, column);
+  }
+  out.write(total, row * out_width, channel, 1);
+}
+
 typedef Vec<T, PER_16_BYTES> Slice;
 
 // Copies the weights to [tap, group, tile, step, j, quad, STEP], the order in which warps read them, padded with zeros.

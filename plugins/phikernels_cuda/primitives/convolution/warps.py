@@ -46,13 +46,14 @@ def _arranged(layer: Layer, channels: Channels, weights: Weights, launch: Launch
 
 class WarpTiles(Method):
     def write_product(self, ctx: Context, layer: Layer, x: Array, out: Output) -> None:
-        channels, kernel, neighbours = layer.channels, layer.kernel.data, layer.pairs.neighbours(layer.side)
+        channels, kernel, lists = layer.channels, layer.kernel.data, layer.pairs.row_lists(layer.side)
         columns, tiles = _tiling(channels)
-        launch = PRODUCT(x.dtype, columns)
-        if not _suits_tiles(channels):
+        launch, neighbours = PRODUCT(x.dtype, columns), lists or layer.pairs.neighbours(layer.side)
+        if lists or not _suits_tiles(channels):
             # Adjacent threads read the weights of adjacent output channels, for every row.
             weights = layer.weights_in(kernel if kernel.flags.c_contiguous else runtime.copy(kernel))
-            launch("convolve_directly", out.data.size, channels, neighbours, weights, x, out)
+            name = "convolve_listed" if lists else "convolve_directly"
+            launch(name, out.data.size, channels, neighbours, weights, x, out)
             return
         weights, warps = layer.weights_in(kernel), divide_up(neighbours.rows, WARP) * tiles
         arranged = _arranged(layer, channels, weights, launch)
