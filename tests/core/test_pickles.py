@@ -55,6 +55,19 @@ def test_a_pickle_from_an_older_ml_dtypes_leaves_bfloat16_working():
     assert ml_dtypes.finfo(x.dtype).eps == 2**-7
 
 
+def test_another_librarys_pickle_of_bfloat16_leaves_its_kernels_in_reach():
+    dtype = np.dtype(ml_dtypes.bfloat16)
+    x, state = phi.tensor([-1, 2], dtype=dtype), dtype.__reduce__()[2]
+    with on_reference():
+        phi.ops.relu(x)
+        # Opening an array that was pickled with other flags does this, and no class of ours sees it.
+        dtype.__setstate__((*state[:-1], state[-1] ^ 0x10))
+        try:
+            assert phi.explain("relu", x).kernel.key.backend == "reference"
+        finally:
+            dtype.__setstate__(state)
+
+
 def test_a_newer_format_asks_for_an_upgrade(monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr("phikernels.tensors.base.PICKLE_FORMAT", 2)

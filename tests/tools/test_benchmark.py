@@ -86,18 +86,17 @@ def test_only_jobs_that_threads_would_share_count_as_parallel():
 
 
 ROWS = [
-    ["--models", "--only", "*u-net"],
-    ["--models", "--only", "*folded"],
-    ["--only", "small scatter, 100*"],
-    ["--only", "training step*molecules"],
-    ["--only", "unedited pyg, gat, molecules"],
+    (["--models", "--only", "*u-net"], 1),
+    (["--models", "--only", "*folded"], 1),
+    (["--only", "small scatter, 100*"], 1),
+    (["--only", "*molecules"], 5),
 ]
 
 
-@pytest.mark.parametrize("row", ROWS, ids=str)
-def test_a_row_through_pytorch_agrees_with_its_peer(row, monkeypatch):
+@pytest.mark.parametrize(("row", "steps"), ROWS, ids=str)
+def test_a_row_through_pytorch_agrees_with_its_peer(row, steps, monkeypatch):
     pytest.importorskip("torch")
     monkeypatch.delenv("PHIKERNELS_DATA", raising=False)
     done = benchmark("--threads", 1, *row)
     assert done.returncode == 0, done.stdout + done.stderr
-    assert done.stdout.count("| step |") == 1
+    assert done.stdout.count("| step |") == steps
