@@ -90,6 +90,11 @@ class Op:
         return tuple(name for name, p in self.signature.parameters.items() if p.kind is not p.KEYWORD_ONLY)
 
     @cached_property
+    def omissible_inputs(self) -> frozenset[str]:
+        """The tensor arguments that a call may leave out."""
+        return frozenset(name for name in self.inputs if self.signature.parameters[name].default is not REQUIRED)
+
+    @cached_property
     def required_positions(self) -> tuple[int, ...]:
         """The positions of the tensor arguments that may not be None."""
         return tuple(at for at, name in enumerate(self.inputs) if name not in self.annotations.optional_inputs)
@@ -117,7 +122,7 @@ class Op:
             )
         attrs, tensors = dict(keywords), list(arguments)
         for name in self.inputs[len(arguments) :]:
-            if name not in attrs and self.signature.parameters[name].default is REQUIRED:
+            if name not in attrs and name not in self.omissible_inputs:
                 raise InvalidArgumentError(f"the tensor argument {name} is missing")
             tensors.append(attrs.pop(name, None))
         for name in attrs:

@@ -40,7 +40,7 @@ def function_for(op: Op, keeps_frozen: bool = False) -> Callable[..., Any]:
     """Return an op's torch function. If it `keeps_frozen`, integers that a kernel froze come back as a FrozenIndex."""
     library.define(op)
     # torch.compile cannot trace the first use of a cached property.
-    _ = op.inputs, op.defaults, op.attribute_names
+    _ = op.inputs, op.omissible_inputs, op.defaults, op.attribute_names
 
     def function(*arguments: Any, **attrs: Any) -> Any:
         return (_call if torch.compiler.is_dynamo_compiling() else _call_eagerly)(op, arguments, attrs, keeps_frozen)

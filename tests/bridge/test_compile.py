@@ -113,6 +113,15 @@ def test_a_compiled_call_still_checks_its_indexes():
         network(x, edges + 8)
 
 
+def test_a_compiled_function_may_write_to_its_callers_dictionary_before_a_call():
+    def run(batch):
+        batch["doubled"] = batch["x"] * 2
+        return pt.gather_coo(batch["doubled"], batch["ids"])
+
+    x, ids = torch.randn(3, 2), torch.tensor([0, 0, 2])
+    assert torch.equal(compiled(run)({"x": x, "ids": ids}), x[ids] * 2)
+
+
 def test_an_exported_program_takes_other_edges():
     class Network(torch.nn.Module):
         def forward(self, x, edges):

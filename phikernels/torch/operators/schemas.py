@@ -108,9 +108,7 @@ def _input_text(op: Op, name: str, is_default: bool) -> str:
     is_optional = name in op.annotations.optional_inputs
     alias = f"(a{position}!)" if is_default and name in op.mutates else ""
     suffix = ("[]" if name in op.annotations.list_inputs else "") + ("?" if is_optional else "")
-    return (
-        f"Tensor{alias}{suffix} {name}{'=None' if is_default and op.signature.parameters[name].default is None else ''}"
-    )
+    return f"Tensor{alias}{suffix} {name}{'=None' if is_default and name in op.omissible_inputs else ''}"
 
 
 def _is_list(op: Op, name: str) -> bool:
