@@ -35,6 +35,15 @@ def test_one_weight_tells_the_layout_of_the_whole_checkpoint(layout, channels, a
     assert_close((model.state_dict(), saved), (source.state_dict(), saved_as(source, layout)), rtol=0, atol=0)
 
 
+@pytest.mark.parametrize("layout", AXES)
+def test_a_weight_that_is_shared_is_converted_once(layout):
+    source, model = (network(CUBE, CUBE, CUBE, PLAIN) for _ in range(2))
+    for layers in (source, model):
+        layers[1], layers[2].weight = layers[0], layers[0].weight
+    model.load_state_dict(saved_as(source, layout))
+    assert_close(model.state_dict(), source.state_dict(), rtol=0, atol=0)
+
+
 def test_a_checkpoint_of_spconv_2_1_may_have_two_layouts():
     source, model = (network(SQUARE, PLAIN, PLAIN) for _ in range(2))
     model.load_state_dict(saved_as(source, "RSKC", "KRSC", "RSKC"))

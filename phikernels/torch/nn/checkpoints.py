@@ -86,14 +86,17 @@ def _settle(layout: str, errors: list[str]) -> None:
         errors += [doubt for fits, doubt in _loading.inferred if layout in fits and doubt not in errors]
     _loading.seen.add(layout)
     waiting, _loading.waiting = _loading.waiting, [each for each in _loading.waiting if layout not in each[3]]
-    for reference, key, kept, fits in waiting:
-        layer: Any = reference()
-        if layout in fits and layout != layer._dialect.layout:
-            saved = layer.weight.detach().clone() if kept is None else kept
-            errors[:] = [each for each in errors if each != _doubt(key, saved, fits)]
-            _loading.inferred.append((fits, _doubt(key, saved, fits)))
-            with torch.no_grad():
-                layer.weight.copy_(converted(layer, key, saved, layout))
+    # Layers may share a weight, so all are read before any is written.
+    due = [
+        (layer, key, layer.weight.detach().clone() if kept is None else kept, fits)
+        for reference, key, kept, fits in waiting
+        if (layer := reference()) is not None and layout in fits and layout != layer._dialect.layout
+    ]
+    for layer, key, saved, fits in due:
+        errors[:] = [each for each in errors if each != _doubt(key, saved, fits)]
+        _loading.inferred.append((fits, _doubt(key, saved, fits)))
+        with torch.no_grad():
+            layer.weight.copy_(converted(layer, key, saved, layout))
 
 
 def _doubt(key: str, saved: torch.Tensor, fits: list[str]) -> str:
