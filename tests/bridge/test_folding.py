@@ -5,6 +5,7 @@ import pytest
 import torch
 from compat.spconv_trees import our_tree
 from torch import nn
+from torch.nn.utils import prune
 from torch.testing import assert_close
 
 import phikernels as phi
@@ -161,6 +162,13 @@ def test_gradients_and_torch_compile_still_work(prepare):
     folded, leaf = fold(model), x.features.clone().requires_grad_()
     outputs = [prepare(each)(x.replace_feature(leaf)).features for each in (model, folded)]
     assert_close(*[torch.autograd.grad(each.sum(), leaf) for each in outputs])
+
+
+def test_a_model_may_be_pruned_and_hold_its_last_output():
+    model, x = unit(), voxels()
+    prune.l1_unstructured(model[0], "weight", 0.5)
+    model.latest = {"output": model(x)}
+    assert_same(model, fold(model), x)
 
 
 def test_a_folded_model_exports():

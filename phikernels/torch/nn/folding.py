@@ -2,12 +2,22 @@
 
 import copy
 import sys
+from typing import Any
 
 import torch
 
 from phikernels.errors import InvalidArgumentError
 from phikernels.stored import FoldedForward as FoldedForward
 from phikernels.torch.nn.containers import SparseSequential
+
+
+class _Detaching(torch.overrides.TorchFunctionMode):
+    """Lets `deepcopy` take tensors that have a history, such as a pruned weight or an output that a model keeps."""
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if function is torch.Tensor.__deepcopy__ and not args[0].is_leaf:
+            return args[0].detach().clone()
+        return function(*args, **kwargs or {})
 
 
 def fold(model: torch.nn.Module) -> torch.nn.Module:
@@ -22,7 +32,7 @@ def fold(model: torch.nn.Module) -> torch.nn.Module:
     for name, module in model.named_modules():
         if module.training:
             raise InvalidArgumentError(f"fold: {name or 'model'} is in training mode; call model.eval() first")
-    with torch.inference_mode(False):
+    with torch.inference_mode(False), _Detaching():
         # A model may refer to Python modules, which `deepcopy` would refuse.
         folded = copy.deepcopy(model, {id(each): each for each in list(sys.modules.values())}).requires_grad_(False)
     for module in folded.modules():
