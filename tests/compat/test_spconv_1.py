@@ -42,6 +42,21 @@ def test_features_can_be_assigned(old):
     assert torch.equal(out.features, expected)
 
 
+def test_a_dense_module_in_a_sequence_changes_the_tensor_that_the_caller_holds(old):
+    layer, x = old.SubMConv3d(3, 3, 3), old.SparseConvTensor(*voxels(), GRID, BATCH)
+    activated = x.replace_feature(x.features.relu())
+    out = old.SparseSequential(torch.nn.ReLU(), layer, torch.nn.Tanh())(x)
+    assert torch.equal(x.features, activated.features) and torch.equal(out.features, layer(activated).features.tanh())
+
+
+def test_a_dilated_submanifold_layer_is_centred_and_says_so(old, ours):
+    with pytest.warns(UserWarning, match="centred windows"):
+        layer = old.SubMConv3d(3, 2, 3, dilation=2)
+    same, x = ours.SubMConv3d(3, 2, 3, dilation=2), old.SparseConvTensor(*voxels(300), GRID, BATCH)
+    same.load_state_dict(layer.state_dict())
+    assert_close(layer(x).features, same(x).features)
+
+
 def test_a_kernel_of_size_1_ignores_its_stride(old):
     layer, x = old.SparseConv3d(3, 2, 1, stride=2, bias=False), old.SparseConvTensor(*voxels(), GRID, BATCH)
     assert_close(layer(x).features, x.features @ layer.weight[0, 0, 0])

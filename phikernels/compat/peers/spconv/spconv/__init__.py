@@ -19,6 +19,7 @@ from .conv import (
 )
 from .core import AlgoHint, ConvAlgo
 from .left_out import MODULES
+from .modules import SparseSequential
 from .pytorch import (
     AddTable,
     ConcatTable,
@@ -29,7 +30,6 @@ from .pytorch import (
     SparseMaxPool2d,
     SparseMaxPool3d,
     SparseModule,
-    SparseSequential,
     ToDense,
 )
 from .pytorch.core import scatter_nd

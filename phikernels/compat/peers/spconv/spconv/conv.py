@@ -27,6 +27,12 @@ class SparseConvolution(conv.SparseConvolution):
         # A kernel of size 1 keeps the sites and the grid, whatever its stride.
         if max(self.kernel_size) == 1 and self.groups == 1:
             self.conv1x1, self.transposed = True, False
+        if self.subm and any(size > 1 and gap > 1 for size, gap in zip(self.kernel_size, self.dilation, strict=True)):
+            warnings.warn(
+                "a dilated submanifold layer has centred windows, as in spconv 2. Those of spconv 1 were off centre, "
+                "in a way that changed between its versions, so weights that it trained give other results here.",
+                stacklevel=1,
+            )
 
     _construct = __init__
 
