@@ -10,7 +10,7 @@ import importlib.util
 import operator
 import sys
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, TypeAlias, TypeVar, cast
 
 import torch
@@ -92,6 +92,13 @@ def plain_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
 def forward_mode_enabled() -> contextlib.AbstractContextManager[Any]:
     """Turn forward mode on again inside a Function's `jvp`. Otherwise an outer `jvp` silently gets zeros."""
     return forward_ad._set_fwd_grad_enabled(True)
+
+
+@contextlib.contextmanager
+def outside_transforms() -> Iterator[None]:
+    """Make ordinary tensors, whatever transform, tracer or inference mode is on. Nothing public leaves them."""
+    with torch._C._DisableFuncTorch(), _python_dispatch._disable_current_modes(), torch.inference_mode(False):
+        yield
 
 
 def below_autograd() -> contextlib.AbstractContextManager[Any]:

@@ -1,5 +1,6 @@
 """Under torch.compile, torch.func and torch.export, the layers give what an eager call gives, errors included."""
 
+import copy
 import dataclasses
 import importlib
 import io
@@ -47,7 +48,7 @@ def outcome(function, *arguments):
 
 
 @every_transform
-@pytest.mark.parametrize("kind", ["dense", "convolve", "join", "add", "coalesce"])
+@pytest.mark.parametrize("kind", ["dense", "convolve", "join", "add", "add with broadcasting", "coalesce"])
 def test_sites_are_checked_as_in_an_eager_call(transform, kind):
     layer, join = sparse_nn.SubMConv1d(1, 1, 3), sparse_nn.JoinTable()
     use = {
@@ -55,6 +56,7 @@ def test_sites_are_checked_as_in_an_eager_call(transform, kind):
         "convolve": lambda x, other: layer(x).features,
         "join": lambda x, other: join([other, x]).features,
         "add": lambda x, other: (other + x).features,
+        "add with broadcasting": lambda x, other: (other.replace_feature(other.features.repeat(1, 2)) + x).features,
         "coalesce": lambda x, other: x.coalesce().features,
     }[kind]
 
@@ -136,6 +138,45 @@ def test_a_tensor_that_torch_has_rebuilt_keeps_its_way_back(layers, rebuild):
     assert type(rebuilt) is type(middle) and rebuilt.features is not middle.features
     assert list(map(type, rebuilt.indice_dict.values())) == list(map(type, middle.indice_dict.values()))
     assert torch.equal(tail(rebuilt).dense(), tail(middle).dense())
+
+
+def test_writing_to_a_tensors_leaves_changes_that_tensor_and_no_other(layers):
+    down, up = layers.SparseConv1d(1, 1, 2, 2, indice_key="down"), layers.SparseInverseConv1d(1, 1, 2, "down")
+    with torch.no_grad():
+        refilled, untouched, new = (
+            down(layers.SparseConvTensor(torch.tensor([[1.0], [2.0]]), line(*columns), [6], 1))
+            for columns in ((0, 3), (0, 3), (2, 5))
+        )
+        expected = up(new).dense(), up(untouched).dense()
+        tree_map(torch.Tensor.copy_, refilled, new)
+        assert_close((up(refilled).dense(), up(untouched).dense()), expected, rtol=0, atol=0)
+
+
+class Calling(torch.nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.forward = function
+
+
+@pytest.mark.parametrize(
+    "transform",
+    [*TRANSFORMS.values(), lambda function: lambda x: torch.export.export(Calling(function), (x,)).module()(x)],
+    ids=[*TRANSFORMS, "export"],
+)
+def test_a_transform_leaves_a_tensor_that_it_captured_as_it_was(transform):
+    x, layer = (
+        sparse_nn.SparseConv3d(1, 1, (1, 1, 2), 2)(on_a_line([0, 5], [1, 2])).detach(),
+        sparse_nn.SubMConv3d(1, 1, 3),
+    )
+    assert transform(lambda scale: scale * x.indices[:, 3])(torch.ones(2)).tolist() == [0, 2]
+    assert type(x.indices) is torch.Tensor and torch.equal(layer(copy.deepcopy(x)).dense(), layer(x).dense())
+
+
+def test_a_layers_output_loads_with_the_defaults_of_torch_load(layers):
+    down, up = layers.SparseConv3d(3, 2, 2, 2, indice_key="down"), layers.SparseInverseConv3d(2, 1, 2, "down")
+    x, file = down(layers.SparseConvTensor(*voxels(), GRID, BATCH)).detach(), io.BytesIO()
+    torch.save(x, file)
+    assert torch.equal(up(torch.load(io.BytesIO(file.getvalue()))).dense(), up(x).dense())
 
 
 def test_an_exported_model_takes_and_returns_sparse_tensors_of_any_size(layers):

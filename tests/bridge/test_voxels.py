@@ -99,7 +99,7 @@ def test_point_to_voxel_keeps_the_first_voxels_and_points():
 @pytest.mark.parametrize(
     ("call", "message"),
     [
-        (lambda x: x + sparse_tensor(*voxels(channels=1)), "only if their batch_size, spatial_shape and channels"),
+        (lambda x: x + sparse_tensor(*voxels(channels=1)), "also differ in batch_size or spatial_shape"),
         (lambda x: x + on_a_line([6], [1]), "outside the grid"),
         (lambda x: sparse_nn.sparse_add(x, x.features), "must be a SparseConvTensor, got Tensor"),
         (lambda x: sparse_nn.JoinTable()([x, on_a_line([1, 0], [1, 2])]), "same sites in the same order"),

@@ -1,5 +1,6 @@
 """Index tensors that cannot change, and the way from an ordinary tensor to the frozen one with its content."""
 
+import contextlib
 import functools
 from collections.abc import Callable, Hashable
 from typing import Any, TypeAlias, TypeVar
@@ -176,6 +177,14 @@ def remember(index: FrozenIndex, copy: torch.Tensor) -> torch.Tensor:
     if index._frozen is not None and not is_traced([copy]):
         _note(index, copy)
     return copy
+
+
+def lasting_copy(index: FrozenIndex, transposed: bool = False) -> torch.Tensor:
+    """Do as `thaw`, for a copy that is stored where `index` is, and so may outlive a transform or inference mode."""
+    own = index._tensor
+    is_in_graph = torch.compiler.is_dynamo_compiling() or (index._frozen is None and is_traced([own]))
+    with contextlib.nullcontext() if is_in_graph else internals.outside_transforms():
+        return remember(index, (own.T if transposed else own).clone(memory_format=torch.contiguous_format))
 
 
 def hand_out(index: FrozenIndex) -> torch.Tensor:

@@ -5,11 +5,9 @@ from typing import Any
 
 import torch
 
-from phikernels.torch.memory.indexes import unwrap
-from phikernels.torch.nn.checks import same_sites
 from phikernels.torch.nn.modules import SparseModule
 from phikernels.torch.nn.statistics import promise_rows
-from phikernels.torch.nn.voxels import SparseConvTensor, require_sparse, sparse_add
+from phikernels.torch.nn.voxels import SparseConvTensor, features_on, require_sparse, sparse_add
 
 
 def promise_sites(module: torch.nn.Module, sites: int) -> None:
@@ -77,13 +75,5 @@ class JoinTable(SparseModule):
     def forward(self, input: Sequence[SparseConvTensor]) -> SparseConvTensor:
         for each in input:
             require_sparse("each input of JoinTable", each)
-        return input[0].replace_feature(torch.cat([_on_sites_of(input[0], each) for each in input], dim=1))
-
-
-def _on_sites_of(first: SparseConvTensor, x: SparseConvTensor) -> torch.Tensor:
-    if first._sites.equals(x._sites):
-        return x.features
-    own, other = unwrap(first._frozen()), unwrap(x._frozen())
-    message = "JoinTable needs the same sites in the same order; add tensors that have other sites with sparse_add"
-    is_same: torch.Tensor = same_sites(own, other.to(own.device), message)
-    return x.features * is_same
+        message = "JoinTable needs the same sites in the same order; add tensors that have other sites with sparse_add"
+        return input[0].replace_feature(torch.cat([features_on(input[0], each, message) for each in input], dim=1))

@@ -9,7 +9,7 @@ import json
 from typing import Any
 
 from phikernels.torch import internals
-from phikernels.torch.memory.indexes import unwrap
+from phikernels.torch.memory.indexes import FrozenIndex, lasting_copy
 from phikernels.torch.nn.sites import Sites
 from phikernels.torch.nn.windows import Step, Windows, step_of
 
@@ -40,14 +40,22 @@ def register(kind: Any) -> None:
 def _flatten(x: Any) -> tuple[list[Any], Any]:
     leaves = [x.features, x.indices]
     entries: list[tuple[Any, ...]] = []
-    for key, entry in x.indice_dict.items():
+    for key, entry in list(x.indice_dict.items()):
         if (step := step_of(entry)) is None:
             entries.append((key, entry))
-        else:
-            leaves += [unwrap(step.sites), unwrap(step.out_sites)]
-            entries.append((key, step.grid, tuple(step.windows), step.may_repeat))
+            continue
+        sites = [lasting_copy(each) if isinstance(each, FrozenIndex) else each for each in (step.sites, step.out_sites)]
+        if sites[0] is not step.sites:
+            # Leaves may be written, so the tensor goes by them from now on, as it does by `indices`.
+            x.indice_dict[key] = _entry(type(x), Step(sites[0], step.grid, step.windows, sites[1], step.may_repeat))
+        leaves += sites
+        entries.append((key, step.grid, tuple(step.windows), step.may_repeat))
     others = {name: value for name, value in vars(x).items() if name not in OWN and not _is_default(x, name, value)}
     return [*leaves, *others.values()], (x._grid(), tuple(entries), tuple(others))
+
+
+def _entry(kind: Any, step: Step) -> Any:
+    return step if kind._dialect.entry is None else kind._dialect.entry(step, kind._dialect.algo)
 
 
 def _is_default(x: Any, name: str, value: Any) -> bool:
@@ -67,8 +75,7 @@ def _unflatten(kind: Any, leaves: Any, context: Any) -> Any:
         if len(held) == 1:
             indice_dict[key] = held[0]
         else:
-            step = Step(rest.pop(0), held[0], Windows(*held[1]), rest.pop(0), held[2])
-            indice_dict[key] = step if kind._dialect.entry is None else kind._dialect.entry(step, kind._dialect.algo)
+            indice_dict[key] = _entry(kind, Step(rest.pop(0), held[0], Windows(*held[1]), rest.pop(0), held[2]))
     x = kind._of(features, Sites(None, rows), grid, indice_dict)
     for name, value in zip(others, rest, strict=True):
         setattr(x, name, value)

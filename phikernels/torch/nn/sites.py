@@ -3,7 +3,6 @@
 Here a set of sites is a frozen `[1 + ndim, n]` index, and a grid is (batch size, *spatial shape).
 """
 
-import contextlib
 from typing import Any, NamedTuple
 
 import torch
@@ -11,7 +10,7 @@ from torch.fx.experimental.proxy_tensor import get_proxy_mode
 from torch.fx.experimental.symbolic_shapes import guard_or_false
 
 from phikernels.torch import internals
-from phikernels.torch.memory.indexes import FrozenIndex, freeze, per_index, remember, snapshot, unwrap
+from phikernels.torch.memory.indexes import FrozenIndex, freeze, lasting_copy, per_index, snapshot, unwrap
 from phikernels.torch.memory.per_trace import kept
 from phikernels.torch.modes import is_traced
 from phikernels.torch.nn.checks import find_repeats, find_rows, first_rows
@@ -73,10 +72,7 @@ class Sites:
     def rows(self) -> torch.Tensor:
         if self._rows is None:
             assert self._frozen is not None
-            columns = unwrap(self._frozen)
-            # The rows outlive this call, and autograd refuses tensors that were made in inference mode.
-            with contextlib.nullcontext() if is_traced([columns]) else torch.inference_mode(False):
-                self._rows = remember(self._frozen, columns.T.clone(memory_format=torch.contiguous_format))
+            self._rows = lasting_copy(self._frozen, transposed=True)
             self._in_trace(self._rows, self._frozen)
         return self._rows
 

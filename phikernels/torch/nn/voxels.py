@@ -15,7 +15,7 @@ from phikernels.torch.memory.indexes import FrozenIndex, Index, freeze, per_inde
 from phikernels.torch.memory.operands import as_part
 from phikernels.torch.modes import is_traced
 from phikernels.torch.nn import pytrees
-from phikernels.torch.nn.checks import first_rows
+from phikernels.torch.nn.checks import first_rows, same_sites
 from phikernels.torch.nn.dialects import Dialect
 from phikernels.torch.nn.sites import (
     Grid,
@@ -28,7 +28,7 @@ from phikernels.torch.nn.sites import (
     is_certain,
     is_same_grid,
 )
-from phikernels.torch.nn.windows import DIMENSIONS
+from phikernels.torch.nn.windows import DIMENSIONS, Step, Windows
 
 
 class SparseConvTensor:
@@ -99,7 +99,10 @@ class SparseConvTensor:
 
     @property
     def indices(self) -> torch.Tensor:
-        """Get or set the `[sites, 1 + ndim]` rows of sites. A layer's output has its own copy, which may be edited."""
+        """Get or set the `[sites, 1 + ndim]` rows of sites. Editing them in place moves the sites.
+
+        Tensors with the same sites may share them, as after `replace_feature`, a norm or a kernel of size 1.
+        """
         return self._sites.rows()
 
     @indices.setter
@@ -213,7 +216,7 @@ class SparseConvTensor:
 
 pytrees.register(SparseConvTensor)
 # An exported program holds its example input, which `torch.export.load` reads with `weights_only`.
-torch.serialization.add_safe_globals([SparseConvTensor, Sites])
+torch.serialization.add_safe_globals([SparseConvTensor, Sites, Step, Windows, freeze])
 
 
 def _as_features(features: Any) -> torch.Tensor:
@@ -280,7 +283,8 @@ def require_sparse(name: str, value: Any) -> None:
 def sparse_add(*tens: SparseConvTensor) -> SparseConvTensor:
     """Add sparse tensors site by site. The result has the first one's rows in order, then the sites that are new.
 
-    If all have the same sites in the same order, their features are simply added.
+    If all have the same sites in the same order, their features are simply added. Otherwise each site appears once,
+    with the sum of all its rows.
     """
     if not tens:
         raise InvalidArgumentError("sparse_add needs at least one tensor")
@@ -289,15 +293,26 @@ def sparse_add(*tens: SparseConvTensor) -> SparseConvTensor:
     return functools.reduce(_add, tens[1:], tens[0].replace_feature(tens[0].features))
 
 
+def features_on(first: SparseConvTensor, x: SparseConvTensor, message: str) -> torch.Tensor:
+    """Return the features of `x`, or raise unless it has the sites of `first`. A graph checks that when it runs."""
+    if first._sites.equals(x._sites):
+        return x.features
+    own, other = unwrap(first._frozen()), unwrap(x._frozen())
+    if is_certain(own.shape[1] != other.shape[1]):
+        raise InvalidArgumentError(message)
+    is_same: torch.Tensor = same_sites(own, other.to(own.device), message)
+    return x.features * is_same
+
+
 def _add(first: SparseConvTensor, second: SparseConvTensor) -> SparseConvTensor:
     if first._sites.equals(second._sites):
         return first.replace_feature(first.features + second.features)
     grid, own = first._grid(), unwrap(first._frozen())
-    if not is_same_grid(second._grid(), grid) or second.features.shape[1] != first.features.shape[1]:
-        raise InvalidArgumentError(
-            f"tensors with different sites can be added only if their batch_size, spatial_shape and channels are "
-            f"the same; got {first} and {second}"
-        )
+    is_as_wide = second.features.shape[1] == first.features.shape[1]
+    if not (is_as_wide and is_same_grid(second._grid(), grid)):
+        differing = "batch_size or spatial_shape" if is_as_wide else "channels"
+        message = f"tensors with different sites cannot be added, because they also differ in {differing}"
+        return first.replace_feature(first.features + features_on(first, second, message))
     other = unwrap(second._frozen()).to(own.device)
     union = Repeats.of(torch.cat([own, other.to(own.dtype)], dim=1), first_rows(own, other, grid, True))
     features = union.merged(torch.cat([first.features, second.features]))

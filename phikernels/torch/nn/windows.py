@@ -53,7 +53,7 @@ class Windows(NamedTuple):
 
 
 class Step(NamedTuple):
-    """What a layer with an `indice_key` did. Its sites are plain tensors once torch has rebuilt it as a pytree."""
+    """What a layer with an `indice_key` did. Its sites are plain tensors once they have been the leaves of a pytree."""
 
     sites: Index
     grid: Grid

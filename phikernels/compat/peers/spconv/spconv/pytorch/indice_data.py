@@ -130,6 +130,9 @@ class LayerData(IndiceData):
         return partners.new_full((math.prod(self.ksize), count), -1).index_put_((taps, rows), partners)
 
 
+torch.serialization.add_safe_globals([LayerData, ConvAlgo])
+
+
 def _rows(sites: Index | None) -> torch.Tensor:
     rows: torch.Tensor = unwrap(sites).T.clone(memory_format=torch.contiguous_format)
     return rows
