@@ -24,8 +24,17 @@ def test_passes_the_conformance_kit(check):
     assert result.status == "passed", f"{check}: {result.reason}"
 
 
-@pytest.mark.skipif(not os.environ.get("PHIKERNELS_HUGE"), reason="set PHIKERNELS_HUGE=1 to spend 15 minutes")
-@pytest.mark.parametrize("check", [check for check in testing.checks("cuda") if not check.variant], ids=str)
+def default_kernels():
+    """The shim needs minutes for the variations of each kernel's first dtype, and several times as long for all."""
+    seen = set()
+    for check in (check for check in testing.checks("cuda") if not check.variant):
+        kernel = check.key._replace(dtype=None)
+        variable = "PHIKERNELS_HUGE" if kernel in seen else "PHIKERNELS_SLOW"
+        seen.add(kernel)
+        yield pytest.param(check, marks=pytest.mark.skipif(not os.environ.get(variable), reason=f"set {variable}=1"))
+
+
+@pytest.mark.parametrize("check", list(default_kernels()), ids=str)
 def test_passes_a_share_of_the_variations(check):
     result = check.run(effort=0.03)
     assert result.status == "passed", f"{check}: {result.reason}"
