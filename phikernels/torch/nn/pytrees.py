@@ -44,14 +44,18 @@ def _flatten(x: Any) -> tuple[list[Any], Any]:
         if (step := step_of(entry)) is None:
             entries.append((key, entry))
             continue
-        sites = [lasting_copy(each) if isinstance(each, FrozenIndex) else each for each in (step.sites, step.out_sites)]
-        if sites[0] is not step.sites:
+        if isinstance(step.sites, FrozenIndex) or isinstance(step.out_sites, FrozenIndex):
             # Leaves may be written, so the tensor goes by them from now on, as it does by `indices`.
-            x.indice_dict[key] = _entry(type(x), Step(sites[0], step.grid, step.windows, sites[1], step.may_repeat))
-        leaves += sites
+            step = Step(_leaf(step.sites), step.grid, step.windows, _leaf(step.out_sites), step.may_repeat)
+            x.indice_dict[key] = _entry(type(x), step)
+        leaves += [step.sites, step.out_sites]
         entries.append((key, step.grid, tuple(step.windows), step.may_repeat))
     others = {name: value for name, value in vars(x).items() if name not in OWN and not _is_default(x, name, value)}
     return [*leaves, *others.values()], (x._grid(), tuple(entries), tuple(others))
+
+
+def _leaf(sites: Any) -> Any:
+    return lasting_copy(sites) if isinstance(sites, FrozenIndex) else sites
 
 
 def _entry(kind: Any, step: Step) -> Any:
