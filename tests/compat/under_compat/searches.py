@@ -17,6 +17,10 @@ def test_each_search_keeps_to_its_sample():
     assert nn.voxel_grid(LINE, 2.0, BATCH).tolist() == [0, 0, 2, 5]
 
 
+def test_a_batch_may_be_a_strided_view():
+    assert nn.knn_graph(LINE, 1, BATCH.repeat_interleave(2)[::2]).tolist() == [[1, 0, 1], [0, 1, 2]]
+
+
 def test_a_batch_that_does_not_fit_is_refused():
     with pytest.raises(ValueError, match="batch must be sorted"):
         nn.radius_graph(LINE, 1.5, BATCH.flip(0))

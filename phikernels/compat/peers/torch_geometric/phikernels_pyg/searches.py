@@ -23,12 +23,12 @@ def _fps(src: Tensor, ptr: Tensor, ratio: float, random_start: bool) -> Tensor:
 
 @functools.wraps(_batch_to_ptr)
 def _checked_batch_to_ptr(batch: Tensor | None, batch_size: int | None = None) -> Any:
-    """PyG would turn a bad batch into pointers that look right."""
+    """PyG would turn a bad batch into pointers that look right, and torch would ignore its strides."""
     if batch is not None and batch.numel() and not is_traced([batch]):
         if (batch[0] < 0) | (batch.diff() < 0).any():
             raise ValueError("batch must be sorted, and not negative")
         check_batch_size("batch", batch, batch_size)
-    return _batch_to_ptr(batch, batch_size)
+    return _batch_to_ptr(None if batch is None else batch.contiguous(), batch_size)
 
 
 def apply() -> None:
