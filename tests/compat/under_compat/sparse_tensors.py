@@ -44,6 +44,33 @@ def test_arithmetic():
     assert_close(MATRIX[:, :3].to_symmetric().to_dense(), DENSE[:, :3] + DENSE[:, :3].t())
 
 
+@pytest.mark.parametrize("dtype", [torch.bool, torch.int64, torch.float16, torch.float64])
+def test_scaling_keeps_the_matrixs_dtype(dtype):
+    factors = torch.tensor([[3], [1], [0]]).to(dtype)
+    assert_close(SparseTensor.from_dense(DENSE / 3).mul(factors).to_dense(), DENSE / 3 * factors.float())
+
+
+def test_matrices_are_compared_by_their_entries():
+    square = MATRIX[:, :3]
+    assert MATRIX.clone() == MATRIX and square.to_symmetric().is_symmetric() and not square.is_symmetric()
+    assert all(other != MATRIX for other in (MATRIX.set_value(None), MATRIX.fill_value(1), square, 1))
+
+
+@pytest.mark.parametrize("layout", ["coo", "csr", "csc"])
+def test_scipys_matrices(layout):
+    pytest.importorskip("scipy")
+    converted = MATRIX.to_scipy(layout)
+    assert (converted.format, converted.toarray().tolist()) == (layout, DENSE.tolist())
+    assert SparseTensor.from_scipy(converted) == MATRIX
+
+
+def test_coalesce_sorts_and_reduces():
+    index, values = torch.tensor([[1, 0, 1], [0, 2, 0]]), torch.tensor([1.0, 2, 4])
+    assert [each.tolist() for each in torch_sparse.coalesce(index, values, 2, 3)] == [[[0, 1], [2, 0]], [2, 5]]
+    assert torch_sparse.coalesce(index, values, 2, 3, "min")[1].tolist() == [2, 1]
+    assert torch_sparse.coalesce(index, None, 2, 3)[1] is None
+
+
 def test_it_can_be_saved():
     torch.save(MATRIX, saved := io.BytesIO())
     assert_close(torch.load(io.BytesIO(saved.getvalue())).to_dense(), DENSE)

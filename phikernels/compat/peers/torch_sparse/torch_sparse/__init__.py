@@ -5,7 +5,7 @@ import torch
 from phikernels.compat.absent import explain_missing_modules, missing_names
 
 from .storage import SparseStorage
-from .tensor import SparseTensor, cat
+from .tensor import SparseTensor, cat, coalesce
 
 __version__ = "0.6.18"
 
@@ -19,6 +19,7 @@ __all__ = [
     "SparseTensor",
     "__version__",
     "cat",
+    "coalesce",
     "fill_diag",
     "index_select",
     "masked_select_nnz",

@@ -1,5 +1,6 @@
 """A sparse matrix, whose entries may have no values, or values with axes of their own. No values count as ones."""
 
+import importlib
 import itertools
 from collections.abc import Sequence
 from typing import Any
@@ -60,6 +61,12 @@ class SparseTensor(Partial):
         return cls.from_edge_index(mat.indices(), mat.values() if has_value else None, (mat.shape[0], mat.shape[1]))
 
     from_torch_sparse_csr_tensor = from_torch_sparse_coo_tensor
+
+    @classmethod
+    def from_scipy(cls, mat: Any, has_value: bool = True) -> "SparseTensor":
+        mat = mat.tocsr().tocoo()
+        value = torch.tensor(mat.data) if has_value else None
+        return cls(torch.tensor(mat.row), None, torch.tensor(mat.col), value, mat.shape)
 
     @classmethod
     def eye(
@@ -123,6 +130,16 @@ class SparseTensor(Partial):
         row, col, value = self.coo()
         return f"SparseTensor(row={row}, col={col}, val={value}, size={tuple(self.sizes())}, nnz={self.nnz()})"
 
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, SparseTensor) or self.sizes() != other.sizes():
+            return False
+        return all(
+            a is b if a is None or b is None else a.equal(b) for a, b in zip(self.coo(), other.coo(), strict=True)
+        )
+
+    def is_symmetric(self) -> bool:
+        return self == self.t()
+
     def _values(self, dtype: torch.dtype | None = None) -> Tensor:
         """Return the values, or else ones of `dtype`."""
         value = self.storage.value()
@@ -175,6 +192,11 @@ class SparseTensor(Partial):
 
     def to_torch_sparse_csr_tensor(self, dtype: torch.dtype | None = None) -> Tensor:
         return torch.sparse_csr_tensor(*self.csr()[:2], self._values(dtype), self.sizes(), check_invariants=False)
+
+    def to_scipy(self, layout: str | None = None, dtype: torch.dtype | None = None) -> Any:
+        row, col, values = (each.numpy(force=True) for each in (*self.coo()[:2], self._values(dtype)))
+        matrix = importlib.import_module("scipy.sparse").coo_matrix((values, (row, col)), self.sizes())
+        return matrix.asformat(layout or "coo")
 
     def t(self) -> "SparseTensor":
         row, col, value = self._entries(self.storage.csr2csc())
@@ -261,7 +283,8 @@ class SparseTensor(Partial):
 
     def mul_nnz(self, other: Tensor, layout: str | None = None) -> "SparseTensor":
         other = self.storage.in_row_order(other, layout) if layout == "csc" else other
-        return self.set_value(self._values(other.dtype).to(other.dtype) * other)
+        values = self._values(other.dtype)
+        return self.set_value(values * (other.to(values.dtype) if values.is_floating_point() else other))
 
     def mul(self, other: Tensor) -> "SparseTensor":
         """Scale the rows by a tensor of `[rows, 1, ...]`, or the columns by one of `[1, columns, ...]`."""
@@ -308,3 +331,9 @@ def cat(tensors: Sequence[SparseTensor], dim: int | Sequence[int]) -> SparseTens
         sizes.append(sum(extents) if axis in axes else max(extents))
     value = torch.cat([each._values() for each in tensors]) if any(each.has_value() for each in tensors) else None
     return SparseTensor(indexes[0], None, indexes[1], value, (sizes[0], sizes[1]))
+
+
+def coalesce(index: Tensor, value: Tensor | None, m: int, n: int, op: str = "add") -> tuple[Tensor, Tensor | None]:
+    """Sort the entries of an `m` by `n` matrix, and reduce the values of those that are repeated."""
+    row, col, value = SparseTensor.from_edge_index(index, value, (m, n)).coalesce(op).coo()
+    return torch.stack([row, col]), value
