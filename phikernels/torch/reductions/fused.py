@@ -62,6 +62,9 @@ def reduce(messages: Messages, targets: Tensor, size: int, pool_type: str) -> Te
     x, weight, is_extreme = recipe.x, recipe.weight, pool_type in ("MIN", "MAX")
     if not is_plain(x, targets) or targets.shape != recipe.sources.shape or (is_extreme and weight is not None):
         return None
+    # torch gives NaN as the gradient of a NaN extreme, where the op gives 0.
+    if is_extreme and x.requires_grad and x.isnan().any():
+        return None
     edges = recipe.sources, held(targets)
     try:
         with torch.autocast(x.device.type, enabled=False):

@@ -12,7 +12,7 @@ from torch_geometric import EdgeIndex, nn, utils
 
 import phikernels as phi
 from phikernels.torch.reductions import messages
-from phikernels_pyg import fusion
+from phikernels_pyg import exposure, fusion
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*torch.jit.", "ignore::torch.jit.TracerWarning")
 
@@ -64,6 +64,13 @@ class Layer(nn.MessagePassing):
         return self.compute(self, x_j, w)
 
 
+@pytest.fixture(autouse=True)
+def layer_gets_lazy_messages(monkeypatch):
+    """These tests do with `Messages` what only code that `exposure` has not read could do."""
+    read, own = exposure._passes_on, Layer.message.__code__
+    monkeypatch.setattr(exposure, "_passes_on", lambda code, names: code is not own and read(code, names))
+
+
 @pytest.mark.parametrize(
     ("make", "is_fused"),
     [
@@ -72,6 +79,7 @@ class Layer(nn.MessagePassing):
         (lambda: nn.SAGEConv(WIDTH, 3, aggr=["mean", "max", "min"]), True),
         (lambda: nn.GATConv(WIDTH, 3, heads=2), True),
         (lambda: nn.TransformerConv(WIDTH, 3, heads=2), True),
+        (lambda: nn.ResGatedGraphConv(WIDTH, 3), True),
         (lambda: nn.EdgeConv(torch.nn.Linear(2 * WIDTH, 3)), False),
     ],
 )
@@ -89,6 +97,11 @@ def test_an_edge_index_between_two_sets_of_nodes():
 def test_ties_share_the_gradient_and_so_does_the_zero_that_torch_starts_from(aggr):
     x = (torch.randint(3, (NODES, 16)) - torch.arange(16) % 3).double().requires_grad_()
     compare(lambda: with_two_derivatives(Layer(lambda _, x_j, w: x_j, aggr)(x), x))
+
+
+def test_an_extreme_that_is_nan_has_a_gradient_of_nan():
+    x = features(NODES, WIDTH).detach().index_fill(0, torch.tensor(0), torch.nan).requires_grad_()
+    compare(lambda: torch.autograd.grad(Layer(lambda _, x_j, w: x_j, "max")(x).sum(), x)[0].isnan(), is_fused=False)
 
 
 @pytest.mark.parametrize("shape", [(1, 1), (3, 1), (3, WIDTH), (1, WIDTH)])

@@ -18,6 +18,8 @@ from phikernels.torch.reductions import fused, messages
 from phikernels.torch.reductions.arguments import SEGMENT_REDUCTIONS
 from phikernels.torch.reductions.scripting import scripted_as
 
+from .exposure import exposes_messages
+
 # Fusing has a fixed cost, and one for each node that is about that of this many edges. The values on the other edges
 # must make up for both.
 EDGES_PER_NODE = 2
@@ -33,17 +35,6 @@ def _ordinary(index: Any) -> Any:
     return index.as_tensor() if type(index) is Index else index
 
 
-def _is_watched(layer: Any) -> bool:
-    """Say whether the messages are handed to code outside the layer, which may keep them and ask for their gradient."""
-    return bool(
-        layer.explain
-        or layer._message_forward_pre_hooks
-        or layer._message_forward_hooks
-        or layer._edge_update_forward_hooks
-        or (layer.aggr_module is not None and internals.has_hooks(layer.aggr_module))
-    )
-
-
 def select(self: Any, src: Tensor, index: Tensor) -> Any:
     if not internals.is_jit_tracing() and isinstance(src, Tensor) and src.ndim > 1:
         edges, width = index.numel(), src.shape[1:].numel()
@@ -51,7 +42,7 @@ def select(self: Any, src: Tensor, index: Tensor) -> Any:
         # torch is slow to add up the gradient of narrow rows, such as attention's scores.
         is_narrow = width < LEAST_WIDTH and edges * width >= LEAST_SCORES and src.requires_grad
         if (fuses or is_narrow) and self.node_dim in (0, -src.ndim) and messages.is_plain(src, _ordinary(index)):
-            if fuses and not _is_watched(self):
+            if fuses and not exposes_messages(self):
                 return messages.gather(src, _ordinary(index), functools.partial(_select, self))
             if is_narrow and (rows := fused.rows(src, _ordinary(index))) is not None:
                 return rows
