@@ -1,7 +1,7 @@
 """The gradient of a MIN or MAX over edges: finds the winners, counts them, and gathers their shares.
 
-A row is cut into *parts*, each one strip of one head. `wins` has an integer for each part of each edge's message, with
-a bit for each column in which it equals the result.
+A row is cut into *parts*, each one strip of one head. `wins` has a packed mask for each part of each edge's message,
+with a bit for each column in which it equals the result.
 
 A *tally* counts winners in int8, so that a part's counts take one cache line. It has `counts` and `links`, with a row
 for each part of each result and then spare rows. Counts that are about to overflow move to a spare row, and `links`
@@ -29,11 +29,13 @@ from phikernels_cpu.simd.vectors import (
     lanes_of,
     leading,
     load,
+    load_bits,
     load_indices,
     mask_of,
     prefetch,
     prefetch_line,
     store,
+    store_bits,
     where,
 )
 
@@ -90,11 +92,23 @@ def shared(grad: Any, ties: Any, part: int, strip: Strip) -> Any:
 
 
 @inlined
-def _meets_a_tie(tied: Array, wins: Array | None, targets: Array, start: int, stop: int, parts: int, part: int) -> bool:
+def _meets_a_tie(
+    tied: Array, wins: Array | None, targets: Array, start: int, stop: int, parts: int, part: int, strip: Strip
+) -> bool:
     found = 0
     for at in range(start, stop):
-        found |= tied[targets[at] * parts + part] & (-1 if wins is None else wins[at * parts + part])
+        won = -1 if wins is None else load_bits(wins, at * parts + part, strip)
+        found |= load_bits(tied, targets[at] * parts + part, strip) & won
     return found != 0
+
+
+@inlined
+def _note(seen: Array, at: int, size: int, bits: int, strip: Strip) -> None:
+    """Note that these columns of a part were won, and `size` parts further on, any that had been won before."""
+    earlier = load_bits(seen, at, strip)
+    store_bits(seen, at, earlier | bits, strip)
+    if earlier & bits:
+        store_bits(seen, size + at, load_bits(seen, size + at, strip) | earlier & bits, strip)
 
 
 @Loop
@@ -141,9 +155,10 @@ def gather_wins(
         for head in range(1 if weights is None else heads):
             for offset in range(0, head_width, lanes):
                 columns, column, part = leading(strip, head_width - offset), head * head_width + offset, part + 1
-                if tally is not None and corrects and not _meets_a_tie(tied, None, targets, start, stop, parts, part):
+                span = targets, start, stop, parts, part, strip
+                if tally is not None and corrects and not _meets_a_tie(tied, None, *span):
                     continue
-                if ties is not None and corrects and not _meets_a_tie(tied, wins, targets, start, stop, parts, part):
+                if ties is not None and corrects and not _meets_a_tie(tied, wins, *span):
                     continue
                 own = result = subtotal = filled(0, columns)
                 if x is not None:
@@ -165,16 +180,13 @@ def gather_wins(
                                 message = as_stored(weighted(own, weights, edge, head, offset, columns), out)
                             has_won = (message == load(out, target * width + column, columns)) & columns
                             if seen is not None:
-                                earlier, bits = seen[target * parts + part], bits_of(has_won)
-                                seen[target * parts + part] = earlier | bits
-                                if earlier & bits:
-                                    seen[results * parts + target * parts + part] |= earlier & bits
+                                _note(seen, target * parts + part, results * parts, bits_of(has_won), strip)
                             if wins is not None and tally is not None:
-                                wins[at * parts + part] = bits_of(has_won)
+                                store_bits(wins, at * parts + part, bits_of(has_won), strip)
                                 prefetch_line(tally[0], (upcoming * parts + part) * lanes)
                                 spare = _count(tally, target * parts + part, has_won, spare, strip)
                         elif wins is not None:
-                            has_won = mask_of(wins[at * parts + part], columns)
+                            has_won = mask_of(load_bits(wins, at * parts + part, strip), columns)
                         if out_grad is not None:
                             prefetch(out_grad, upcoming * width + column, columns)
                             if ties is not None:

@@ -328,3 +328,30 @@ def mask_of(bits: Any, columns: Any) -> Any:
         return builder.bitcast(builder.trunc(packed, ir.IntType(columns.lanes)), like.type)
 
     return columns, emit
+
+
+def _packed(builder: Any, pointer: Any, index: Any, strip: Any) -> Any:
+    return builder.gep(builder.bitcast(pointer, ir.IntType(max(strip.lanes, 8)).as_pointer()), [index])
+
+
+@instruction
+def load_bits(array: Any, at: Any, strip: Any) -> Any:
+    """Read one of the packed masks in an array of bytes. Each takes a bit for each lane, and at least a byte.
+
+    An array of wider integers would have a dtype that follows the strip, which `compile_other_widths` cannot know.
+    """
+
+    def emit(context: Any, builder: Any, pointer: Any, index: Any, _: Any) -> Any:
+        return builder.zext(builder.load(_packed(builder, pointer, index, strip), align=1), ir.IntType(64))
+
+    return types.int64, emit
+
+
+@instruction
+def store_bits(array: Any, at: Any, bits: Any, strip: Any) -> Any:
+    def emit(context: Any, builder: Any, pointer: Any, index: Any, packed: Any, _: Any) -> Any:
+        place = _packed(builder, pointer, index, strip)
+        builder.store(builder.trunc(packed, place.type.pointee), place, align=1)
+        return context.get_dummy_value()
+
+    return types.none, emit
