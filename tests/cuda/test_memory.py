@@ -135,20 +135,26 @@ def test_the_gradient_of_a_large_kernel_keeps_only_the_pairs_that_exist(machine)
     assert machine.bytes_held - before < 4 * 127 * 20
 
 
-@pytest.mark.parametrize(("dtype", "groups"), [("float32", 1), ("float16", 2)])
-def test_a_convolution_along_a_table_takes_memory_for_its_pairs_and_not_for_every_tap(machine, dtype, groups):
-    random, taps, rows = np.random.default_rng(0), 7**4, 300
-    own = np.arange(rows)
+def step_along_a_sparse_table(backend, taps, rows, dtype, groups):
+    random, own = np.random.default_rng(0), np.arange(rows)
     table = np.hstack([[own * 7 + each, random.permutation(rows), (own + each) % (rows - 9)] for each in range(3)])
     x, kernel = (random.integers(-3, 4, shape).astype(dtype) for shape in ((rows, 4), (1, 1, taps, 4 // groups, 2)))
+    with phi.options(backends=[backend]):
+        out, pullback = phi.vjp("table_conv", x, kernel, table, out_size=rows, groups=groups)
+        return [flat(each) for each in (out, *pullback(x[:, :2])[:2])]
 
-    def step(backend):
-        with phi.options(backends=[backend]):
-            out, pullback = phi.vjp("table_conv", x, kernel, table, out_size=rows, groups=groups)
-            return [flat(each) for each in (out, *pullback(x[:, :2])[:2])]
 
-    assert step("cuda") == step("reference")
-    assert machine.most_bytes_held < 4 * taps * rows // 8
+@pytest.mark.parametrize(("dtype", "groups"), [("float32", 1), ("float16", 2)])
+class TestAConvolutionAlongANearlyEmptyTable:
+    taps, rows = 7**4, 300
+
+    def test_agrees_with_reference(self, cupy, dtype, groups):
+        case = self.taps, self.rows, dtype, groups
+        assert step_along_a_sparse_table("cuda", *case) == step_along_a_sparse_table("reference", *case)
+
+    def test_takes_memory_for_its_pairs_and_not_for_every_tap(self, machine, dtype, groups):
+        step_along_a_sparse_table("cuda", self.taps, self.rows, dtype, groups)
+        assert 0 < machine.most_bytes_held < 4 * self.taps * self.rows // 8
 
 
 def test_what_is_cached_on_sites_and_on_an_index_is_bounded(machine):
