@@ -78,7 +78,7 @@ def send_back(
     x_grad = zeros(ctx, x.shape, accumulator(dtype)) if offsets is None else ctx.empty(x.shape, dtype)
     heads, head_width = split_heads(x, weights)
     strip = loops.strips.for_rows(x.dtype, head_width)
-    parts, mask_bytes = heads * -(-head_width // strip.lanes), max(strip.lanes // 8, 1)
+    parts = heads * -(-head_width // strip.lanes)
     size, tied = len(out) * parts, np.zeros(0, np.uint8)
 
     def walk(
@@ -103,7 +103,7 @@ def send_back(
     cuts = [0, count] if offsets is None else segments.cut(offsets, threads.even_cuts, wanted)
     stretches = list(zip(itertools.count(), cuts, cuts[1:], strict=False))
     if offsets is not None and not _repeats_values(x):
-        seen = np.zeros((len(stretches), 2, size * mask_bytes), np.uint8)
+        seen = np.zeros((len(stretches), 2, size * strip.mask_bytes), np.uint8)
 
         def note_ties(at: int, first: int, last: int) -> None:
             walk(compares=True, gathers=True, seen=seen[at])(first, last)
@@ -114,7 +114,8 @@ def send_back(
             won, tied = won | also_won, tied | also_tied | (won & also_won)
         if not tied.any():
             return x_grad, None
-    wins, rows = np.empty(count * parts * mask_bytes, np.uint8), size + count // loops.ties.MOST_IN_A_ROW * parts
+    wins = np.empty(count * parts * strip.mask_bytes, np.uint8)
+    rows = size + count // loops.ties.MOST_IN_A_ROW * parts
     counts, links = ctx.empty((len(stretches), rows, strip.lanes), np.int8), np.zeros((len(stretches), rows), np.int32)
 
     def count_winners(at: int, first: int, last: int) -> None:

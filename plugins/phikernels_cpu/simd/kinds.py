@@ -50,6 +50,11 @@ class Strip(types.Type):
         self.dtype, self.lanes, self.rows, self.masked, self.purpose = dtype, lanes, rows, masked, purpose
         super().__init__(f"Strip({dtype}, {lanes}, {rows}, {masked}, {purpose})")
 
+    @property
+    def mask_bytes(self) -> int:
+        """The size of a packed mask, which has a bit for each lane."""
+        return max(self.lanes // 8, 1)
+
 
 FLOAT16, BFLOAT16 = Half("float16_bits"), Half("bfloat16_bits")
 

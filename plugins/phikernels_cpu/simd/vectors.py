@@ -331,12 +331,12 @@ def mask_of(bits: Any, columns: Any) -> Any:
 
 
 def _packed(builder: Any, pointer: Any, index: Any, strip: Any) -> Any:
-    return builder.gep(builder.bitcast(pointer, ir.IntType(max(strip.lanes, 8)).as_pointer()), [index])
+    return builder.gep(builder.bitcast(pointer, ir.IntType(8 * strip.mask_bytes).as_pointer()), [index])
 
 
 @instruction
 def load_bits(array: Any, at: Any, strip: Any) -> Any:
-    """Read one of the packed masks in an array of bytes. Each takes a bit for each lane, and at least a byte.
+    """Read one of the packed masks in an array of bytes. Each takes `strip.mask_bytes`.
 
     An array of wider integers would have a dtype that follows the strip, which `compile_other_widths` cannot know.
     """
